@@ -1,0 +1,1 @@
+"""presk: a compiler for neural networks written as mathematics over the reals."""

@@ -1,0 +1,1 @@
+"""Questions about Core programs, answered without changing them."""

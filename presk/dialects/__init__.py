@@ -1,0 +1,1 @@
+"""The four dialects: Presk, Core, Realize and Kernel."""

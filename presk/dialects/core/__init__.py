@@ -1,0 +1,65 @@
+"""Core: first-order pure functions over ℝ, indices, masks and keys.
+
+No machine types, buffers, closures or unrolled layers.
+"""
+
+from xdsl.ir import Dialect
+
+from presk.dialects import syntax
+from presk.dialects.core import (
+    base,
+    draws,
+    elementwise,
+    indexing,
+    reductions,
+    structure,
+    types,
+    views,
+)
+
+CORE = Dialect(
+    "core",
+    [
+        structure.FunctionOp,
+        structure.FoldOp,
+        structure.GradientOp,
+        structure.YieldOp,
+        elementwise.ConstantOp,
+        elementwise.LengthOp,
+        elementwise.MapOp,
+        elementwise.RealOp,
+        views.BroadcastOp,
+        views.SliceOp,
+        views.ConcatOp,
+        views.ReshapeOp,
+        indexing.PositionsOp,
+        indexing.ShiftOp,
+        indexing.GatherOp,
+        indexing.ScatterOp,
+        indexing.RememberOp,
+        reductions.SumOp,
+        reductions.MaximumOp,
+        reductions.AnyOp,
+        reductions.ArgmaxOp,
+        reductions.ContractOp,
+        reductions.CheckOp,
+        reductions.MeanOp,
+        reductions.SoftmaxOp,
+        reductions.CrossEntropyOp,
+        draws.SplitKeyOp,
+        draws.DropoutMaskOp,
+        draws.SampleOp,
+    ],
+    [
+        types.RealType,
+        types.IdxType,
+        types.MaskType,
+        types.KeyType,
+        base.SubscriptsAttr,
+        elementwise.RationalAttr,
+        structure.InterfaceAttr,
+        syntax.DimAttr,
+        syntax.OriginAttr,
+        syntax.TextAttr,
+    ],
+)

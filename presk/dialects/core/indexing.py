@@ -1,0 +1,102 @@
+"""Ops that make indices, or read and write where indices say."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from xdsl.irdl import irdl_op_definition, prop_def
+from xdsl.utils.exceptions import VerifyException
+
+from presk.dialects.core.base import TensorOp, Typing
+from presk.dialects.core.index_form import Call, Index, Piece, Position, Reduction
+from presk.dialects.core.types import tensor_of
+from presk.dialects.syntax import DimAttr
+from presk.support.dims import Dim
+
+
+def verify_bound(bound: Dim, length: Dim) -> None:
+    if bound != length:
+        raise VerifyException(f"indices below {bound} do not address an axis of {length}")
+
+
+@irdl_op_definition
+class PositionsOp(TensorOp):
+    """0, 1, 2, … along the one axis."""
+
+    name = "core.positions"
+    TYPING: ClassVar = Typing((), "idx", produces=1)
+
+    def verify_shapes(self) -> None:
+        verify_bound(self.tensor.bound, self.tensor.lengths[0])
+
+    def index_form(self) -> tuple[Piece, ...]:
+        return self.everywhere(Position(self.at(self.labels.result)[0]))
+
+
+@irdl_op_definition
+class ShiftOp(TensorOp):
+    """Each index plus `by`, clamped into the result's bound."""
+
+    name = "core.shift"
+    by = prop_def(DimAttr)
+    TYPING: ClassVar = Typing(("idx",), "idx")
+    PARAMETERS: ClassVar = {"by": DimAttr}
+
+    def index_form(self) -> tuple[Piece, ...]:
+        shifted = Position(Index.of(self.read(0)) + self.by.data)
+        return self.everywhere(Call("clamp", (shifted, Position(Index((), self.tensor.bound)))))
+
+
+@irdl_op_definition
+class GatherOp(TensorOp):
+    """Reads a table's consumed axis at the given indices: `"vd,bt->btd"`, `"bv,b->b"`."""
+
+    name = "core.gather"
+    TYPING: ClassVar = Typing(("any", "idx"), "any", consumes=1)
+
+    def verify_shapes(self) -> None:
+        verify_bound(tensor_of(self.operands[1]).bound, self.extents[self.labels.consumed])
+
+    def index_form(self) -> tuple[Piece, ...]:
+        return self.everywhere(self.read(0, **{self.labels.consumed: Index.of(self.read(1))}))
+
+
+@irdl_op_definition
+class ScatterOp(TensorOp):
+    """Adds values, in order, into zeros at the given indices of a new axis: `"btd,bt->vd"`."""
+
+    name = "core.scatter"
+    TYPING: ClassVar = Typing(("real", "idx"), "real", consumes=None, produces=1)
+
+    def verify_shapes(self) -> None:
+        verify_bound(tensor_of(self.operands[1]).bound, self.extents[self.labels.produced])
+
+    def index_form(self) -> tuple[Piece, ...]:
+        labels = self.labels
+        write = self.at(labels.result, **{labels.produced: Index.of(self.read(1))})
+        domain = self.domain(labels.result.replace(labels.produced, ""))
+        scatter = Reduction("scatter", self.domain(labels.consumed))
+        return (Piece(domain, write, self.read(0), scatter),)
+
+
+@irdl_op_definition
+class RememberOp(TensorOp):
+    """The state with each row's values at that row's slot and position: `"spd,rd,r,r->spd"`.
+
+    The old state has no other reader, so the update happens in place.
+    """
+
+    name = "core.remember"
+    TYPING: ClassVar = Typing(("any", "any", "idx", "idx"), "any", consumes=1)
+
+    def verify_shapes(self) -> None:
+        for indices, length in zip(self.operands[2:], self.tensor.lengths):
+            verify_bound(tensor_of(indices).bound, length)
+        if not self.operands[0].has_one_use():
+            raise VerifyException("the old state must have no other reader")
+
+    def index_form(self) -> tuple[Piece, ...]:
+        slot, position = self.labels.result[:2]
+        places = {slot: Index.of(self.read(2)), position: Index.of(self.read(3))}
+        write = self.at(self.labels.result, **places)
+        return (Piece(self.domain(self.labels.operands[1]), write, self.read(1)),)

@@ -1,0 +1,1 @@
+"""Options, the pass pipelines, and the lazy compilation that runs them."""

@@ -1,0 +1,1 @@
+"""Number formats, layouts, the scalar table and its machine recipes."""

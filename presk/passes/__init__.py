@@ -1,0 +1,1 @@
+"""Every step between two dialects, or within one, as a registered pass."""

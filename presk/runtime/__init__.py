@@ -1,0 +1,1 @@
+"""Runs compiled artifacts. Imports no xDSL, so a warm start skips the compiler."""

@@ -1,0 +1,1 @@
+"""Spans, diagnostics, dimension algebra and keys: what every layer shares."""

@@ -1,0 +1,1 @@
+"""Printers from Kernel to code for a machine."""

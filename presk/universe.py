@@ -1,0 +1,34 @@
+"""The dialects and passes of presk, by name. Each is imported when it is first asked for."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+DIALECTS = {
+    "presk": "presk.dialects.presk:PRESK",
+    "core": "presk.dialects.core:CORE",
+    "realize": "presk.dialects.realize:REALIZE",
+    "kernel": "presk.dialects.kernel:KERNEL",
+}
+
+PASSES = {
+    "presk-lower": "presk.driver.pipelines:LowerPass",
+    "presk-to-core": "presk.passes.presk_to_core:PreskToCorePass",
+    "core-differentiate": "presk.passes.core.differentiate:DifferentiatePass",
+    "core-decompose": "presk.passes.core.decompose:DecomposePass",
+    "core-simplify": "presk.passes.core.simplify:SimplifyPass",
+    "core-carry-support": "presk.passes.core.support:CarrySupportPass",
+    "core-derive-cache": "presk.passes.core.cache:DeriveCachePass",
+    "core-to-realize": "presk.passes.core_to_realize:CoreToRealizePass",
+    "realize-fuse": "presk.passes.realize.fuse:FusePass",
+    "realize-layout": "presk.passes.realize.layout:LayoutPass",
+    "realize-to-kernel": "presk.passes.realize_to_kernel:RealizeToKernelPass",
+    "kernel-share": "presk.passes.kernel.share:SharePass",
+    "kernel-lifetimes": "presk.passes.kernel.lifetimes:LifetimesPass",
+}
+
+
+def resolve(place: str) -> Any:
+    module, _, name = place.partition(":")
+    return getattr(import_module(module), name)
