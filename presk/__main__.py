@@ -1,0 +1,3 @@
+from presk.cli.main import main
+
+main()

@@ -1,0 +1,135 @@
+"""The `presk` command: finds a subcommand, and turns every failure into a message and a status."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+
+from presk.support.diagnostics import PreskError, UsageError
+
+COMMANDS = {
+    "check": "presk.cli.check:command",
+    "run": "presk.cli.run:command",
+    "serve": "presk.cli.serve:command",
+    "dump": "presk.cli.dump:command",
+    "data": "presk.cli.data:command",
+    "cache": "presk.cli.cache:command",
+    "help": "presk.cli.help:command",
+}
+"""Each command is imported only when it is asked for."""
+
+UNIMPLEMENTED = (
+    *("autotune", "bench", "calibrate", "explain", "export", "memory", "plan"),
+    *("quantize", "rank", "scales", "solve", "train", "verify"),
+)
+
+INTERRUPTED, CLOSED_PIPE = 130, 141
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in UNIMPLEMENTED:
+            raise UsageError(f"the command `{cmd_name}` is not implemented yet")
+        if cmd_name not in COMMANDS:
+            return None
+        module, _, name = COMMANDS[cmd_name].partition(":")
+        return getattr(importlib.import_module(module), name)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(None, "-V", "--version", package_name="presk", message="presk %(version)s")
+def presk() -> None:
+    """Check, run and serve neural networks written as mathematics over the reals."""
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Runs `presk` and exits."""
+    sys.exit(run(presk, "presk", argv))
+
+
+def run(command: click.Command, name: str, argv: Sequence[str] | None = None) -> int:
+    """Runs `command` and returns its exit status. A failure is reported, never raised."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    _use_utf8()
+    prefix = name
+    if command is presk and arguments and arguments[0] in COMMANDS:
+        prefix = f"{name} {arguments[0]}"
+    try:
+        try:
+            return _invoke(command, name, arguments)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return CLOSED_PIPE
+    except (KeyboardInterrupt, click.Abort):
+        return _complain(prefix, "interrupted", INTERRUPTED)
+    except Exception as failure:
+        return _report(prefix, failure)
+
+
+def _invoke(command: click.Command, name: str, arguments: list[str]) -> int:
+    try:
+        with command.make_context(name, [_decoded(a) for a in arguments]) as context:
+            command.invoke(context)
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+    return 0
+
+
+def _report(prefix: str, failure: Exception) -> int:
+    if isinstance(failure, UsageError):
+        return _complain(prefix, str(failure), failure.exit_code)
+    if isinstance(failure, PreskError):
+        from presk.support.render import print_diagnostics
+
+        print_diagnostics(failure.diagnostics)
+        return failure.exit_code
+    if isinstance(failure, click.exceptions.NoArgsIsHelpError):
+        failure.show()
+        return 2
+    if isinstance(failure, click.ClickException):
+        return _complain(prefix, failure.format_message(), 2)
+    if isinstance(failure, MemoryError):
+        return _complain(prefix, "out of memory", 1)
+    if isinstance(failure, OSError):
+        place = f"{failure.filename}: " if failure.filename else ""
+        return _complain(prefix, f"{place}{failure.strerror or failure}", 2)
+    if os.environ.get("PRESK_TRACEBACK"):
+        raise failure
+    cause = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+    return _complain(prefix, f"internal error: {cause} (PRESK_TRACEBACK=1 shows where)", 2)
+
+
+def _complain(prefix: str, message: str, status: int) -> int:
+    print(f"{prefix}: {message}", file=sys.stderr)
+    return status
+
+
+def _use_utf8() -> None:
+    stream: Any
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
+            stream.reconfigure(encoding="utf-8")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")
+
+
+def _decoded(argument: str) -> str:
+    """Reads as UTF-8 what an ASCII locale could not decode, unless it names a file."""
+    if argument.isascii() or os.path.lexists(argument):
+        return argument
+    try:
+        return argument.encode("utf-8", "surrogateescape").decode()
+    except UnicodeError:
+        return argument

@@ -1,0 +1,135 @@
+"""The flags that several commands share, as decorators for a click command."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from presk.support.diagnostics import UsageError
+
+Decorator = Callable[[Any], Any]
+
+MAX_THREADS = 1024
+
+
+def _pairs(flag: str, texts: tuple[str, ...], parse: Callable[[str], Any], kind: str) -> Any:
+    pairs: dict[str, Any] = {}
+    for text in texts:
+        name, _, value = text.partition("=")
+        number = parse(value.strip())
+        if not name.strip() or number is None:
+            raise UsageError(f"{flag} takes NAME=N, where N is {kind}; got `{text}`")
+        pairs[name.strip()] = number
+    return tuple(pairs.items())
+
+
+def _natural(text: str) -> int | None:
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 else None
+
+
+def _number(text: str) -> int | float | None:
+    if (natural := _natural(text)) is not None:
+        return natural
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _realization(_context: Any, _parameter: Any, value: str | None) -> str | None:
+    if value in (None, "f32", "f64"):
+        return value
+    if value == "bf16" or value.startswith("@"):
+        raise UsageError(f"--realize {value} is not implemented yet; use f32 or f64")
+    raise UsageError(f"unknown realization `{value}`; use f32 or f64")
+
+
+def _backend(_context: Any, _parameter: Any, value: str | None) -> str | None:
+    if value == "kernel":
+        raise UsageError("--backend kernel is not implemented yet; use native or interp")
+    return "native" if value == "llvm" else value
+
+
+entry = click.option("--entry", metavar="E", help="The function: f, M.f or 'M{8, 4}.f'.")
+dims = click.option(
+    "--dim",
+    "dims",
+    multiple=True,
+    metavar="NAME=N",
+    callback=lambda _c, _p, texts: _pairs("--dim", texts, _natural, "a natural number"),
+    help="Bind a dimension of the entry. Repeats.",
+)
+consts = click.option(
+    "--const",
+    "consts",
+    multiple=True,
+    metavar="NAME=N",
+    callback=lambda _c, _p, texts: _pairs("--const", texts, _number, "a number"),
+    help="Replace a constant of the file or its imports. Repeats.",
+)
+seed = click.option(
+    "--seed",
+    type=click.IntRange(0, 2**64 - 1),
+    default=0,
+    metavar="S",
+    help="Fixes every random draw (default 0).",
+)
+bits = click.option(
+    "--bits",
+    type=click.IntRange(2, 1 << 20),
+    metavar="B",
+    help="Significand bits of the reference interpreter (default 256).",
+)
+backend = click.option(
+    "--backend",
+    type=click.Choice(["interp", "native", "llvm", "kernel"]),
+    metavar="interp|native",
+    callback=_backend,
+    help="The exact reference interpreter, or machine code.",
+)
+realize = click.option(
+    "--realize", metavar="f32|f64", callback=_realization, help="The machine type of the reals."
+)
+threads = click.option(
+    "--threads",
+    type=click.IntRange(1, MAX_THREADS),
+    metavar="N",
+    help="Native workers (default: PRESK_THREADS, or the number of cores).",
+)
+remat = click.option(
+    "--remat",
+    type=click.Choice(["store", "recompute"]),
+    default="store",
+    help="Keep or recompute the forward values that a gradient needs. The bits are the same.",
+)
+weights = click.option(
+    "--weights", metavar="W", help="The entry's first argument: .psk.d, .safetensors or a model."
+)
+
+
+def unimplemented(*flags: str) -> Decorator:
+    """Refuses each of `flags` by name, with or without a value."""
+
+    def refuse(_context: Any, parameter: click.Parameter, value: str | None) -> None:
+        if value is not None:
+            raise UsageError(f"{parameter.opts[0]} is not implemented yet")
+
+    def decorate(command: Any) -> Any:
+        for flag in flags:
+            command = click.option(
+                flag, is_flag=False, flag_value="", hidden=True, expose_value=False,
+                is_eager=True, callback=refuse,
+            )(command)  # fmt: skip
+        return command
+
+    return decorate
+
+
+budgets = unimplemented(
+    "--budget", "--budget-abs", "--budget-kl", "--budget-top1", "--calibration", "--minimize"
+)
+planning = unimplemented("--plan", "--opt", "--profile", "--load", "--insert-pass")

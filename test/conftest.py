@@ -1,0 +1,36 @@
+import os
+from dataclasses import dataclass
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PRESK_CACHE", str(tmp_path_factory.mktemp("presk-cache")))
+        patch.setenv("PRESK_VERIFY", "1")
+        patch.setenv("PRESK_TRACEBACK", "1")
+        for name in ("PRESK_THREADS", "PRESK_CACHE_LIMIT"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """`cli("check", path)` runs `presk` in this process and returns its Outcome."""
+    from presk.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([os.fspath(a) if isinstance(a, os.PathLike) else str(a) for a in arguments])
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run
