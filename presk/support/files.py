@@ -1,0 +1,52 @@
+"""Writing files so that a reader sees the old contents or the new, never a part."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+from presk.support.diagnostics import UsageError
+
+PathName = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic_file(path: PathName) -> Iterator[BinaryIO]:
+    """A binary file that becomes `path` if the block ends normally, and vanishes otherwise.
+
+    The folder must exist. An `OSError` is reported as a `UsageError` that names `path`.
+    """
+    try:
+        mode = os.stat(path).st_mode if os.path.exists(path) else None
+        # A pipe or a device such as /dev/stdout must be written to, not replaced.
+        in_place = mode is not None and not stat.S_ISREG(mode)
+        with open(path, "wb") if in_place else _replacing(os.path.realpath(path), mode) as file:
+            yield file
+    except OSError as failure:
+        reason = failure.strerror or failure
+        raise UsageError(f"cannot write {os.fspath(path)}: {reason}") from failure
+
+
+def write_atomically(path: PathName, data: bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def _replacing(target: str, mode: int | None) -> Iterator[BinaryIO]:
+    temporary = os.path.join(os.path.dirname(target), f".presk-{os.urandom(8).hex()}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if mode is not None:
+            os.chmod(temporary, stat.S_IMODE(mode))
+        os.replace(temporary, target)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
