@@ -1,0 +1,137 @@
+"""Proves that no position of a function's result depends on a later one, nor on the length.
+
+An axis whose length grows one for one with the input's is a *time axis*. An element is *born* at
+the first position of the input at which it exists. The proof is an induction over the ops: at
+every point of an op's index form where its support holds, whatever it reads or sums over was
+born no later than what it writes. isl decides that for all lengths at once. A fold's body is
+proved once, so the cost does not grow with the number of layers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import Operation, SSAValue
+
+from presk.analysis.forms import compose, is_structural
+from presk.analysis.polyhedra import Conditions
+from presk.dialects.core.base import TensorOp
+from presk.dialects.core.index_form import Index, Piece, Position, Read, walk
+from presk.dialects.core.structure import FunctionOp
+from presk.dialects.core.types import tensor_of
+from presk.dialects.core.views import SliceOp
+from presk.dialects.syntax import span_of
+from presk.support.diagnostics import NotCausalError, error
+from presk.support.dims import Dim
+
+
+def not_causal(op: Operation, why: str) -> NotCausalError:
+    span = span_of(op)
+    place = f"the operation at {span}" if span else f"`{op.name}`"
+    return NotCausalError(
+        error("E7001", f"cannot derive a cache: {place} {why}", span, why).diagnostics
+    )
+
+
+@dataclass(frozen=True)
+class Time:
+    """The dimension `variable`, and the `length` of the inputs' time axis."""
+
+    variable: str
+    length: Dim
+
+    @staticmethod
+    def of(function: FunctionOp) -> Time:
+        inputs = [tensor_of(v) for v, a in function.arguments.items() if a.role == "input"]
+        growing = [[length for length in t.lengths if length.terms] for t in inputs]
+        lengths = {length for found in growing for length in found}
+        if len(lengths) != 1 or any(len(found) > 1 for found in growing):
+            raise not_causal(function, "needs inputs with one run-time length, along one axis each")
+        length = lengths.pop()
+        if [coefficient for _, coefficient in length.terms] != [1]:
+            raise not_causal(function, f"has an input whose length, {length}, skips values")
+        return Time(length.variables[0], length)
+
+    def moves(self, dim: Dim) -> bool:
+        return self.variable in dim.variables
+
+    def axes(self, value: SSAValue) -> list[int]:
+        return [n for n, length in enumerate(tensor_of(value).lengths) if self.moves(length)]
+
+    def lead(self, length: Dim) -> int:
+        """By how many elements a time axis is longer than the input."""
+        lead = (length - self.length).constant
+        assert lead is not None
+        return lead
+
+    def births(self, lengths: Sequence[Dim], indices: Sequence[Index]) -> list[Index]:
+        """For each time axis, the position at which the index comes to exist."""
+        pairs = zip(lengths, indices)
+        return [index + Dim.of(-self.lead(length)) for length, index in pairs if self.moves(length)]
+
+    def reads_the_end(self, op: Operation) -> bool:
+        """Whether `op` takes one position counted from the end, as `x[seq: -1]` does."""
+        if not isinstance(op, SliceOp) or op.labels.produced or self.axes(op.result):
+            return False
+        length = op.extents[op.labels.consumed]
+        return self.moves(length) and (op.start.data - length).constant is not None
+
+
+def prove_causal(function: FunctionOp, time: Time) -> None:
+    """Raises `NotCausalError` at the first op that breaks causality."""
+    # These read the end of the sequence, so each position has its own version of them.
+    final: set[SSAValue] = set()
+    for op in function.body.walk():
+        for value in (*op.operands, *op.results):
+            for length in tensor_of(value).lengths:
+                if time.moves(length) and (length - time.length).constant is None:
+                    raise not_causal(op, f"has an axis of {length}, out of step with the input")
+        if time.reads_the_end(op) or final.intersection(op.operands):
+            at_top = isinstance(op, TensorOp) and op.parent is function.block
+            if op.results and (not at_top or time.axes(op.results[0])):
+                raise not_causal(op, "spreads the last position over earlier ones")
+            final.update(op.results)
+        if isinstance(op, TensorOp) and not time.reads_the_end(op):
+            _prove_op(op, time)
+
+
+def _prove_op(op: TensorOp, time: Time) -> None:
+    if not any(time.axes(value) for value in (*op.operands, op.result)):
+        pieces = op.index_form()
+    else:
+        pieces = compose(op, lambda producer: is_structural(producer.result))
+    for piece in pieces:
+        if any(time.moves(dim) for dim in _dims_used(piece)):
+            raise not_causal(op, "depends on the length of the whole sequence")
+        own = time.births(op.tensor.lengths, piece.write)
+        for birth in _births_needed(piece, time):
+            if birth not in own and _can_be_later(piece, birth, own):
+                raise not_causal(op, "lets a position read a later one")
+
+
+def _dims_used(piece: Piece) -> Iterator[Dim]:
+    for node in walk(*piece.expressions()):
+        indices = node.indices if isinstance(node, Read) else ()
+        for index in (node.index,) if isinstance(node, Position) else indices:
+            yield index.offset
+            yield from (coefficient for _, coefficient in index.terms)
+
+
+def _births_needed(piece: Piece, time: Time) -> Iterator[Index]:
+    for read in piece.reads():
+        yield from time.births(tensor_of(read.source).lengths, read.indices)
+    if piece.reduction:
+        over = piece.reduction.over
+        yield from time.births(list(over.values()), [Index.of(variable) for variable in over])
+
+
+def _can_be_later(piece: Piece, birth: Index, own: Sequence[Index]) -> bool:
+    conditions = Conditions()
+    constraints = [
+        *conditions.within(piece.extents),
+        conditions.mask(piece.reduction and piece.reduction.support),
+        *(conditions.compare(birth, ">", written) for written in (Index(), *own)),
+    ]
+    # A write at an index held in a tensor could be anywhere, the first position included.
+    return conditions.can_hold(constraints)

@@ -1,0 +1,69 @@
+"""Asks isl whether affine conditions on an index form can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fractions import Fraction
+from math import lcm
+
+import islpy
+
+from presk.dialects.core.index_form import Call, Domain, Expr, Index, Position
+from presk.support.dims import Dim
+
+_RELATIONS = {"le": "<=", "lt": "<", "eq": "="}
+
+
+class Conditions:
+    """Spells affine constraints for isl. Dimensions are naturals; loop variables are integers."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, str], str] = {}
+
+    def _name(self, kind: str, name: str) -> str:
+        return self._names.setdefault((kind, name), f"{kind}{len(self._names)}")
+
+    def compare(self, left: Index | Dim, relation: str, right: Index | Dim) -> str | None:
+        """None if either side is not affine."""
+        difference = (Index() + right) * Dim.of(-1) + left
+        terms = [(self._name("n", name), c) for name, c in difference.offset.terms]
+        for term, coefficient in difference.terms:
+            if not isinstance(term, str) or coefficient.terms:
+                return None
+            terms.append((self._name("i", term), coefficient.offset))
+        offset = difference.offset.offset
+        scale = lcm(*(Fraction(c).denominator for c in (offset, *(c for _, c in terms))))
+        total = " + ".join([f"{c * scale}*{name}" for name, c in terms] + [str(offset * scale)])
+        return f"{total} {relation} 0"
+
+    def within(self, domain: Domain) -> list[str]:
+        bounds = (
+            (self.compare(Index.of(v), ">=", Index()), self.compare(Index.of(v), "<", extent))
+            for v, extent in domain.items()
+        )
+        return [f"{low} and {high}" for low, high in bounds]
+
+    def mask(self, mask: Expr | None) -> str | None:
+        """None if there is no mask or it is not affine."""
+        match mask:
+            case Call(function, (Position(left), Position(right))) if function in _RELATIONS:
+                return self.compare(left, _RELATIONS[function], right)
+        return None
+
+    def can_hold(self, constraints: Iterable[str | None]) -> bool:
+        """Whether all can hold at once. One that is None could not be spelled, so it may hold."""
+        return not self._set(constraints).is_empty()
+
+    def always_has(self, outer: Domain, inner: Domain, constraint: str) -> bool:
+        """Whether at each point of `outer` some point of `inner` meets the constraint."""
+        points = self.within(outer)
+        met = " and ".join([*self.within(inner), constraint])
+        hidden = [self._name("i", variable) for variable in inner]
+        exists = f"exists ({', '.join(hidden)} : {met})" if hidden else met
+        return self._set(points, hidden).is_subset(self._set([*points, exists], hidden))
+
+    def _set(self, constraints: Iterable[str | None], hidden: Iterable[str] = ()) -> islpy.Set:
+        known = [f"({constraint})" for constraint in constraints if constraint is not None]
+        known += [f"{name} >= 0" for name in self._names.values() if name.startswith("n")]
+        names = ", ".join(name for name in self._names.values() if name not in hidden)
+        return islpy.Set(f"{{ [{names}] : {' and '.join(known) or 'true'} }}")

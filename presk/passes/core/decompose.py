@@ -1,0 +1,102 @@
+"""Takes composite ops apart into ops that have index forms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from presk.analysis.forms import compose, is_structural
+from presk.dialects.core.base import Subscripts, TensorOp
+from presk.dialects.core.builder import Builder, labels_of
+from presk.dialects.core.elementwise import LengthOp
+from presk.dialects.core.index_form import Domain
+from presk.dialects.core.indexing import GatherOp
+from presk.dialects.core.reductions import (
+    AnyOp,
+    CheckOp,
+    CrossEntropyOp,
+    MaximumOp,
+    MeanOp,
+    SoftmaxOp,
+    SumOp,
+)
+from presk.dialects.core.types import SCALAR, tensor_of
+from presk.passes.core.rewriting import replace
+
+
+def _mean(op: TensorOp, build: Builder) -> SSAValue:
+    lengths = [build.op(LengthOp, [], "->", SCALAR, of=op.extents[x]) for x in op.labels.consumed]
+    count = reduce(lambda a, b: build.map("mul", a, b), lengths) if lengths else build.constant(1)
+    return build.map("div", build.op(SumOp, op.operands, op.labels), count, result=op.tensor)
+
+
+def _exponentials(
+    build: Builder, operands: list[SSAValue], rows: Subscripts
+) -> tuple[SSAValue, SSAValue, SSAValue]:
+    """`x` less each row's maximum, its exponential, and the row's sum of those."""
+    x, mask, whole = operands[0], operands[1:], rows.operands[0]
+    top = build.op(MaximumOp, operands, rows)
+    shifted = build.map("sub", x, top, subscripts=Subscripts((whole, rows.result), whole))
+    powers = build.map("exp", shifted)
+    return shifted, powers, build.op(SumOp, [powers, *mask], rows)
+
+
+def _softmax(op: TensorOp, build: Builder) -> SSAValue:
+    whole, axis = op.labels.operands[0], op.labels.consumed
+    rows = Subscripts(op.labels.operands, whole.replace(axis, ""))
+    _, powers, total = _exponentials(build, list(op.operands), rows)
+    by_row = Subscripts((whole, rows.result), whole)
+    weights = build.map("div", powers, total, subscripts=by_row, result=op.tensor)
+    if len(op.operands) == 1:
+        return weights
+    mask, mask_labels = op.operands[1], op.labels.operands[1]
+    _check_rows(build, mask, Subscripts((mask_labels,), mask_labels.replace(axis, "")), op)
+    choice = Subscripts((mask_labels, whole, ""), whole)
+    return build.map("where", mask, weights, build.constant(0), subscripts=choice, result=op.tensor)
+
+
+def _check_rows(build: Builder, mask: SSAValue, rows: Subscripts, softmax: TensorOp) -> None:
+    """Fails the run on a row with nothing kept, unless isl proves that there is none."""
+    from presk.analysis.polyhedra import Conditions
+
+    if softmax.extents[softmax.labels.consumed].constant == 0:
+        return
+    kept = build.op(AnyOp, [mask], rows)
+    assert isinstance(kept.owner, AnyOp)
+    (piece,) = compose(kept.owner, lambda producer: is_structural(producer.result))
+    over: Domain = piece.reduction.over if piece.reduction else {}
+    conditions = Conditions()
+    affine = conditions.mask(piece.value)
+    if affine is None or not conditions.always_has(piece.domain, over, affine):
+        everywhere = Subscripts((labels_of(tensor_of(kept)),), "")
+        build.op(CheckOp, [kept], everywhere, message="a softmax row is fully masked")
+
+
+def _cross_entropy(op: TensorOp, build: Builder) -> SSAValue:
+    rows = Subscripts(op.labels.operands[:1], op.labels.result)
+    shifted, _, total = _exponentials(build, [op.operands[0]], rows)
+    chosen = build.op(GatherOp, [shifted, op.operands[1]], op.labels)
+    return build.map("sub", build.map("log", total), chosen, result=op.tensor)
+
+
+_PARTS = {MeanOp: _mean, SoftmaxOp: _softmax, CrossEntropyOp: _cross_entropy}
+
+
+@dataclass(frozen=True)
+class DecomposePass(ModulePass):
+    """Core to Core: means, softmaxes and cross-entropies become sums, maxima and maps.
+
+    Exact over ℝ. It fixes where they round: a softmax subtracts its whole row's maximum.
+    """
+
+    name = "core-decompose"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for composite in list(op.walk()):
+            if isinstance(composite, TensorOp) and (parts := _PARTS.get(type(composite))):
+                replace(composite, [parts(composite, Builder.replacing(composite))])

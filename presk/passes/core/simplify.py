@@ -1,0 +1,111 @@
+"""Removes work that changes nothing."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from presk.dialects.core.base import Subscripts, TensorOp, fresh_labels
+from presk.dialects.core.builder import Builder
+from presk.dialects.core.reductions import CheckOp
+from presk.dialects.core.structure import FoldOp, functions
+from presk.dialects.core.views import BroadcastOp, ReshapeOp
+from presk.passes.core.rewriting import captured, replace
+
+
+def _is_merge(op: object) -> bool:
+    return isinstance(op, ReshapeOp) and len(op.labels.produced) == 1
+
+
+def _merge_of_merge(op: TensorOp) -> TensorOp | None:
+    """One merge in place of two, where the second takes the first's new axis further."""
+    inner = op.operands[0].owner if _is_merge(op) else None
+    if not isinstance(inner, ReshapeOp) or not _is_merge(inner):
+        return None
+    names = dict(zip(inner.labels.result, op.labels.operands[0]))
+    merged = names[inner.labels.produced]
+    names.update(zip(inner.labels.consumed, fresh_labels(op.labels.labels)))
+    subscripts = Subscripts(
+        ("".join(names[x] for x in inner.labels.operands[0]),), op.labels.result
+    )
+    order = op.labels.consumed.replace(merged, "".join(names[x] for x in inner.labels.consumed))
+    if merged not in op.labels.consumed or subscripts.consumed != order:
+        return None
+    return op.rebuilt(inner.operands, subscripts)
+
+
+def _simpler(op: TensorOp) -> SSAValue | None:
+    if isinstance(op, BroadcastOp) and op.labels.operands[0] == op.labels.result:
+        return op.operands[0]
+    merged = _merge_of_merge(op)
+    return merged and Builder.replacing(op).insert(merged).result
+
+
+def _share(block: Block, known: ChainMap[Hashable, SSAValue]) -> None:
+    """Keeps the first of equal ops, whatever their origins."""
+    for op in list(block.ops):
+        if isinstance(op, TensorOp):
+            key = (op.name, tuple(op.operands), tuple(sorted(op.properties.items())), op.tensor)
+            if (value := known.get(key) or _simpler(op)) is not None:
+                replace(op, [value])
+            known[key] = value or op.result
+        for region in op.regions:
+            _share(region.block, known.new_child())
+
+
+def _skip(fold: FoldOp) -> None:
+    """A fold over no layers leaves its carried values as they are."""
+    for result, initial in zip(fold.results, fold.initial):
+        result.replace_all_uses_with(initial)
+
+
+def _hoist(fold: FoldOp) -> None:
+    """Moves out what is the same in every layer."""
+    assert fold.parent is not None
+    varying: set[SSAValue] = set(fold.block.args)
+    for op in list(fold.block.ops)[:-1]:
+        if varying.intersection(captured(op)):
+            varying.update(op.results)
+        else:
+            op.detach()
+            fold.parent.insert_op_before(op, fold)
+
+
+def _can_fail(op: Operation) -> bool:
+    return any(isinstance(inner, CheckOp) for inner in op.walk())
+
+
+def remove_unused(block: Block) -> None:
+    for op in reversed(list(block.ops)[:-1]):
+        if any(result.first_use for result in op.results) or _can_fail(op):
+            for region in op.regions:
+                remove_unused(region.block)
+        else:
+            block.erase_op(op)
+
+
+@dataclass(frozen=True)
+class SimplifyPass(ModulePass):
+    """Core to Core: shares equal ops, moves invariants out of folds, and drops unused ops.
+
+    Changes no bit.
+    """
+
+    name = "core-simplify"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in functions(op):
+            folds = [fold for fold in function.walk() if isinstance(fold, FoldOp)]
+            for fold in reversed(folds):
+                if fold.count.data:
+                    _hoist(fold)
+                else:
+                    _skip(fold)
+            _share(function.block, ChainMap())
+            remove_unused(function.block)

@@ -1,0 +1,84 @@
+"""Tells sums and contractions which of their terms a mask has made zero."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from presk.dialects.core.base import Subscripts, TensorOp
+from presk.dialects.core.builder import Builder
+from presk.dialects.core.elementwise import ConstantOp, MapOp
+from presk.dialects.core.reductions import ContractOp, SoftmaxOp, SumOp
+from presk.dialects.core.views import BroadcastOp, ReshapeOp, SliceOp
+from presk.passes.core.rewriting import replace
+
+# The operands whose zeros stay zeros.
+_ZERO_OPERANDS = {"mul": (0, 1), "div": (0,), "neg": (0,)}
+
+
+@dataclass(frozen=True)
+class _Support:
+    """A value is 0 wherever `mask` is false; `axes` are the value's for each axis of the mask."""
+
+    mask: SSAValue
+    axes: tuple[int, ...]
+
+
+def _keeps_zeros(op: TensorOp) -> tuple[int, ...]:
+    if isinstance(op, MapOp):
+        return _ZERO_OPERANDS.get(op.function.data, ())
+    if isinstance(op, ContractOp):
+        return (0, 1)
+    return (0,) if isinstance(op, BroadcastOp | ReshapeOp | SliceOp | SumOp) else ()
+
+
+def _own_support(op: TensorOp) -> _Support | None:
+    labels = op.labels
+    if isinstance(op, SoftmaxOp) and len(op.operands) == 2:
+        return _Support(op.operands[1], tuple(map(labels.operands[0].index, labels.operands[1])))
+    if isinstance(op, MapOp) and op.function.data == "where":
+        otherwise = op.operands[2].owner
+        if isinstance(otherwise, ConstantOp) and otherwise.value.data == 0:
+            return _Support(op.operands[0], tuple(map(labels.result.index, labels.operands[0])))
+    return None
+
+
+def _visit(op: TensorOp, supports: dict[SSAValue, _Support]) -> None:
+    if own := _own_support(op):
+        supports[op.result] = own
+        return
+    labels = op.labels
+    for operand in _keeps_zeros(op):
+        if (support := supports.get(op.operands[operand])) is None:
+            continue
+        mask_labels = "".join(labels.operands[operand][axis] for axis in support.axes)
+        if all(label in labels.result for label in mask_labels):
+            supports[op.result] = _Support(
+                support.mask, tuple(map(labels.result.index, mask_labels))
+            )
+        elif isinstance(op, SumOp | ContractOp) and op.support is None:
+            subscripts = Subscripts((*labels.operands, mask_labels), labels.result)
+            bounded = op.rebuilt([*op.operands, support.mask], subscripts)
+            replace(op, Builder.replacing(op).insert(bounded).results)
+            return
+
+
+@dataclass(frozen=True)
+class CarrySupportPass(ModulePass):
+    """Core to Core: a sum or contraction over a masked value takes that mask as its support.
+
+    Exact over ℝ, and changes no finite result. It keeps a NaN behind a mask from leaking, and
+    bounds the domain on which causality is proved.
+    """
+
+    name = "core-carry-support"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        supports: dict[SSAValue, _Support] = {}
+        for tensor_op in list(op.walk()):
+            if isinstance(tensor_op, TensorOp):
+                _visit(tensor_op, supports)

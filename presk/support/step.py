@@ -1,0 +1,18 @@
+"""The names that a cached step adds to a function. No source name starts with `$`."""
+
+# Dimensions
+ROWS = "$rows"
+"""New positions in this step."""
+PICKED = "$picked"
+"""Rows whose results are wanted."""
+SEQUENCES = "$sequences"
+"""Slots of the state."""
+CAPACITY = "$capacity"
+"""Positions that a slot can hold."""
+PAST = "$past"
+"""Any length above every row's position and within the capacity; it changes no result."""
+
+# Inputs
+SLOTS = "$slots"
+POSITIONS = "$positions"
+PICKS = "$picks"
