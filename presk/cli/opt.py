@@ -1,0 +1,167 @@
+"""`presk-opt`: reads Presk source or IR text, runs passes on it, and prints the result."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from importlib.metadata import version
+from io import StringIO
+from pathlib import Path
+from typing import IO, ClassVar, NoReturn
+
+import click
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+from xdsl.utils.exceptions import ArgSpecParseError, DiagnosticException, ParseError
+from xdsl.xdsl_opt_main import xDSLOptMain
+
+from presk import universe
+from presk.cli.main import run
+from presk.driver.compilation import Compilation
+from presk.driver.options import Options
+from presk.driver.pipelines import LowerPass
+from presk.support.diagnostics import PreskError, UsageError
+from presk.support.files import write_atomically
+
+# xDSL would want quotes around `M.f` and `B=4`.
+_OPTION = re.compile(r'"(?:\\.|[^"\\])*"|(?<=[{\s])([\w-]+)=((?:[^\s"{}]|\{[\d,\s]*\})+)')
+_PLAIN_VALUES = re.compile(r"(?:(?:[A-Za-z0-9_-]+|[-+]?\d+\.\d*(?:[eE][-+]?\d+)?)(?:,|$))+")
+
+
+def _with_quotes(pipeline: str) -> str:
+    def quote(option: re.Match[str]) -> str:
+        if option[1] is None or _PLAIN_VALUES.fullmatch(option[2]):
+            return option[0]
+        return f'{option[1]}="{option[2]}"'
+
+    return _OPTION.sub(quote, pipeline)
+
+
+class Optimizer(xDSLOptMain):
+    version_format: ClassVar[str] = f"presk-opt {version('presk')}, on xDSL {{xdsl_version}}"
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self._consts: tuple[tuple[str, int | float], ...] = ()
+        try:
+            super().__init__("Runs passes on Presk source or IR text.", arguments)
+        except (ArgSpecParseError, ValueError) as failure:
+            raise UsageError(str(failure).rstrip()) from None
+
+    def register_all_dialects(self) -> None:
+        super().register_all_dialects()
+        for name, place in universe.DIALECTS.items():
+            self.ctx.register_dialect(name, partial(universe.resolve, place))
+
+    def register_all_passes(self) -> None:
+        for name, place in universe.PASSES.items():
+            self.register_pass(name, partial(universe.resolve, place))
+        super().register_all_passes()
+
+    def register_all_frontends(self) -> None:
+        super().register_all_frontends()
+        self.available_frontends["psk"] = self._read_source
+
+    def register_all_arguments(self, arg_parser: argparse.ArgumentParser) -> None:
+        super().register_all_arguments(arg_parser)
+        arg_parser.prog = "presk-opt"
+        for flag in ("--load", "--insert-pass"):
+            arg_parser.add_argument(flag, type=partial(_refuse, flag), help=argparse.SUPPRESS)
+
+    def setup_pipeline(self) -> None:
+        """Spells `presk-lower` out, so that flags which act between passes see each one."""
+        self.args.passes = _with_quotes(self.args.passes)
+        super().setup_pipeline()
+        passes: list[ModulePass] = []
+        for each in self.pipeline.passes:
+            if isinstance(each, LowerPass):
+                self._consts += each.options.consts
+            passes += each.passes() if isinstance(each, LowerPass) else [each]
+        self.pipeline = dataclasses.replace(self.pipeline, passes=tuple(passes))
+
+    def get_input_stream(self) -> tuple[IO[bytes], str]:
+        if self.args.input_file == "-":
+            self.args.input_file = None
+        stream, extension = super().get_input_stream()
+        extension = extension if extension in self.available_frontends else "mlir"
+        if (self.args.frontend or extension) != "psk":
+            if self._consts:
+                raise UsageError("consts= needs Presk source: in IR the constants are substituted")
+        elif self.args.input_file is None or self.args.split_input_file:
+            raise UsageError("Presk source is read from a file, and as a whole")
+        return stream, extension
+
+    def _read_source(self, _stream: IO[bytes]) -> ModuleOp:
+        with self._as_diagnostic():
+            return Compilation(self.args.input_file, Options(consts=self._consts)).presk
+
+    def prepare_output(self) -> IO[str]:
+        if self.args.output_file in (None, "-"):
+            return sys.stdout
+        self._output = _KeptText()
+        return self._output
+
+    def run(self) -> None:
+        super().run()
+        if self.args.output_file not in (None, "-"):
+            write_atomically(Path(self.args.output_file), self._output.getvalue().encode())
+
+    def apply_passes(self, prog: ModuleOp) -> None:
+        with self._as_diagnostic():
+            super().apply_passes(prog)
+
+    @contextmanager
+    def _as_diagnostic(self) -> Iterator[None]:
+        """Lets `--verify-diagnostics` print presk's errors as it does xDSL's."""
+        try:
+            yield
+        except PreskError as failure:
+            if not self.args.verify_diagnostics:
+                raise
+            raise DiagnosticException(str(failure)) from None
+
+
+class _KeptText(StringIO):
+    def close(self) -> None:
+        """The text is written to its file only once every pass has succeeded."""
+
+
+def _refuse(flag: str, _value: str) -> NoReturn:
+    raise UsageError(f"{flag} is not implemented yet")
+
+
+def _marked_op(failure: DiagnosticException) -> str:
+    """The op at fault, out of the whole module that xDSL attaches to its exception."""
+    lines = "\n".join(getattr(failure, "__notes__", ())).splitlines()
+    marks = (n for n, line in enumerate(lines) if line.lstrip().startswith("^^^"))
+    return next((f"\n  in {lines[n - 1].strip()}" for n in marks), "")
+
+
+def run_tool(name: str, work: Callable[[Sequence[str]], None], argv: Sequence[str] | None) -> int:
+    """The exit status of a tool that reads IR. Bad IR is an error of the user's, with status 1."""
+
+    @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": []})
+    @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+    def command(arguments: Sequence[str]) -> None:
+        try:
+            return work(arguments)
+        except ParseError as failure:
+            message = str(failure).rstrip()
+        except DiagnosticException as failure:
+            message = f"{failure}{_marked_op(failure)}"
+        except UnicodeDecodeError:
+            message = "the input is not UTF-8 text"
+        except RecursionError:
+            message = "the input is nested too deeply"
+        click.echo(f"{name}: {message}", err=True)
+        raise click.exceptions.Exit(1)
+
+    return run(command, name, argv)
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    sys.exit(run_tool("presk-opt", lambda arguments: Optimizer(arguments).run(), argv))

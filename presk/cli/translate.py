@@ -1,0 +1,67 @@
+"""`presk-translate`: turns the Kernel dialect into a target's own language."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import Builtin, ModuleOp
+from xdsl.parser import Parser
+
+from presk import universe
+from presk.cli.opt import run_tool
+from presk.support.diagnostics import UsageError
+from presk.support.files import write_atomically
+
+UNIMPLEMENTED_TARGETS = ("c", "engine")
+
+
+def parse_module(text: bytes, name: str) -> ModuleOp:
+    context = Context()
+    context.load_dialect(Builtin)
+    for dialect, place in universe.DIALECTS.items():
+        context.register_dialect(dialect, partial(universe.resolve, place))
+    module = Parser(context, text, name).parse_module()
+    module.verify()
+    return module
+
+
+def translate(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("presk-translate", description="Translates Kernel IR text.")
+    parser.add_argument("input", nargs="?", default="-", help="a file of IR (default: stdin)")
+    parser.add_argument("--to", required=True, metavar="TARGET", help="llvm")
+    parser.add_argument("-o", "--out", default="-", metavar="FILE", help="(default: stdout)")
+    parser.add_argument("--weights", help=argparse.SUPPRESS)
+    flags = parser.parse_args(arguments)
+    if flags.to in UNIMPLEMENTED_TARGETS:
+        raise UsageError(f"the target `{flags.to}` is not implemented yet; use --to llvm")
+    if flags.to != "llvm":
+        raise UsageError(f"unknown target `{flags.to}`; use --to llvm")
+    if flags.weights is not None:
+        raise UsageError("--to llvm takes no --weights: they are arguments of the code")
+
+    advice = "give it the output of presk-opt -p 'presk-lower{entry=… to=kernel}'"
+    if flags.input.endswith(".psk"):
+        raise UsageError(f"{flags.input} is Presk source; {advice}")
+    if flags.input == "-":
+        module = parse_module(sys.stdin.buffer.read(), "stdin")
+    else:
+        module = parse_module(Path(flags.input).read_bytes(), flags.input)
+    if {op.dialect_name() for op in module.ops} != {"kernel"}:
+        raise UsageError(f"the input is not in the Kernel dialect; {advice}")
+
+    from presk.targets.llvm import emit_llvm
+
+    if flags.out == "-":
+        sys.stdout.write(emit_llvm(module))
+    else:
+        write_atomically(Path(flags.out), emit_llvm(module).encode())
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    sys.exit(run_tool("presk-translate", translate, argv))

@@ -1,0 +1,111 @@
+"""One program on its way to machine code. A stage is made when it is first asked for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from presk.driver.options import Options
+from presk.support.diagnostics import UsageError
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+    from xdsl.passes import ModulePass
+
+    from presk.runtime.artifact import Artifact
+    from presk.support.signature import Signature
+
+
+class Compilation:
+    """No stage changes an earlier one. With `PRESK_VERIFY=1` the IR is verified after each pass."""
+
+    def __init__(self, path: str | os.PathLike[str], options: Options | None = None) -> None:
+        self.path, self.options = os.fspath(path), options or Options()
+
+    def with_options(self, **changes: Any) -> Compilation:
+        """Another compilation of the same program, which is not read and checked again."""
+        other = Compilation(self.path, replace(self.options, **changes))
+        if other.options.consts == self.options.consts:
+            other.program, other.presk = self.program, self.presk
+        return other
+
+    @cached_property
+    def program(self) -> Any:
+        """The checked source."""
+        from presk.frontend import check_program
+
+        return check_program(self.path, dict(self.options.consts))
+
+    @cached_property
+    def presk(self) -> ModuleOp:
+        from presk.frontend.emit import emit_module
+
+        return _verified(emit_module(self.program))
+
+    @cached_property
+    def _lowered(self) -> tuple[ModuleOp, list[Signature]]:
+        from presk.driver.pipelines import entry_pass
+
+        module, signatures = entry_pass(self.options).lower(self.presk)
+        return _verified(module), signatures
+
+    @property
+    def signature(self) -> Signature:
+        if self.options.entry is None:
+            raise UsageError("name an entry")
+        return self._lowered[1][0]
+
+    @property
+    def flat(self) -> ModuleOp:
+        """Core before any pass has touched it: a `grad` is still a `core.gradient`."""
+        return self._lowered[0]
+
+    @cached_property
+    def core(self) -> ModuleOp:
+        """What the reference interpreter runs. For `M.init`, which the host draws, it is empty."""
+        return self._stage("core", self.flat)
+
+    @cached_property
+    def realize(self) -> ModuleOp:
+        if self.signature.kind == "initializer":
+            raise UsageError(f"`{self.signature.entry}` only draws numbers, and has no kernels")
+        return self._stage("realize", self.core)
+
+    @cached_property
+    def kernel(self) -> ModuleOp:
+        return self._stage("kernel", self.realize)
+
+    @cached_property
+    def llvm(self) -> str:
+        from presk.targets.llvm import emit_llvm
+
+        return emit_llvm(self.kernel)
+
+    @cached_property
+    def artifact(self) -> Artifact:
+        from presk.targets.llvm import compile_artifact
+
+        return replace(compile_artifact(self.kernel), signature=self.signature.to_json())
+
+    def _stage(self, stage: str, previous: ModuleOp) -> ModuleOp:
+        from presk.driver.pipelines import stage_passes
+
+        return _after(stage_passes(stage, self.options), previous.clone())
+
+
+def _after(passes: Iterable[ModulePass], module: ModuleOp) -> ModuleOp:
+    from xdsl.context import Context
+
+    for each in passes:
+        each.apply(Context(), module)
+        _verified(module)
+    return module
+
+
+def _verified(module: ModuleOp) -> ModuleOp:
+    if os.environ.get("PRESK_VERIFY", "0") not in ("", "0"):
+        module.verify()
+    return module
