@@ -1,16 +1,35 @@
-"""Writing files so that a reader sees the old contents or the new, never a part."""
+"""Opening data files, and writing so that a reader sees the old contents or the new."""
 
 from __future__ import annotations
 
+import io
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from presk.support.diagnostics import UsageError
+from presk.support.diagnostics import UsageError, error
 
 PathName = str | os.PathLike[str]
+
+
+@contextmanager
+def open_data(path: PathName) -> Iterator[io.BufferedReader]:
+    """A data file to read by offset. Failing to open it is E9002, and to read it E9003."""
+    try:
+        # Opening a pipe would wait for a writer.
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise error("E9002", f"cannot open {os.fspath(path)}: it is not a regular file")
+        file = open(path, "rb")  # noqa: SIM115
+    except OSError as failure:
+        raise error("E9002", f"cannot open {os.fspath(path)}: {failure.strerror}") from None
+    try:
+        with file:
+            yield file
+    except OSError as failure:
+        reason = failure.strerror or failure
+        raise error("E9003", f"cannot read {os.fspath(path)}: {reason}") from None
 
 
 @contextmanager
