@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 
 from presk.numerics import elementary
 from presk.numerics.machine import Number
+from presk.numerics.reals import Array, Reals
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,23 @@ class Scalar:
     operands: tuple[str, ...]
     result: str
     recipe: Callable[..., Number]
+    """On a machine: of the operands, as `Number`s."""
+    value: Callable[..., Array]
+    """Exactly: of a `Reals`, then the operands."""
+    slopes: tuple[Callable | None, ...] = ()
+    """Each operand's cotangent, from the result's cotangent, the result and the operands.
+
+    All are `core.terms.Term`s: they have Python's arithmetic, `<`, `select` and `call(row)`.
+    """
 
 
-def _real(name: str, arity: int, recipe: Callable[..., Number]) -> Scalar:
-    return Scalar(name, ("real",) * arity, "real", recipe)
+def _real(name: str, recipe: Callable, value: Callable, *slopes: Callable) -> Scalar:
+    return Scalar(name, ("real",) * len(slopes), "real", recipe, value, slopes)
+
+
+def _primitive(name: str, recipe: Callable, *slopes: Callable) -> Scalar:
+    """A row whose exact value is the operation of `Reals` with its name."""
+    return _real(name, recipe, lambda reals, *xs: getattr(reals, name)(*xs), *slopes)
 
 
 def _second_unless(first_wins: Number, x: Number, y: Number) -> Number:
@@ -28,28 +44,101 @@ def _second_unless(first_wins: Number, x: Number, y: Number) -> Number:
     return first_wins.select(x, x.equals(x).select(y, x))
 
 
+def _machine_cdf(x: Number) -> Number:
+    # In the lower tail 1 + erf cancels, while gelu keeps its relative accuracy.
+    tail = (x < -64).select(-64, x)
+    central = elementary.erf(x * math.sqrt(0.5)).fma(0.5, 0.5)
+    return (x < -0.5).select(elementary.gelu(tail) / tail, central)
+
+
+def _sigmoid(r: Reals, x: Array) -> Array:
+    return r.div(r.number(1), r.add(r.number(1), r.exp(r.neg(x))))
+
+
+def _cdf(r: Reals, x: Array) -> Array:
+    return r.div(r.erfc(r.div(r.neg(x), r.sqrt(r.number(2)))), r.number(2))
+
+
+def _pdf(r: Reals, x: Array) -> Array:
+    bell = r.exp(r.mul(r.mul(x, x), r.number(Fraction(-1, 2))))
+    return r.div(bell, r.sqrt(r.mul(r.number(2), r.pi())))
+
+
+def _erf_slope(r: Reals, x: Array) -> Array:
+    return r.mul(r.exp(r.neg(r.mul(x, x))), r.div(r.number(2), r.sqrt(r.pi())))
+
+
+# A kink's slope puts its 0 first: `where(m, x, 0)` would make m the support of the sums that follow.
 _ROWS = (
-    _real("add", 2, lambda x, y: x + y),
-    _real("sub", 2, lambda x, y: x - y),
-    _real("mul", 2, lambda x, y: x * y),
-    _real("div", 2, lambda x, y: x / y),
-    _real("neg", 1, lambda x: -x),
-    _real("abs", 1, abs),
-    _real("sqrt", 1, Number.sqrt),
-    _real("relu", 1, lambda x: (x <= 0).select(0, x)),
-    _real("max", 2, lambda x, y: _second_unless(x > y, x, y)),
-    _real("min", 2, lambda x, y: _second_unless(x < y, x, y)),
-    _real("exp", 1, elementary.exp),
-    _real("log", 1, elementary.log),
-    _real("sin", 1, elementary.sin),
-    _real("cos", 1, elementary.cos),
-    _real("tanh", 1, elementary.tanh),
-    _real("erf", 1, elementary.erf),
-    _real("sigmoid", 1, elementary.sigmoid),
-    _real("gelu", 1, elementary.gelu),
-    Scalar("le", ("any", "any"), "mask", lambda x, y: x <= y),
-    Scalar("lt", ("any", "any"), "mask", lambda x, y: x < y),
-    Scalar("eq", ("any", "any"), "mask", Number.equals),
-    Scalar("where", ("mask", "any", "any"), "any", Number.select),
+    _primitive("add", lambda x, y: x + y, lambda ct, *_: ct, lambda ct, *_: ct),
+    _primitive("sub", lambda x, y: x - y, lambda ct, *_: ct, lambda ct, *_: -ct),
+    _primitive("mul", lambda x, y: x * y, lambda ct, z, x, y: ct * y, lambda ct, z, x, y: ct * x),
+    _primitive(
+        "div", lambda x, y: x / y, lambda ct, z, x, y: ct / y, lambda ct, z, x, y: -(ct / y * z)
+    ),
+    _primitive("neg", lambda x: -x, lambda ct, y, x: -ct),
+    _real(
+        "abs",
+        abs,
+        lambda r, x: r.max(x, r.neg(x)),
+        lambda ct, y, x: (x > 0).select(ct, (x < 0).select(-ct, 0)),
+    ),
+    _primitive("sqrt", Number.sqrt, lambda ct, y, x: ct / (y + y)),
+    _real(
+        "relu",
+        lambda x: (x <= 0).select(0, x),
+        lambda r, x: r.max(x, r.number(0)),
+        lambda ct, y, x: (x <= 0).select(0, ct),
+    ),
+    _primitive(
+        "max",
+        lambda x, y: _second_unless(x > y, x, y),
+        lambda ct, z, x, y: (x <= y).select(0, ct),
+        lambda ct, z, x, y: (x > y).select(0, ct),
+    ),
+    _primitive(
+        "min",
+        lambda x, y: _second_unless(x < y, x, y),
+        lambda ct, z, x, y: (x >= y).select(0, ct),
+        lambda ct, z, x, y: (x < y).select(0, ct),
+    ),
+    _primitive("exp", elementary.exp, lambda ct, y, x: ct * y),
+    _primitive("log", elementary.log, lambda ct, y, x: ct / x),
+    _primitive("sin", elementary.sin, lambda ct, y, x: ct * x.call("cos")),
+    _primitive("cos", elementary.cos, lambda ct, y, x: -(ct * x.call("sin"))),
+    _primitive("tanh", elementary.tanh, lambda ct, y, x: ct * (1 - y * y)),
+    _primitive("erf", elementary.erf, lambda ct, y, x: ct * x.call("erf_slope")),
+    _real("sigmoid", elementary.sigmoid, _sigmoid, lambda ct, y, x: ct * (y * (1 - y))),
+    _real(
+        "gelu",
+        elementary.gelu,
+        lambda r, x: r.mul(x, _cdf(r, x)),
+        lambda ct, y, x: ct * (x.call("normal_cdf") + x * x.call("normal_pdf")),
+    ),
+    # Slopes with an irrational factor, which no exact constant of Core could hold.
+    _real("normal_cdf", _machine_cdf, _cdf, lambda ct, y, x: ct * x.call("normal_pdf")),
+    _real(
+        "normal_pdf",
+        lambda x: elementary.exp(x * x * -0.5) * (1 / math.sqrt(math.tau)),
+        _pdf,
+        lambda ct, y, x: -(ct * (x * y)),
+    ),
+    _real(
+        "erf_slope",
+        lambda x: elementary.exp(-(x * x)) * (2 / math.sqrt(math.pi)),
+        _erf_slope,
+        lambda ct, y, x: ct * (x * y * -2),
+    ),
+    Scalar("le", ("any", "any"), "mask", lambda x, y: x <= y, lambda r, x, y: r.le(x, y)),
+    Scalar("lt", ("any", "any"), "mask", lambda x, y: x < y, lambda r, x, y: r.lt(x, y)),
+    Scalar("eq", ("any", "any"), "mask", Number.equals, lambda r, x, y: r.eq(x, y)),
+    Scalar(
+        "where",
+        ("mask", "any", "any"),
+        "any",
+        Number.select,
+        lambda r, mask, x, y: r.where(mask, x, y),
+        (None, lambda ct, z, m, x, y: m.select(ct, 0), lambda ct, z, m, x, y: m.select(0, ct)),
+    ),
 )
 SCALARS = {row.name: row for row in _ROWS}

@@ -11,7 +11,7 @@ from __future__ import annotations
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self, cast
+from typing import TYPE_CHECKING, ClassVar, Self, cast
 
 from xdsl.ir import Attribute, Data, SSAValue
 from xdsl.irdl import (
@@ -28,6 +28,7 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from presk.dialects.core.index_form import Domain, Expr, Index, Piece, Read, Reduction
+from presk.dialects.core.meaning import Evaluation
 from presk.dialects.core.types import Tensor, TensorType, tensor_of
 from presk.dialects.syntax import (
     DimAttr,
@@ -37,9 +38,15 @@ from presk.dialects.syntax import (
     parse_text,
     print_operands,
     print_origin,
+    span_of,
 )
+from presk.numerics.reals import Array
+from presk.support.diagnostics import error
 from presk.support.dims import ONE, Dim
 from presk.support.spans import Origin
+
+if TYPE_CHECKING:
+    from presk.dialects.core.terms import Pullback, Term
 
 LABELS = string.ascii_lowercase + string.ascii_uppercase
 
@@ -47,6 +54,14 @@ LABELS = string.ascii_lowercase + string.ascii_uppercase
 def fresh_labels(used: Iterable[str] = ()) -> Iterator[str]:
     taken = set(used)
     return (label for label in LABELS if label not in taken)
+
+
+def distinct(labels: str) -> str:
+    return "".join(dict.fromkeys(labels))
+
+
+def without(labels: str, others: str) -> str:
+    return "".join(label for label in labels if label not in others)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,17 +80,17 @@ class Subscripts:
 
     @property
     def labels(self) -> str:
-        return "".join(dict.fromkeys("".join(self.operands) + self.result))
+        return distinct("".join(self.operands) + self.result)
 
     @property
     def consumed(self) -> str:
         """The labels that only operands have, in order of appearance."""
-        return "".join(label for label in self.labels if label not in self.result)
+        return without(self.labels, self.result)
 
     @property
     def produced(self) -> str:
         """The labels that only the result has."""
-        return "".join(label for label in self.result if label not in "".join(self.operands))
+        return without(self.result, "".join(self.operands))
 
     def replace(self, label: str, labels: str) -> Subscripts:
         operands = tuple(operand.replace(label, labels) for operand in self.operands)
@@ -182,6 +197,28 @@ class TensorOp(IRDLOperation):
             for labels, value in zip((*subscripts.operands, subscripts.result), values)
             for label, length in zip(labels, tensor_of(value).lengths)
         }
+
+    # The meaning and the derivative
+
+    def meaning(self, at: Evaluation) -> Array:
+        """The exact result. It never reads the index form, so the two share no mistake."""
+        raise NotImplementedError(f"{self.name} has no meaning")
+
+    def undefined_at(self, dims: Mapping[str, int]) -> str | None:
+        """Why the op has no meaning at these dimensions, if it has none."""
+        return None
+
+    def needs_elements(self, dims: Mapping[str, int]) -> str | None:
+        """The `undefined_at` of an op that cannot act on an empty axis."""
+        for length in map(self.extents.__getitem__, self.labels.consumed):
+            if length.evaluate(dims) == 0:
+                cause = f" ({length} = 0)" if length.terms else ""
+                return f"`{self.name.removeprefix('core.')}` is undefined on an empty axis{cause}"
+        return None
+
+    def adjoint(self, back: Pullback, operand: int) -> Term | None:
+        """What flows from a real result into a real operand; None for nothing."""
+        raise error("E6002", f"{self.name} cannot be differentiated", span_of(self))
 
     # The index form
 

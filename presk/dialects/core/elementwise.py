@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from fractions import Fraction
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 from xdsl.ir import Data
 from xdsl.irdl import irdl_attr_definition, irdl_op_definition, prop_def
 from xdsl.parser import AttrParser
@@ -13,9 +14,14 @@ from xdsl.utils.exceptions import VerifyException
 
 from presk.dialects.core.base import TensorOp, Typing
 from presk.dialects.core.index_form import Call, Index, Literal, Piece, Position
+from presk.dialects.core.meaning import Evaluation
 from presk.dialects.core.types import tensor_of
 from presk.dialects.syntax import DimAttr, TextAttr, parse_text
+from presk.numerics.reals import Array
 from presk.numerics.scalars import SCALARS
+
+if TYPE_CHECKING:
+    from presk.dialects.core.terms import Pullback, Term
 
 
 @irdl_attr_definition
@@ -49,6 +55,9 @@ class ConstantOp(TensorOp):
     TYPING: ClassVar = Typing((), "real", produces=None)
     PARAMETERS: ClassVar = {"value": RationalAttr}
 
+    def meaning(self, at: Evaluation) -> Array:
+        return at.reals.number(self.value.data)
+
     def index_form(self) -> tuple[Piece, ...]:
         return self.everywhere(Literal(self.value.data))
 
@@ -61,6 +70,9 @@ class LengthOp(TensorOp):
     of = prop_def(DimAttr)
     TYPING: ClassVar = Typing((), "real", produces=None)
     PARAMETERS: ClassVar = {"of": DimAttr}
+
+    def meaning(self, at: Evaluation) -> Array:
+        return at.reals.number(at.size(self.of.data))
 
     def index_form(self) -> tuple[Piece, ...]:
         if (length := self.of.data.constant) is not None:
@@ -82,6 +94,14 @@ class MapOp(TensorOp):
             raise VerifyException(f"the scalar table has no `{self.function.data}`")
         return Typing(row.operands, row.result, produces=None)
 
+    def meaning(self, at: Evaluation) -> Array:
+        operands = map(at.operand, range(len(self.operands)))
+        return SCALARS[self.function.data].value(at.reals, *operands)
+
+    def adjoint(self, back: Pullback, operand: int) -> Term | None:
+        slope = SCALARS[self.function.data].slopes[operand]
+        return slope and slope(back.ct, back.result, *back.operands)
+
     def index_form(self) -> tuple[Piece, ...]:
         arguments = tuple(self.read(n) for n in range(len(self.operands)))
         return self.everywhere(Call(self.function.data, arguments))
@@ -97,6 +117,9 @@ class RealOp(TensorOp):
     def verify_shapes(self) -> None:
         if tensor_of(self.operands[0]).kind not in ("idx", "mask"):
             raise VerifyException("core.real takes indices or a mask")
+
+    def meaning(self, at: Evaluation) -> Array:
+        return at.reals.numbers(at.operand(0).astype(np.int64))
 
     def index_form(self) -> tuple[Piece, ...]:
         return self.everywhere(Call("real", (self.read(0),)))

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 from xdsl.irdl import irdl_op_definition, prop_def
 from xdsl.utils.exceptions import VerifyException
 
-from presk.dialects.core.base import TensorOp, Typing
+from presk.dialects.core.base import TensorOp, Typing, distinct, without
 from presk.dialects.core.index_form import Call, Index, Piece, Position, Reduction
+from presk.dialects.core.meaning import Evaluation
 from presk.dialects.core.types import tensor_of
 from presk.dialects.syntax import DimAttr
+from presk.numerics.reals import Array
 from presk.support.dims import Dim
+
+if TYPE_CHECKING:
+    from presk.dialects.core.terms import Pullback, Term
 
 
 def verify_bound(bound: Dim, length: Dim) -> None:
@@ -29,6 +36,9 @@ class PositionsOp(TensorOp):
     def verify_shapes(self) -> None:
         verify_bound(self.tensor.bound, self.tensor.lengths[0])
 
+    def meaning(self, at: Evaluation) -> Array:
+        return np.arange(at.size(self.tensor.bound))
+
     def index_form(self) -> tuple[Piece, ...]:
         return self.everywhere(Position(self.at(self.labels.result)[0]))
 
@@ -41,6 +51,9 @@ class ShiftOp(TensorOp):
     by = prop_def(DimAttr)
     TYPING: ClassVar = Typing(("idx",), "idx")
     PARAMETERS: ClassVar = {"by": DimAttr}
+
+    def meaning(self, at: Evaluation) -> Array:
+        return np.clip(at.operand(0) + at.size(self.by.data), 0, at.size(self.tensor.bound) - 1)
 
     def index_form(self) -> tuple[Piece, ...]:
         shifted = Position(Index.of(self.read(0)) + self.by.data)
@@ -57,6 +70,15 @@ class GatherOp(TensorOp):
     def verify_shapes(self) -> None:
         verify_bound(tensor_of(self.operands[1]).bound, self.extents[self.labels.consumed])
 
+    def undefined_at(self, dims: Mapping[str, int]) -> str | None:
+        return self.needs_elements(dims)
+
+    def meaning(self, at: Evaluation) -> Array:
+        return at.operand(0, **{self.labels.consumed: at.operand(1)})
+
+    def adjoint(self, back: Pullback, operand: int) -> Term:
+        return back.op(ScatterOp, [back.ct, back.operands[1]], distinct(self.labels.operands[0]))
+
     def index_form(self) -> tuple[Piece, ...]:
         return self.everywhere(self.read(0, **{self.labels.consumed: Index.of(self.read(1))}))
 
@@ -70,6 +92,18 @@ class ScatterOp(TensorOp):
 
     def verify_shapes(self) -> None:
         verify_bound(tensor_of(self.operands[1]).bound, self.extents[self.labels.produced])
+
+    def meaning(self, at: Evaluation) -> Array:
+        labels = self.labels
+        sources = without(labels.labels, labels.produced)
+        places = at.coordinates(labels.result, sources, **{labels.produced: at.operand(1, sources)})
+        totals = np.full(at.shape(labels.result), at.reals.number(0), object)
+        at.reals.add.at(totals, places, at.operand(0, sources))
+        return totals
+
+    def adjoint(self, back: Pullback, operand: int) -> Term:
+        sources = without(self.labels.labels, self.labels.produced)
+        return back.op(GatherOp, [back.ct, back.operands[1]], sources)
 
     def index_form(self) -> tuple[Piece, ...]:
         labels = self.labels
@@ -94,6 +128,13 @@ class RememberOp(TensorOp):
             verify_bound(tensor_of(indices).bound, length)
         if not self.operands[0].has_one_use():
             raise VerifyException("the old state must have no other reader")
+
+    def meaning(self, at: Evaluation) -> Array:
+        result, rows = self.labels.result, self.labels.operands[1]
+        places = {result[0]: at.operand(2, rows), result[1]: at.operand(3, rows)}
+        state = np.array(at.operand(0))
+        state[at.coordinates(result, rows, **places)] = at.operands[1]
+        return state
 
     def index_form(self) -> tuple[Piece, ...]:
         slot, position = self.labels.result[:2]

@@ -6,17 +6,25 @@ whatever stands behind it, a NaN included, cannot reach the result.
 
 from __future__ import annotations
 
-from typing import ClassVar
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, prop_def, traits_def
 from xdsl.utils.exceptions import VerifyException
 
-from presk.dialects.core.base import TensorOp, Typing
+from presk.dialects.core.base import TensorOp, Typing, distinct, without
 from presk.dialects.core.index_form import Call, Expr, Literal, Piece, Reduction
 from presk.dialects.core.indexing import verify_bound
+from presk.dialects.core.meaning import Evaluation
 from presk.dialects.core.types import tensor_of
 from presk.dialects.syntax import TextAttr
+from presk.numerics.reals import Array
+
+if TYPE_CHECKING:
+    from presk.dialects.core.terms import Pullback, Term
 
 
 class ReductionOp(TensorOp):
@@ -27,6 +35,13 @@ class ReductionOp(TensorOp):
     def support(self) -> SSAValue | None:
         given = self.TYPING.operands[len(self.operands) - 1] == "mask?"
         return self.operands[-1] if given else None
+
+    def kept(self, at: Evaluation) -> Array:
+        """Which terms of each row take part."""
+        return True if self.support is None else at.rows(len(self.operands) - 1)
+
+    def support_in(self, back: Pullback) -> Term | None:
+        return None if self.support is None else back.operands[-1]
 
     def term(self) -> Expr:
         return self.read(0)
@@ -42,6 +57,12 @@ class SumOp(ReductionOp):
     name = "core.sum"
     REDUCER: ClassVar = "sum"
 
+    def meaning(self, at: Evaluation) -> Array:
+        return at.total(at.rows(0), self.kept(at))
+
+    def adjoint(self, back: Pullback, operand: int) -> Term:
+        return back.ct.within(self.support_in(back))
+
 
 @irdl_op_definition
 class MaximumOp(ReductionOp):
@@ -50,12 +71,26 @@ class MaximumOp(ReductionOp):
     name = "core.maximum"
     REDUCER: ClassVar = "max"
 
+    def meaning(self, at: Evaluation) -> Array:
+        lowest = at.reals.number(-math.inf)
+        return at.reals.max.reduce(at.rows(0), -1, where=self.kept(at), initial=lowest)
+
+    def adjoint(self, back: Pullback, operand: int) -> Term:
+        """Equal maxima share the cotangent."""
+        support = self.support_in(back)
+        winners = back.operands[0].call("eq", back.result).real()
+        ties = back.op(SumOp, [winners, support], self.labels.result)
+        return (winners * (back.ct / ties)).within(support)
+
 
 @irdl_op_definition
 class AnyOp(ReductionOp):
     name = "core.any"
     REDUCER: ClassVar = "any"
     TYPING: ClassVar = Typing(("mask",), "mask", consumes=None)
+
+    def meaning(self, at: Evaluation) -> Array:
+        return at.rows(0).any(-1)
 
 
 @irdl_op_definition
@@ -68,6 +103,12 @@ class ArgmaxOp(ReductionOp):
 
     def verify_shapes(self) -> None:
         verify_bound(self.tensor.bound, self.extents[self.labels.consumed])
+
+    def undefined_at(self, dims: Mapping[str, int]) -> str | None:
+        return self.needs_elements(dims)
+
+    def meaning(self, at: Evaluation) -> Array:
+        return at.reals.argmax(at.rows(0))
 
 
 @irdl_op_definition
@@ -82,6 +123,40 @@ class ContractOp(ReductionOp):
         for label in self.labels.consumed:
             if any(label not in labels for labels in self.labels.operands[:2]):
                 raise VerifyException(f'both factors must have the summed label "{label}"')
+
+    def meaning(self, at: Evaluation) -> Array:
+        if self.support is None and at.reals.can_multiply(*at.operands):
+            return self._as_matrices(at)
+        kept, left = self.kept(at), at.rows(0)
+        products = np.empty(left.shape, object)
+        at.reals.mul(left, at.rows(1), out=products, where=kept)
+        return at.total(products, kept)
+
+    def _as_matrices(self, at: Evaluation) -> Array:
+        (left, right), result = self.labels.operands, self.labels.result
+        rows, columns, summed = without(result, right), without(result, left), self.labels.consumed
+        batch = without(result, rows + columns)
+        x = at.operand(0, batch + rows + summed).reshape(*map(at.count, (batch, rows, summed)))
+        y = at.operand(1, batch + summed + columns).reshape(
+            *map(at.count, (batch, summed, columns))
+        )
+        products = np.array([at.reals.matmul(*pair) for pair in zip(x, y)], object)
+        return at.arranged(products, batch + rows + columns)
+
+    def adjoint(self, back: Pullback, operand: int) -> Term:
+        own, other, support = (
+            back.operands[operand],
+            back.operands[1 - operand],
+            self.support_in(back),
+        )
+        mask_labels = "" if support is None else support.labels
+        summed = without(other.labels, own.labels)
+        if not summed:
+            return (back.ct * other).within(support)
+        labels = without(distinct(own.labels + self.labels.result), summed)
+        if without(mask_labels, summed) == mask_labels:
+            return back.op(ContractOp, [back.ct, other], labels).within(support)
+        return back.op(ContractOp, [back.ct, other, support], labels)
 
     def term(self) -> Expr:
         return Call("mul", (self.read(0), self.read(1)))
@@ -101,6 +176,11 @@ class CheckOp(TensorOp):
         if self.tensor.rank:
             raise VerifyException("a check gives one truth value: whether it failed")
 
+    def meaning(self, at: Evaluation) -> Array:
+        if not at.operands[0].all():
+            raise at.failure(self.message.data)
+        return False
+
     def index_form(self) -> tuple[Piece, ...]:
         failed = Call("where", (self.read(0), Literal(False), Literal(True)))
         return self.everywhere(failed, Reduction("any", self.domain(self.labels.consumed)))
@@ -110,6 +190,15 @@ class CheckOp(TensorOp):
 class MeanOp(TensorOp):
     name = "core.mean"
     TYPING: ClassVar = Typing(("real",), "real", consumes=None)
+
+    def undefined_at(self, dims: Mapping[str, int]) -> str | None:
+        return self.needs_elements(dims)
+
+    def meaning(self, at: Evaluation) -> Array:
+        return at.reals.div(at.total(at.rows(0)), at.reals.number(at.count(self.labels.consumed)))
+
+    def adjoint(self, back: Pullback, operand: int) -> Term:
+        return back.ct / back.count(self.labels.consumed)
 
 
 @irdl_op_definition
@@ -129,6 +218,23 @@ class SoftmaxOp(TensorOp):
         if self.extents[labels.consumed] != self.extents[labels.produced]:
             raise VerifyException("a softmax keeps the length of its axis")
 
+    def meaning(self, at: Evaluation) -> Array:
+        passive = without(self.labels.result, self.labels.produced)
+        rows = at.rows(0, passive)
+        kept = at.rows(1, passive) if len(self.operands) == 2 else np.ones(rows.shape, bool)
+        if rows.size and not kept.any(-1).all():
+            raise at.failure("a softmax row is fully masked")
+        weights, _, totals = at.exponentials(rows, kept)
+        at.reals.div(weights, totals, out=weights, where=kept)
+        return at.arranged(weights, passive + self.labels.produced)
+
+    def adjoint(self, back: Pullback, operand: int) -> Term:
+        old, new = self.labels.consumed, self.labels.produced
+        support = back.operands[1] if len(self.operands) == 2 else None
+        y, ct = back.result.relabelled(new, old), back.ct.relabelled(new, old)
+        mean = back.op(SumOp, [ct * y, support], without(y.labels, old))
+        return (y * (ct - mean)).within(support)
+
 
 @irdl_op_definition
 class CrossEntropyOp(TensorOp):
@@ -139,3 +245,16 @@ class CrossEntropyOp(TensorOp):
 
     def verify_shapes(self) -> None:
         verify_bound(tensor_of(self.operands[1]).bound, self.extents[self.labels.consumed])
+
+    def undefined_at(self, dims: Mapping[str, int]) -> str | None:
+        return self.needs_elements(dims)
+
+    def meaning(self, at: Evaluation) -> Array:
+        _, top, totals = at.exponentials(at.rows(0))
+        chosen = at.operand(0, **{self.labels.consumed: at.operand(1)})
+        return at.reals.sub(at.reals.log(totals[..., 0]), at.reals.sub(chosen, top[..., 0]))
+
+    def adjoint(self, back: Pullback, operand: int) -> Term:
+        (logits, targets), classes = back.operands, self.labels.consumed
+        one_hot = back.positions(classes).call("eq", targets).real()
+        return back.ct * (logits.softmax(classes) - one_hot)
