@@ -1,0 +1,1 @@
+"""The Python interface: `presk.load` and `presk.compile`."""

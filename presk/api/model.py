@@ -1,0 +1,197 @@
+"""`presk.load`: a language model as a Python object."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from presk.models import resolve
+from presk.serve.logits import LogitsSource
+from presk.serve.sampling import Sampling
+from presk.serve.server import Generation, Server, Stopping, check_tokens
+from presk.serve.source import Settings
+from presk.support.diagnostics import Diagnostic, PreskError, UsageError, error
+
+PathName = str | os.PathLike[str]
+
+_MAX_THREADS = 1024
+_UNIMPLEMENTED = ("budget", "budget_abs", "budget_kl", "budget_top1", "calibration", "minimize")
+
+
+def load(
+    model: PathName,
+    *,
+    realize: str = "f32",
+    threads: int | None = None,
+    weights: PathName | None = None,
+    tokenizer: PathName | None = None,
+    consts: Mapping[str, int | float] | None = None,
+    **budget: Any,
+) -> Model:
+    """Opens a Hugging Face id, a model's folder, or a `.psk` file with its `weights`.
+
+    The files are checked now. Machine code is compiled, or taken from the disk cache, at first use.
+    """
+    for name, value in budget.items():
+        if name not in (*_UNIMPLEMENTED, "plan"):
+            raise TypeError(f"load() got an unexpected keyword argument {name!r}")
+        if value is not None:
+            raise UsageError(f"{name}= is not implemented yet")
+    if realize not in ("f32", "f64"):
+        raise UsageError(f"realize={realize!r} is not implemented; use 'f32' or 'f64'")
+    if threads is not None and not 1 <= (threads := _integer("threads", threads)) <= _MAX_THREADS:
+        raise UsageError(f"threads must be from 1 to {_MAX_THREADS}; got {threads}")
+    target = resolve(os.fspath(model), _path(weights), tuple((consts or {}).items()))
+    settings = Settings(realize=realize, threads=threads, note=warnings.warn, warn=_warn)
+    return Model(Server(target, settings, _path(tokenizer)))
+
+
+class Model:
+    """Made by `load`. It may be used from several threads at once."""
+
+    certificate: dict[str, Any] | None = None
+    """What a budget was measured to cost; there is none without a budget."""
+
+    def __init__(self, server: Server) -> None:
+        self._server, self._starting = server, threading.Lock()
+
+    def __call__(self, ids: Any) -> np.ndarray:
+        """The logits [batch, seq, vocab] for the token ids [batch, seq]."""
+        source, ids = self._logits(), _id_array(ids, "[batch, seq]", 2)
+        for row in ids.tolist():
+            check_tokens(row, source.vocab)
+        _check_context(ids.shape[1], source.limit)
+        return source.forward(ids)
+
+    @overload
+    def generate(self, prompt: str, **options: Any) -> str: ...
+    @overload
+    def generate(self, prompt: Iterable[int], **options: Any) -> list[int]: ...
+    def generate(self, prompt: Any, **options: Any) -> str | list[int]:
+        """The new text for a text, or the new ids for ids. The options are those of `stream`."""
+        pieces = self.stream(prompt, **options)
+        return "".join(pieces) if isinstance(prompt, str) else list(pieces)
+
+    def stream(
+        self,
+        prompt: Any,
+        *,
+        tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        stop: bool | str | Sequence[str] = True,
+        chat: bool = False,
+    ) -> Iterator[Any]:
+        """Pieces of text for a text, or ids for ids, each computed when it is asked for.
+
+        `stop=False` ignores the end token; texts given as `stop` end the answer too.
+        """
+        sampling = Sampling(
+            None if temperature is None else _real("temperature", temperature),
+            _integer("seed", seed),
+            None if top_k is None else _integer("top_k", top_k),
+            None if top_p is None else _real("top_p", top_p),
+        )
+        count = None if tokens is None else min(_integer("tokens", tokens), 2**62)
+        stopping = Stopping(count, stop is not False, _stop_texts(stop))
+        if isinstance(prompt, str):
+            return self._start(self._server.encode(prompt, chat), sampling, stopping).text()
+        if chat:
+            raise UsageError("chat=True needs a prompt of text")
+        return self._start(_id_array(prompt, "[seq]", 1).tolist(), sampling, stopping).ids()
+
+    def sequence(self) -> Context:
+        """An empty context, which remembers what it has been fed."""
+        return Context(self._logits())
+
+    def _start(self, prompt: list[int], sampling: Sampling, stopping: Stopping) -> Generation:
+        with self._starting:
+            return self._server.generate(prompt, sampling, stopping)
+
+    def _logits(self) -> LogitsSource:
+        if not isinstance(source := self._server.source, LogitsSource):
+            raise UsageError(f"{source.name} is served by a function that gives tokens, not logits")
+        return source
+
+
+class Context:
+    """Made by `Model.sequence`. `len` of it is the number of tokens fed."""
+
+    def __init__(self, source: LogitsSource) -> None:
+        self._source, self._feed = source, source.context()
+        self._length, self._lock = 0, threading.Lock()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def feed(self, ids: Any) -> np.ndarray:
+        """Appends token ids, and returns the logits [vocab] at the last of them."""
+        tokens = _id_array(ids, "[seq]", 1).tolist()
+        check_tokens(tokens, self._source.vocab)
+        with self._lock:
+            _check_context(self._length + len(tokens), self._source.limit)
+            logits = self._feed(tokens)
+            self._length += len(tokens)
+        return logits
+
+
+def _check_context(length: int, limit: int | None) -> None:
+    if limit is not None and length > limit:
+        raise error("E7001", f"{length} tokens pass the context of {limit}")
+
+
+def _id_array(ids: Any, shape: str, rank: int) -> np.ndarray:
+    try:
+        is_foreign = hasattr(ids, "__dlpack__") and not isinstance(ids, np.ndarray)
+        array = np.from_dlpack(ids) if is_foreign else np.asarray(ids)
+    except (ValueError, TypeError, BufferError, RuntimeError) as failure:
+        raise error("E7001", f"the token ids must be an array {shape}: {failure}") from None
+    if array.size == 0:
+        raise error("E7001", "the prompt is empty")
+    if array.ndim != rank or array.dtype.kind not in "iu":
+        given = f"{array.dtype} of the shape {list(array.shape)}"
+        raise error("E7001", f"the token ids must be integers {shape}; got {given}")
+    return array
+
+
+def _stop_texts(stop: Any) -> tuple[str, ...]:
+    if isinstance(stop, bool):
+        return ()
+    texts = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"stop must be True, False, a text or a list of texts; got {stop!r}")
+    return texts
+
+
+def _integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise UsageError(f"{name} must be an integer; got {value!r}") from None
+
+
+def _real(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise UsageError(f"{name} must be a number; got {value!r}")
+    return float(value)
+
+
+def _path(path: PathName | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
+def _warn(diagnostics: Sequence[Diagnostic]) -> None:
+    for diagnostic in diagnostics:
+        warnings.warn(str(PreskError([diagnostic])), stacklevel=2)

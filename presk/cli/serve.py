@@ -1,0 +1,167 @@
+"""`presk serve`: generates from one prompt."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from presk.cli import options
+from presk.support.diagnostics import Diagnostic, UsageError
+
+if TYPE_CHECKING:
+    from presk.serve.server import Generation, Server
+    from presk.serve.source import Source
+
+
+@click.command("serve")
+@click.argument("program", metavar="MODEL|FILE.psk")
+@click.option("--prompt", metavar="TEXT", help="Text, or token ids if there is no tokenizer.")
+@click.option("--ids", metavar='"1 2 3"', help="The prompt as token ids; ids are printed too.")
+@click.option(
+    "--chat", is_flag=True, help="Make the prompt a message in the model's chat template."
+)
+@click.option(
+    "--tokens",
+    type=click.IntRange(0, 2**31 - 1),
+    metavar="N",
+    help="How many to generate (default: to the end token or the context's end; 16 for ids).",
+)
+@click.option("--temperature", type=float, metavar="X", help="0 is greedy (default 1).")
+@click.option("--top-k", type=int, metavar="K", help="Sample among the K likeliest tokens.")
+@click.option("--top-p", type=float, metavar="P", help="Sample among the likeliest that sum to P.")
+@options.seed
+@click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. Repeats.")
+@click.option("--no-stop", is_flag=True, help="Ignore the end token.")
+@click.option("--no-cache", is_flag=True, help="Recompute the whole context for each token.")
+@click.option("--tokenizer", metavar="F", help="A tokenizer.json, in place of the model's.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document at the end.")
+@options.weights
+@options.entry
+@options.dims
+@options.consts
+@options.backend
+@options.realize
+@options.bits
+@options.threads
+@options.budgets
+@options.planning
+@options.unimplemented("--port", "--host")
+def command(program: str, **flags: Any) -> None:
+    """Generate text or token ids from a model, or from a program's `inference serve` block.
+
+    A model is a Hugging Face id, or a folder with config.json and safetensors.
+    """
+    from presk.models import resolve
+    from presk.serve.sampling import Sampling
+    from presk.serve.server import Server, Stopping
+    from presk.serve.source import Settings
+
+    _check_flags(flags)
+    sampling = Sampling(flags["temperature"], flags["seed"], flags["top_k"], flags["top_p"])
+    stopping = Stopping(flags["tokens"], not flags["no_stop"], flags["stop"])
+    shared = {
+        name: flags[name] for name in ("entry", "dims", "backend", "realize", "bits", "threads")
+    }
+    settings = Settings(**shared, cache=not flags["no_cache"], note=_note, warn=_warn)
+    server = Server(
+        resolve(program, flags["weights"], flags["consts"]), settings, flags["tokenizer"]
+    )
+    is_text = flags["ids"] is None and (flags["chat"] or server.tokenizer is not None)
+    prompt = server.encode(flags["prompt"], flags["chat"]) if is_text else _parse_ids(flags)
+    generation = server.generate(prompt, sampling, stopping)
+    if flags["as_json"]:
+        print(
+            json.dumps(_document(server, generation), indent=2, sort_keys=True, ensure_ascii=False)
+        )
+        return
+    ids = (f"{' ' if n else ''}{token}" for n, token in enumerate(generation.ids()))
+    _stream(generation.text() if is_text else ids)
+    _note(_summary(server.source, generation))
+
+
+def _check_flags(flags: dict[str, Any]) -> None:
+    if (flags["prompt"] is None) == (flags["ids"] is None):
+        raise UsageError("give either --prompt or --ids")
+    if flags["chat"] and flags["ids"] is not None:
+        raise UsageError("--chat needs the text of a --prompt, not --ids")
+
+
+def _parse_ids(flags: dict[str, Any]) -> list[int]:
+    is_prompt = flags["ids"] is None
+    words = flags["prompt" if is_prompt else "ids"].replace(",", " ").split()
+    for word in words:
+        if not (word.isascii() and word.isdigit() and len(word) <= 20):
+            flag = "there is no tokenizer, so --prompt" if is_prompt else "--ids"
+            raise UsageError(f'{flag} takes token ids such as "1 2 3"; got `{word[:40]}`')
+    return [int(word) for word in words]
+
+
+def _stream(pieces: Iterable[str]) -> None:
+    started = False
+    try:
+        for piece in pieces:
+            started = True
+            sys.stdout.write(piece)
+            sys.stdout.flush()
+        started = True
+    finally:
+        if started:
+            print(flush=True)
+
+
+def _document(server: Server, generation: Generation) -> dict[str, Any]:
+    source = server.source
+    text = None if server.tokenizer is None else "".join(generation.text())
+    if text is None:
+        list(generation.ids())
+    compiled = [built for built in source.builds if built.compiled]
+    return {
+        "model": source.name,
+        "weights": source.weights,
+        "vocab": source.vocab,
+        "window": source.window,
+        "greedy": source.greedy,
+        "cached": source.cached,
+        "prompt": generation.prompt,
+        "generated": generation.generated,
+        "text": text,
+        "compilations": len(compiled),
+        "compiled_kernels": sum(built.artifact.kernels for built in compiled),
+        "compile_s": sum(built.seconds for built in source.builds),
+        "prefill_s": generation.prefill_seconds,
+        "decode_s": generation.decode_seconds,
+        "compute_s": generation.prefill_seconds + generation.decode_seconds,
+    }
+
+
+def _summary(source: Source, generation: Generation) -> str:
+    origin = (
+        source.name if source.weights == source.name else f"{source.name} from {source.weights}"
+    )
+    context = "whole context" if source.window is None else f"context window {source.window}"
+    builds, count = source.builds, len(generation.generated)
+    how = "compiled" if any(built.compiled for built in builds) else "loaded"
+    lengths = f"{len(builds)} length{'s' * (len(builds) != 1)}"
+    kernels = f"{sum(built.artifact.kernels for built in builds)} kernels"
+    rate = f" ({(count - 1) / generation.decode_seconds:.0f} tokens/s)" if count > 1 else ""
+    return (
+        f"{origin}, prompt of {len(generation.prompt)} tokens, {count} generated,"
+        f" {'greedy' if source.greedy else 'sampled'}, {context};"
+        f" {how} in {sum(built.seconds for built in builds):.3f} s ({lengths}, {kernels}),"
+        f" computed in {generation.prefill_seconds + generation.decode_seconds:.3f} s{rate}"
+    )
+
+
+def _note(text: str) -> None:
+    print(f"presk serve: {text}", file=sys.stderr)
+
+
+def _warn(warnings: Sequence[Diagnostic]) -> None:
+    if warnings:
+        from presk.support.render import print_diagnostics
+
+        print_diagnostics(warnings)

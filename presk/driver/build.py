@@ -1,0 +1,165 @@
+"""Machine code and signatures through the disk cache. A hit imports nothing of the compiler.
+
+The key holds the program's path and text, the options, the CPU, and the compiler's own source.
+The files that the program imports are listed in the entry, and compared when it is read.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, fields
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from presk.driver.compilation import Compilation
+from presk.driver.options import Options
+from presk.runtime.artifact import Artifact
+from presk.runtime.cache import DiskCache, key_of
+from presk.support.diagnostics import Diagnostic, Label, NotCausalError
+from presk.support.signature import Signature
+from presk.support.spans import Span
+
+_MAX_SOURCE_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Described:
+    signature: Signature
+    warnings: tuple[Diagnostic, ...]
+
+
+@dataclass(frozen=True)
+class Built:
+    artifact: Artifact
+    warnings: tuple[Diagnostic, ...]
+    compiled: bool
+    """False if it came from the disk cache."""
+    seconds: float
+
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature.from_json(self.artifact.signature)
+
+
+def describe(path: str | os.PathLike[str], options: Options) -> Described:
+    return Builder(path).describe(options)
+
+
+def build(path: str | os.PathLike[str], options: Options) -> Built:
+    return Builder(path).build(options)
+
+
+@dataclass(frozen=True)
+class _Record:
+    """What one compilation gave: `payload`, or the `refusal` to cache a function."""
+
+    sources: dict[str, str]
+    warnings: tuple[Diagnostic, ...]
+    refusal: tuple[Diagnostic, ...]
+    payload: bytes
+
+    def to_bytes(self) -> bytes:
+        diagnostics = [[astuple(d) for d in some] for some in (self.warnings, self.refusal)]
+        return json.dumps([self.sources, *diagnostics]).encode() + b"\n" + self.payload
+
+    @staticmethod
+    def from_bytes(data: bytes) -> _Record:
+        header, _, payload = data.partition(b"\n")
+        sources, *diagnostics = json.loads(header)
+        warnings, refusal = (tuple(map(_diagnostic, some)) for some in diagnostics)
+        return _Record(sources, warnings, refusal, payload)
+
+
+class Builder:
+    """Builds one program under several options, reading and checking it at most once."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        self._checked: Compilation | None = None
+
+    def describe(self, options: Options) -> Described:
+        """The entry's signature, for which no back end runs."""
+
+        def signature(compilation: Compilation) -> bytes:
+            return json.dumps(compilation.signature.to_json()).encode()
+
+        record, _ = self._record("facts", options, None, signature)
+        return Described(Signature.from_json(json.loads(record.payload)), record.warnings)
+
+    def build(self, options: Options) -> Built:
+        from presk.runtime.cpu import resolve_cpu
+
+        started, cpu = time.perf_counter(), resolve_cpu(options.chip).key
+        record, compiled = self._record("code", options, cpu, lambda c: c.artifact.to_bytes())
+        if record.refusal:
+            raise NotCausalError(record.refusal)
+        artifact = Artifact.from_bytes(record.payload)
+        return Built(artifact, record.warnings, compiled, time.perf_counter() - started)
+
+    def _record(
+        self, kind: str, options: Options, cpu: str | None, make: Callable[[Compilation], bytes]
+    ) -> tuple[_Record, bool]:
+        disk, text = DiskCache(), _file_digest(self.path)
+        key = key_of(_compiler_digest(), self.path, os.path.realpath(self.path), text, options, cpu)
+        if text and (stored := disk.read(kind, key)) is not None:
+            record = _Record.from_bytes(bytes(stored))
+            if all(_file_digest(path) == digest for path, digest in record.sources.items()):
+                return record, False
+        compilation = self._compilation(options)
+        try:
+            payload, refusal = make(compilation), ()
+        except NotCausalError as failure:
+            payload, refusal = b"", failure.diagnostics
+        program = compilation.program
+        sources = {os.path.abspath(p): _digest(data) for p, data in program.sources.items()}
+        record = _Record(sources, tuple(program.warnings), refusal, payload)
+        if text:
+            data = record.to_bytes()
+            disk.write(kind, key, len(data), [data])
+        return record, True
+
+    def _compilation(self, options: Options) -> Compilation:
+        if self._checked is None:
+            self._checked = Compilation(self.path, options)
+        # A copy, so that the later stages are freed when it is done.
+        return self._checked.with_options(
+            **{f.name: getattr(options, f.name) for f in fields(options)}
+        )
+
+
+def _diagnostic(data: list[Any]) -> Diagnostic:
+    code, message, labels, notes, help = data
+    labelled = tuple(Label(Span(*span), text) for span, text in labels)
+    return Diagnostic(code, message, labelled, tuple(notes), help)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _file_digest(path: str) -> str | None:
+    """None for a pipe, which can be read only once, and for what the front end will refuse."""
+    try:
+        if os.path.isfile(path) and os.path.getsize(path) <= _MAX_SOURCE_BYTES:
+            return _digest(Path(path).read_bytes())
+    except OSError:
+        pass
+    return None
+
+
+@cache
+def _compiler_digest() -> str:
+    import llvmlite
+
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for folder, folders, files in os.walk(Path(__file__).parents[1]):
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        for name in sorted(files):
+            with open(os.path.join(folder, name), "rb") as file:
+                digest.update(name.encode() + b"\0" + file.read())
+    return digest.hexdigest()

@@ -1,0 +1,104 @@
+"""What a family makes of a config: a variant of its source, constants and a map of weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from presk.models.config import Config
+
+Edit = tuple[str, str]
+"""A piece of a family's source, and what a variant has in its place."""
+
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "nn.gelu_tanh",
+    "gelu_pytorch_tanh": "nn.gelu_tanh",
+    "relu": "relu",
+    "silu": "nn.silu",
+    "swish": "nn.silu",
+}
+
+OTHER_HEADS = r"(score|classifier|qa_outputs|multiple_choice_head)\..+"
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Where a checkpoint keeps one leaf. `{}` in `name` is the layer's number in a stack."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Of the tensor as it is stored."""
+    transposed: bool = False
+    columns: tuple[int, int] | None = None
+    """The part of the last axis that is the leaf."""
+    alias: str | None = None
+    """The other name of a tied weight."""
+
+    @property
+    def is_stacked(self) -> bool:
+        return "{}" in self.name
+
+
+@dataclass(frozen=True)
+class Architecture:
+    file: Path
+    edits: tuple[Edit, ...]
+    constants: Mapping[str, int | float]
+    weights: Mapping[str, Weight]
+    """By leaf path."""
+    prefix: str
+    """What a checkpoint may put before each name."""
+    unused: str
+    """A pattern for the tensors that are no parameters: buffers, and heads of other tasks."""
+
+    @property
+    def layers(self) -> int:
+        return int(self.constants["LAYERS"])
+
+    def source(self) -> str:
+        text = self.file.read_text("utf-8")
+        for old, new in self.edits:
+            assert old in text, f"{self.file.name} has no `{old}`"
+            text = text.replace(old, new)
+        return text
+
+    def path(self) -> str:
+        """A file that holds `source()`, for diagnostics to point into."""
+        if not self.edits:
+            return str(self.file)
+        from presk.runtime.cache import DiskCache
+
+        return str(DiskCache().source_file(self.file.stem, self.source().encode()))
+
+
+def activation(config: Config, field: str, default: str) -> list[Edit]:
+    """The edit that gives a source written with `default` the activation that `field` names."""
+    old, new = ACTIVATIONS[default], ACTIVATIONS[config.choice(field, ACTIVATIONS, default)]
+    return [] if old == new else [(f"{old}(", f"{new}(")]
+
+
+def vocabulary(
+    name: str, shape: tuple[int, int], tied: bool
+) -> tuple[dict[str, Weight], list[Edit]]:
+    """The embedding and the head: one leaf if they are tied, else two."""
+    if tied:
+        return {"embedding": Weight(name, shape, alias="lm_head.weight")}, []
+    weights = {"embedding": Weight(name, shape), "head": Weight("lm_head.weight", shape)}
+    return weights, [("param embedding :", "param embedding, head :"), ("* embedding)", "* head)")]
+
+
+def with_constants(source: str, values: Mapping[str, int | float]) -> str:
+    """`source` with `values` written into its `const` lines."""
+
+    def write(line: re.Match[str]) -> str:
+        if line["name"] not in values:
+            return line[0]
+        value = values[line["name"]]
+        code = f"{line['head']}{float(value) if line['f64'] else value!r}"
+        return f"{code + ' ':<{len(line['code'])}}{line['comment']}" if line["comment"] else code
+
+    head = r"(?P<head>const (?P<name>\w+)(?P<f64> : f64)? = )"
+    return re.sub(rf"(?m)^(?P<code>{head}.*?)(?P<comment>--.*)?$", write, source)

@@ -1,0 +1,90 @@
+"""A model from the hub or a folder: its family, its weights and its tokenizer."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from presk.io.hub import Repository, read_json
+from presk.models import gpt2, llama
+from presk.models.config import Config
+from presk.models.family import Architecture
+from presk.support.diagnostics import UsageError
+
+if TYPE_CHECKING:
+    from presk.io.tokenizer import Tokenizer
+    from presk.runtime.weights import Weights
+    from presk.support.signature import Formal
+
+FAMILIES = {"gpt2": gpt2.architecture, "llama": llama.architecture}
+
+
+class Model:
+    """Only `config.json` is read at once; other files are downloaded when they are needed."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._files = name, Repository(name)
+        self._config = read_json(self._files.require("config.json"))
+        config = Config(name, self._config)
+        self.family = config.choice("model_type", FAMILIES)
+        self.architecture: Architecture = FAMILIES[self.family](config)
+
+    def weights(self, formal: Formal) -> Weights:
+        """The checkpoint as the parameter tree `formal`, whose leaves it must have."""
+        from presk.io.checkpoint import Checkpoint
+        from presk.models.loading import load_weights
+
+        return load_weights(self.name, self.architecture, Checkpoint(self._files), formal)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        from presk.io.tokenizer import Tokenizer
+
+        if path := self._files.fetch("tokenizer.json"):
+            return Tokenizer.from_file(path)
+        if (words := self._files.fetch("vocab.json")) and (
+            merges := self._files.fetch("merges.txt")
+        ):
+            special = list(self._special_tokens.values()) or ["<|endoftext|>"]
+            return Tokenizer.from_merges(words, merges, special)
+        return None
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        ends = self._files.settings("generation_config.json").get("eos_token_id")
+        ends = self._config.get("eos_token_id") if ends is None else ends
+        ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+        if not all(type(token) is int for token in ends):
+            raise UsageError(f"{self.name}: `eos_token_id` must be an id or a list of ids")
+        return frozenset(ends)
+
+    def chat_prompt(self, message: str) -> str:
+        from presk.io.chat import render_chat
+
+        return render_chat(self._chat_template, message, self._special_tokens)
+
+    @cached_property
+    def _tokenizer_config(self) -> dict[str, Any]:
+        return self._files.settings("tokenizer_config.json")
+
+    @cached_property
+    def _special_tokens(self) -> dict[str, str]:
+        tokens = {
+            name: value.get("content") if isinstance(value, dict) else value
+            for name, value in self._tokenizer_config.items()
+            if name.endswith("_token")
+        }
+        return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+    @cached_property
+    def _chat_template(self) -> str:
+        template = self._tokenizer_config.get("chat_template")
+        if isinstance(template, list):
+            named = (each for each in template if isinstance(each, dict))
+            template = next((t.get("template") for t in named if t.get("name") == "default"), None)
+        find = self._files.on_disk if isinstance(template, str) else self._files.fetch
+        if path := find("chat_template.jinja"):
+            return path.read_text("utf-8-sig", errors="replace")
+        if not isinstance(template, str):
+            raise UsageError(f"{self.name} has no chat template; it only continues text")
+        return template

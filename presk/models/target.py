@@ -1,0 +1,83 @@
+"""Turns what the user named, a file or a model, into something to compile."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from presk.support.diagnostics import UsageError
+
+if TYPE_CHECKING:
+    from presk.models.model import Model
+
+Constants = tuple[tuple[str, int | float], ...]
+
+FORWARD = "forward"
+"""The function of every family that maps parameters and token ids to logits."""
+
+_FILE_SUFFIXES = (".psk", ".psk.d", ".safetensors", ".npy", ".npz", ".mlir")
+
+
+@dataclass(frozen=True)
+class Target:
+    path: str
+    """The source file to compile."""
+    consts: Constants = ()
+    entry: str | None = None
+    """The default entry."""
+    model: Model | None = None
+    """Supplies the weights."""
+    weights_file: str | None = None
+    family: Model | None = None
+    """The model whose family's source `path` is; None if the source is the user's."""
+
+    @property
+    def is_family(self) -> bool:
+        return self.family is not None
+
+    def source(self) -> str:
+        """The text of `path`; a family's has the model's constants written in."""
+        try:
+            text = Path(self.path).read_text("utf-8-sig", errors="replace")
+        except OSError as failure:
+            raise UsageError(f"cannot read {self.path}: {failure.strerror}") from None
+        if not self.is_family:
+            return text
+        from presk.models.family import with_constants
+
+        return with_constants(text, dict(self.consts))
+
+
+def resolve(program: str, weights: str | None = None, consts: Constants = ()) -> Target:
+    """`program` is a source file or a model; `weights` is a data file or a model."""
+    model = _open(weights) if weights is not None and _names_model(weights) else None
+    weights_file = weights if model is None else None
+    if not _names_model(program):
+        return Target(program, consts, FORWARD if model else None, model, weights_file)
+    family = _open(program)
+    bound = tuple({**family.architecture.constants, **dict(consts)}.items())
+    if weights is None:
+        model = family
+    return Target(family.architecture.path(), bound, FORWARD, model, weights_file, family)
+
+
+def _names_model(name: str) -> bool:
+    if os.path.exists(name):
+        return os.path.isdir(name) and not name.endswith(_FILE_SUFFIXES)
+    if name.endswith(_FILE_SUFFIXES):
+        return False
+    from presk.io.hub import is_hub_id
+
+    if not is_hub_id(name):
+        raise UsageError(
+            f"cannot read {name}: no such file or folder (a Hugging Face id is OWNER/NAME)"
+        )
+    return True
+
+
+def _open(name: str) -> Model:
+    from presk.models.model import Model
+
+    return Model(name)

@@ -1,0 +1,1 @@
+"""Generating tokens and text from a model or from a program's `inference serve` block."""

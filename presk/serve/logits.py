@@ -1,0 +1,184 @@
+"""Serves a function from parameters and token ids to logits, as each model family has one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from presk.driver.options import Options
+from presk.models import Target
+from presk.runtime.executable import Executable
+from presk.runtime.sequence import Sequence
+from presk.runtime.threads import default_threads
+from presk.runtime.weights import Weights, file_identity
+from presk.serve.sampling import Sampling
+from presk.serve.source import Settings, Source
+from presk.support.diagnostics import NotCausalError, PreskError, UsageError, error
+from presk.support.signature import NumberSpec, Signature, TensorSpec, TreeSpec, leaves
+
+Feed = Callable[[list[int]], np.ndarray]
+"""Adds tokens to a context, and returns the logits at the last of them."""
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    executable: Executable
+    fixed: dict[str, Any]
+    """Every argument but the ids."""
+
+
+class LogitsSource(Source):
+    """May be used from several threads: each prompt has a context of its own."""
+
+    def __init__(self, target: Target, settings: Settings) -> None:
+        super().__init__(target, settings)
+        self._options = Options(
+            entry=settings.entry or target.entry,
+            dims=settings.dims,
+            consts=target.consts,
+            realize=settings.realize or "f32",
+        )
+        described = self.describe(self._options)
+        settings.warn(described.warnings)
+        self._signature = signature = described.signature
+        self._ids, self._batch, self._time = _interface(signature)
+        self.vocab = int(self._ids.bound.offset)
+        bound = next(each.bound for each in signature.dims if each.name == self._time)
+        self.limit = bound and bound.constant
+        self.name = target.family.name if target.family else target.path
+        self.weights = target.model.name if target.model else str(target.weights_file)
+        numbers = [formal.spec for formal in signature.formals[2:]]
+        self._injected = signature.injected(
+            {n.name: n.default or 0 for n in numbers if isinstance(n, NumberSpec)}
+        )
+        self._weights = self._open_weights()
+        self._loaded: dict[bool, _Loaded | NotCausalError] = {}
+        self._lock = threading.Lock()
+
+    def start(self, prompt: list[int], sampling: Sampling) -> Iterator[int]:
+        self.greedy = sampling.temperature == 0
+        return self._generate(self.context(), prompt, sampling)
+
+    def context(self) -> Feed:
+        """An empty context: cached if that is wanted and proved right, else recomputed."""
+        if self.settings.backend == "interp":
+            return _recomputing(self._interpreter())
+        if self.settings.cache and isinstance(loaded := self._load(cached=True), _Loaded):
+            self.cached = True
+            sequence, name = Sequence(loaded.executable, loaded.fixed), self._ids.name
+            return lambda ids: sequence.feed({name: np.array(ids, np.int32)[:, None]})[0][0, 0]
+        self._load(cached=False)
+        return _recomputing(self.forward)
+
+    def forward(self, ids: np.ndarray) -> np.ndarray:
+        """[batch, seq] ids to [batch, seq, vocab] logits."""
+        dims = self._dims(ids)
+        self._signature.check_dims(dims)
+        loaded = self._load(cached=False)
+        assert isinstance(loaded, _Loaded)
+        return loaded.executable.run({**loaded.fixed, self._ids.name: ids}, dims)[0]
+
+    def _generate(self, feed: Feed, prompt: list[int], sampling: Sampling) -> Iterator[int]:
+        context, new, uniforms = list(prompt), prompt, sampling.uniforms()
+        while True:
+            logits = feed(new)
+            if not np.isfinite(logits).all():
+                raise self._not_finite(context)
+            new = [sampling.choose(logits, uniforms)]
+            context += new
+            yield new[0]
+
+    def _load(self, cached: bool) -> _Loaded | NotCausalError:
+        with self._lock:
+            if cached not in self._loaded:
+                try:
+                    self._loaded[cached] = self._compile(cached)
+                except NotCausalError as refusal:
+                    self._loaded[cached] = refusal
+                    self.settings.note(f"recomputing the context for each token: {refusal}")
+            return self._loaded[cached]
+
+    def _compile(self, cached: bool) -> _Loaded:
+        options = replace(self._options, weights=self._weights.formats(self._options.realize))
+        if cached:
+            options = replace(options, cached=True, dims=(*options.dims, (self._batch, 1)))
+        artifact = self.build(self.target.path, options).artifact
+        executable = Executable(artifact, self.settings.threads or default_threads())
+        return _Loaded(executable, {**self._weights.packed(artifact), **self._injected})
+
+    def _open_weights(self) -> Weights:
+        formal, path = self._signature.formals[0], self.target.weights_file
+        if self.target.model is not None:
+            return self.target.model.weights(formal)
+        from presk.io.weights import read_weights
+
+        assert path is not None
+        arrays, _ = read_weights(path, formal.spec, {})
+        return Weights(arrays, (file_identity(path), formal.spec))
+
+    def _dims(self, ids: np.ndarray) -> dict[str, int]:
+        return {self._batch: ids.shape[0], self._time: ids.shape[1]}
+
+    def _plain_arguments(self) -> dict[str, Any]:
+        return self._weights.arrays() | {k: np.float64(v) for k, v in self._injected.items()}
+
+    def _interpreter(self) -> Callable[[np.ndarray], np.ndarray]:
+        from presk.dialects.core.structure import functions
+        from presk.driver.compilation import Compilation
+        from presk.interp import run_function, to_float64
+
+        (function,) = functions(Compilation(self.target.path, self._options).core)
+        fixed, bits = self._plain_arguments(), self.settings.bits or 256
+        return lambda ids: to_float64(
+            run_function(function, {**fixed, self._ids.name: ids}, self._dims(ids), bits)[0]
+        )
+
+    def _not_finite(self, context: list[int]) -> PreskError:
+        message = f"the logits after {len(context)} tokens hold inf or nan"
+        for name, array in (arguments := self._plain_arguments()).items():
+            if not np.isfinite(array).all():
+                return error("E7001", f"{message}, and so does the parameter `{name}`")
+        from presk.driver.blame import first_non_finite
+
+        ids = np.array([context])
+        arguments[self._ids.name] = ids
+        origin = first_non_finite(self.target.path, self._options, arguments, self._dims(ids))
+        return error("E7001", message, origin and origin.span, "the first is made here")
+
+
+def _recomputing(forward: Callable[[np.ndarray], np.ndarray]) -> Feed:
+    context: list[int] = []
+
+    def feed(ids: list[int]) -> np.ndarray:
+        logits = forward(np.array([context + ids], np.int32))[0, -1].copy()
+        context.extend(ids)
+        return logits
+
+    return feed
+
+
+def _interface(signature: Signature) -> tuple[TensorSpec, str, str]:
+    """The ids, and the dimensions that are their batch and their length."""
+    match [formal.spec for formal in signature.formals], signature.result:
+        case (
+            [TreeSpec() as tree, TensorSpec(kind="idx", axes=[(_, b), (_, t)]) as ids, *others],
+            TensorSpec(kind="real", axes=[(_, rows), (_, columns), (_, vocab)]),
+        ) if (
+            (rows, columns, vocab) == (b, t, ids.bound)
+            and vocab.constant
+            and all(isinstance(each, NumberSpec) and each.default is not None for each in others)
+        ):
+            batch, time, free = str(b), str(t), set(signature.run_time_dims)
+            sizes = [length for leaf in leaves(tree) for _, length in leaf.axes]
+            if batch != time and {batch, time} <= free and not any(s.variables for s in sizes):
+                signature.check_dims({batch: 1, time: 1})
+                return ids, batch, time
+    raise UsageError(
+        f"cannot serve `{signature.entry}`: it must take parameters of fixed sizes and"
+        " idx[V][batch: B, seq: T], and return ℝ[batch: B, seq: T, vocab: V], with no --dim for"
+        " B or T; other functions need an `inference serve` block"
+    )

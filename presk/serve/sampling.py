@@ -1,0 +1,106 @@
+"""Chooses the next token from a row of logits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from presk.support import keys
+from presk.support.diagnostics import UsageError, error
+
+_KEYS_AT_ONCE = 256
+_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float | None = None
+    """None leaves it to the program, else 1. At 0 the largest logit wins."""
+    seed: int = 0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.temperature is not None and not 0 <= self.temperature < math.inf:
+            message = f"the temperature must be a finite number, 0 or more; got {self.temperature}"
+            raise error("E7001", message)
+        if not 0 <= self.seed <= keys.MAX_SEED:
+            raise UsageError(f"the seed must be from 0 to {keys.MAX_SEED}; got {self.seed}")
+        if self.top_k is not None and self.top_k < 1:
+            raise UsageError(f"top-k must be 1 or more; got {self.top_k}")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise UsageError(f"top-p must be above 0 and at most 1; got {self.top_p}")
+
+    def keys(self) -> Iterator[bytes]:
+        """The key of each generated token."""
+        for batch in self._key_batches():
+            yield from batch
+
+    def uniforms(self) -> Iterator[float]:
+        """The draw that `sample` makes from each of those keys."""
+        for batch in self._key_batches():
+            yield from keys.first_uniforms(batch).tolist()
+
+    def choose(self, logits: np.ndarray, uniforms: Iterator[float]) -> int:
+        """What `sample` or `argmax` gives for finite logits, among those that the filters keep."""
+        largest = logits.max()
+        if self.temperature == 0:
+            return int(np.flatnonzero(logits == largest)[-1])
+        kept = None
+        if self.top_k is not None and self.top_k < len(logits):
+            kept = _highest(logits, self.top_k)
+            logits = logits[kept]
+        weights = logits - largest
+        with np.errstate(over="ignore", under="ignore"):
+            scale = 1 / (self.temperature or 1.0)
+            weights *= min(scale, float(np.finfo(weights.dtype).max))
+            np.exp(weights, out=weights)
+        if self.top_p is not None and self.top_p < 1:
+            nucleus = _nucleus(weights, self.top_p)
+            weights, kept = weights[nucleus], nucleus if kept is None else kept[nucleus]
+        index = _draw(weights, next(uniforms))
+        return index if kept is None else int(kept[index])
+
+    def _key_batches(self) -> Iterator[list[bytes]]:
+        root = keys.key(self.seed)
+        return (keys.children(root, first, _KEYS_AT_ONCE) for first in count(1, _KEYS_AT_ONCE))
+
+
+def _highest(values: np.ndarray, how_many: int) -> np.ndarray:
+    """The places of the highest values, in order. Of equal ones the last win, as in `argmax`."""
+    least = np.partition(values, -how_many)[-how_many]
+    places = np.flatnonzero(values >= least)
+    return np.delete(places, np.flatnonzero(values[places] == least)[: len(places) - how_many])
+
+
+def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
+    """The places of the fewest weights that make up `share` of the total."""
+    total = _block_sums(weights).sum()
+    # The weights below this together are less than what is left out, so they need no sorting.
+    candidates = np.flatnonzero(weights >= float((1 - share) * total / len(weights)))
+    running = np.cumsum(np.sort(weights[candidates])[::-1], dtype=np.float64)
+    how_many = min(int(np.searchsorted(running, share * total)) + 1, len(candidates))
+    return candidates[_highest(weights[candidates], how_many)]
+
+
+def _draw(weights: np.ndarray, uniform: float) -> int:
+    """The least index whose running sum exceeds `uniform` times the total, found block by block."""
+    blocks = np.cumsum(_block_sums(weights))
+    target = uniform * blocks[-1]
+    block = _first_above(blocks, target)
+    within = np.cumsum(weights[block * _BLOCK : (block + 1) * _BLOCK], dtype=np.float64)
+    return block * _BLOCK + _first_above(within, target - (blocks[block - 1] if block else 0))
+
+
+def _block_sums(weights: np.ndarray) -> np.ndarray:
+    return np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).astype(np.float64)
+
+
+def _first_above(running: np.ndarray, target: float) -> int:
+    """If rounding leaves none above, the last that added anything."""
+    above = np.searchsorted(running, target, side="right")
+    return int(above if above < len(running) else np.searchsorted(running, running[-1]))

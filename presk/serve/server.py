@@ -1,0 +1,184 @@
+"""Turns a prompt into a generation: tokenizes it, checks it, and decides when to stop."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from presk.models import Target
+from presk.serve.sampling import Sampling
+from presk.serve.source import Settings, Source
+from presk.support.diagnostics import UsageError, error
+
+if TYPE_CHECKING:
+    from presk.io.tokenizer import Tokenizer
+
+DEFAULT_TOKENS = 16
+"""How many are generated if nothing else would end the text."""
+MAX_PROMPT_CHARACTERS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Stopping:
+    tokens: int | None = None
+    at_end_token: bool = True
+    texts: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.tokens is not None and self.tokens < 0:
+            raise UsageError(f"the number of tokens must be 0 or more; got {self.tokens}")
+        if not all(self.texts):
+            raise UsageError("a stop text cannot be empty")
+
+
+@dataclass
+class Generation:
+    """One answer. It is computed while it is iterated, and can be iterated once."""
+
+    prompt: list[int]
+    _tokens: Iterator[int]
+    _end_tokens: Collection[int]
+    _stop_texts: Sequence[str]
+    _tokenizer: Tokenizer | None
+    generated: list[int] = field(default_factory=list)
+    """Holds the end token, if one came; the text does not."""
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+    def ids(self) -> Iterator[int]:
+        steps = self._steps() if self._stop_texts else ((token, "") for token in self._timed())
+        return (token for token, _ in steps if token is not None)
+
+    def text(self) -> Iterator[str]:
+        """Pieces of whole characters."""
+        return (text for _, text in self._steps() if text)
+
+    def _timed(self) -> Iterator[int]:
+        started = time.perf_counter()
+        for token in self._tokens:
+            if self.generated:
+                self.decode_seconds += time.perf_counter() - started
+            else:
+                self.prefill_seconds = time.perf_counter() - started
+            self.generated.append(token)
+            yield token
+            if token in self._end_tokens:
+                return
+            started = time.perf_counter()
+
+    def _steps(self) -> Iterator[tuple[int | None, str]]:
+        """Each token, with the text that can be shown once it has come."""
+        from presk.io.tokenizer import TextStream
+
+        assert self._tokenizer is not None
+        stream, stops = TextStream(self._tokenizer, self.prompt), _Stops(self._stop_texts)
+        for token in self._timed():
+            yield token, "" if token in self._end_tokens else stops.pass_on(stream.push(token))
+            if stops.found:
+                return
+        yield None, stops.pass_on(stream.finish()) + stops.held
+
+
+class _Stops:
+    """Cuts a text before the first stop text, and holds back what may be the start of one."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._texts, self.held, self.found = texts, "", False
+
+    def pass_on(self, piece: str) -> str:
+        text, self.held = self.held + piece, ""
+        if places := [place for stop in self._texts if (place := text.find(stop)) >= 0]:
+            self.found = True
+            return text[: min(places)]
+        for start in range(len(text) if self._texts else 0):
+            if any(stop.startswith(text[start:]) for stop in self._texts):
+                self.held = text[start:]
+                return text[:start]
+        return text
+
+
+class Server:
+    def __init__(self, target: Target, settings: Settings, tokenizer: str | None = None) -> None:
+        self.source = _source(target, settings)
+        self._model = target.model or target.family
+        self._tokenizer_path = tokenizer or self.source.tokenizer_path
+        if self._tokenizer_path is not None:
+            _ = self.tokenizer
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if self._tokenizer_path is None:
+            return self._model and self._model.tokenizer
+        from presk.io.tokenizer import Tokenizer
+
+        return Tokenizer.from_file(self._tokenizer_path)
+
+    def encode(self, text: str, chat: bool = False) -> list[int]:
+        if len(text) > MAX_PROMPT_CHARACTERS:
+            raise UsageError(f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS} characters")
+        if not text:
+            raise error("E7001", "the prompt is empty")
+        tokenizer = self._require_tokenizer("a prompt of text")
+        if not chat:
+            return tokenizer.encode(text)
+        if self._model is None:
+            raise UsageError(f"{self.source.name} has no chat template; only a model has one")
+        return tokenizer.encode(self._model.chat_prompt(text), marked=True)
+
+    def generate(self, prompt: list[int], sampling: Sampling, stopping: Stopping) -> Generation:
+        source = self.source
+        check_tokens(prompt, source.vocab)
+        if stopping.texts:
+            self._require_tokenizer("a stop text")
+        ends = self._model.end_tokens if self._model and stopping.at_end_token else ()
+        # A model's limit is known already, and refusing now saves compiling.
+        _check_length(len(prompt), stopping.tokens, source.limit)
+        tokens = source.start(prompt, sampling)
+        _check_length(len(prompt), stopping.tokens, source.limit)
+        count = stopping.tokens
+        if count is None and self.tokenizer is not None and source.limit is not None:
+            count = max(source.limit - len(prompt), 1)
+        elif count is None and (self.tokenizer is None or not ends):
+            count = DEFAULT_TOKENS
+        return Generation(prompt, islice(tokens, count), ends, stopping.texts, self.tokenizer)
+
+    def _require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UsageError(f"{purpose} needs a tokenizer, and {self.source.name} has none")
+        return self.tokenizer
+
+
+def check_tokens(tokens: Sequence[int], vocab: int) -> None:
+    if not tokens:
+        raise error("E7001", "the prompt is empty")
+    if min(tokens) < 0 or max(tokens) >= vocab:
+        place, token = next((n, t) for n, t in enumerate(tokens) if not 0 <= t < vocab)
+        message = f"the token {token} at position {place} is out of range: ids are 0 to {vocab - 1}"
+        raise error("E7001", message)
+
+
+def _check_length(prompt: int, tokens: int | None, limit: int | None) -> None:
+    if limit is None:
+        return
+    if prompt > limit:
+        raise error("E7001", f"the prompt has {prompt} tokens, but the context holds {limit}")
+    # The last token generated is never fed.
+    if tokens is not None and tokens > (room := limit - prompt + 1):
+        message = f"a prompt of {prompt} tokens and {tokens} more pass the context of {limit}"
+        raise error("E7001", message, help=f"ask for at most {room}")
+
+
+def _source(target: Target, settings: Settings) -> Source:
+    has_model = target.is_family or target.model is not None
+    if has_model and not re.search(r"(?m)^\s*inference\s+serve\b", target.source()):
+        from presk.serve.logits import LogitsSource
+
+        return LogitsSource(target, settings)
+    from presk.serve.program import ProgramSource
+
+    return ProgramSource(target, settings)

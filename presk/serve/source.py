@@ -1,0 +1,63 @@
+"""What the generation loop asks of a model or a program."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from presk.driver.build import Builder, Built, Described
+from presk.driver.options import Options, Pairs
+from presk.models import Target
+from presk.serve.sampling import Sampling
+from presk.support.diagnostics import Diagnostic
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The flags that hold for every prompt. None is a flag that was not given."""
+
+    entry: str | None = None
+    dims: Pairs = ()
+    backend: str | None = None
+    realize: str | None = None
+    bits: int | None = None
+    threads: int | None = None
+    cache: bool = True
+    """False recomputes the whole context for each token."""
+    note: Callable[[str], None] = lambda text: None
+    warn: Callable[[Sequence[Diagnostic]], None] = lambda warnings: None
+
+
+class Source(ABC):
+    """A source of tokens. Making one compiles nothing."""
+
+    name: str
+    weights: str
+    """Where the weights come from, as it is shown."""
+    vocab: int
+    tokenizer_path: str | None = None
+
+    # Set by `start`:
+    window: int | None = None
+    limit: int | None = None
+    """The longest context."""
+    cached: bool = False
+    greedy: bool = False
+
+    def __init__(self, target: Target, settings: Settings) -> None:
+        self.target, self.settings = target, settings
+        self.builds: list[Built] = []
+        self._builder = Builder(target.path)
+
+    @abstractmethod
+    def start(self, prompt: list[int], sampling: Sampling) -> Iterator[int]:
+        """Compiles and loads at once; the tokens, without end, are computed as they are taken."""
+
+    def describe(self, options: Options) -> Described:
+        return self._builder.describe(options)
+
+    def build(self, path: str, options: Options) -> Built:
+        builder = self._builder if path == self._builder.path else Builder(path)
+        self.builds.append(built := builder.build(options))
+        return built
