@@ -33,16 +33,18 @@ def open_data(path: PathName) -> Iterator[io.BufferedReader]:
 
 
 @contextmanager
-def atomic_file(path: PathName) -> Iterator[BinaryIO]:
+def atomic_file(path: PathName, durable: bool = True) -> Iterator[BinaryIO]:
     """A binary file that becomes `path` if the block ends normally, and vanishes otherwise.
 
     The folder must exist. An `OSError` is reported as a `UsageError` that names `path`.
+    Unless it is `durable`, a power cut may leave the file damaged.
     """
     try:
         mode = os.stat(path).st_mode if os.path.exists(path) else None
         # A pipe or a device such as /dev/stdout must be written to, not replaced.
         in_place = mode is not None and not stat.S_ISREG(mode)
-        with open(path, "wb") if in_place else _replacing(os.path.realpath(path), mode) as file:
+        target = os.path.realpath(path)
+        with open(path, "wb") if in_place else _replacing(target, mode, durable) as file:
             yield file
     except OSError as failure:
         reason = failure.strerror or failure
@@ -55,13 +57,14 @@ def write_atomically(path: PathName, data: bytes) -> None:
 
 
 @contextmanager
-def _replacing(target: str, mode: int | None) -> Iterator[BinaryIO]:
+def _replacing(target: str, mode: int | None, durable: bool) -> Iterator[BinaryIO]:
     temporary = os.path.join(os.path.dirname(target), f".presk-{os.urandom(8).hex()}.tmp")
     try:
         with open(temporary, "xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         if mode is not None:
             os.chmod(temporary, stat.S_IMODE(mode))
         os.replace(temporary, target)

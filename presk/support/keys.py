@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -43,6 +44,19 @@ def child(key: bytes, number: int) -> bytes:
     return split(head.to_bytes(8, "little") + key[8:], 0)
 
 
+def children(key: bytes, first: int, count: int) -> list[bytes]:
+    """`child(key, n)` for `count` numbers from `first`, at about the cost of one."""
+    heads = np.tile(np.frombuffer(key, "<u8"), (count, 1))
+    heads[:, 0] ^= np.arange(first, first + count, dtype="<u8")
+    return [block[:8].tobytes() for block in _blocks(heads.tobytes(), np.zeros(count, "<u8"))]
+
+
+def first_uniforms(keys: Sequence[bytes]) -> np.ndarray:
+    """The first draw of each key."""
+    blocks = _blocks(b"".join(keys), np.zeros(len(keys), "<u8"))
+    return (blocks.view("<u8")[:, 0] >> 11) * 2.0**-53
+
+
 def uniforms(key: bytes, count: int, start: int = 0) -> np.ndarray:
     """`count` draws from [0, 1) as `float64`, after skipping `start` of them."""
     draws = np.empty(count)
@@ -80,14 +94,17 @@ def shuffle(seed: int, epoch: int, count: int) -> list[int]:
 def _words(key: bytes, start: int, count: int) -> np.ndarray:
     """`count` little-endian 64-bit words of the stream, from word `start`."""
     first, skip = divmod(start, _WORDS_PER_BLOCK)
-    blocks = _blocks(key, first, -(-(skip + count) // _WORDS_PER_BLOCK))
+    last = first + -(-(skip + count) // _WORDS_PER_BLOCK)
+    blocks = _blocks(key, np.arange(first, last, dtype="<u8"))
     return blocks.view("<u8").ravel()[skip : skip + count]
 
 
-def _blocks(key: bytes, first: int, count: int) -> np.ndarray:
-    counters = np.arange(first, first + count, dtype="<u8")
+def _blocks(keys: bytes, counters: np.ndarray) -> np.ndarray:
+    """One block per counter, under one key or under one key each."""
+    count = len(counters)
     initial = np.zeros((16, count), "<u4")
-    initial[:12] = np.array([*CHACHA_CONSTANTS, *np.frombuffer(key, "<u4")])[:, None]
+    initial[:4] = np.array(CHACHA_CONSTANTS)[:, None]
+    initial[4:12] = np.frombuffer(keys, "<u4").reshape(-1, 8).T
     initial[12:14] = counters.view("<u4").reshape(count, 2).T
     a, b, c, d = initial.reshape(4, 4, count).copy()
     for _ in range(CHACHA_DOUBLE_ROUNDS):

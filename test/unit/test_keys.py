@@ -65,3 +65,10 @@ def test_cos_keeps_its_accuracy_beside_multiples_of_a_quarter_turn():
 )
 def test_shuffle(seed, epoch, order):
     assert keys.shuffle(seed, epoch, len(order)) == [int(digit) for digit in order]
+
+
+def test_many_children_and_their_first_draws_equal_those_made_one_by_one():
+    parent = keys.key(7)
+    children = keys.children(parent, 254, 5)
+    assert children == [keys.child(parent, n) for n in range(254, 259)]
+    assert keys.first_uniforms(children).tolist() == [keys.uniforms(k, 1)[0] for k in children]
