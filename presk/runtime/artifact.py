@@ -3,64 +3,21 @@
 from __future__ import annotations
 
 import json
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from presk.numerics.layouts import STORAGE_BYTES, Layout
+from presk.numerics.buffers import Buffer, Launch
+from presk.numerics.layouts import Layout
 from presk.support.dims import Dim
 from presk.support.spans import Origin, Span
-
-WORKERS = "$workers"
-"""The dimension that counts threads; scratch memory grows with it."""
-
-
-@dataclass(frozen=True)
-class Buffer:
-    """One pointer that the host function takes.
-
-    `role` is `parameter`, `input`, `state`, `result`, `temporary`, or `check` (one byte, set when
-    the run fails with the message `name`). `kind` is Core's: a mask is stored as `i8`, an index
-    as `i32` below `bound`, a key as its 32 bytes in a last axis of eight `i32`.
-    """
-
-    name: str
-    role: str
-    kind: str
-    format: str
-    shape: tuple[Dim, ...]
-    layout: Layout
-    bound: Dim
-    lifetime: tuple[int, int] = (0, 0)
-    """Of a temporary: its first and last launch."""
-    origin: Origin | None = None
-
-    def lengths(self, dims: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(int(length.evaluate(dims)) for length in self.shape)
-
-    def stored_shape(self, dims: Mapping[str, int]) -> tuple[int, ...]:
-        return self.layout.stored_shape(self.lengths(dims))
-
-    def size(self, dims: Mapping[str, int]) -> int:
-        return math.prod(self.stored_shape(dims)) * STORAGE_BYTES[self.format]
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One launch in the host function, for profiles. `work` is a sum of products of lengths."""
-
-    kernel: str
-    origins: tuple[Origin, ...]
-    work: tuple[tuple[Dim, ...], ...]
-    """Floating-point operations in contractions."""
-    weight_bytes: int
 
 
 @dataclass(frozen=True)
 class Artifact:
     code: bytes
     """An object file."""
+    cpu: str
+    """The level of CPU that the code needs."""
     entry: str
     dims: tuple[tuple[str, Dim | None], ...]
     """The run-time dimensions, each with its upper bound."""

@@ -68,7 +68,9 @@ class Position:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A row of the scalar table, `real` of an index or mask, or `clamp` of an index to [0, n)."""
+    """A row of the scalar table, `real` of an index or mask, `clamp` of an index to [0, n), or
+    one of the draws: `split_key`, `uniform` and `dropout`.
+    """
 
     function: str
     arguments: tuple[Expr, ...]

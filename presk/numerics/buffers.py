@@ -1,0 +1,66 @@
+"""What compiled code and the runtime both know: the buffers and launches of a host function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
+from presk.support.dims import ZERO, Dim
+from presk.support.spans import Origin
+
+ROLES = ("parameter", "input", "state", "result", "temporary", "scratch", "check")
+
+SCRATCH_ALIGNMENT = 128
+"""Each worker's scratch starts at a multiple of this, so that no two share a cache line."""
+
+KEY_WORDS = 8
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One pointer that the host function takes.
+
+    A `parameter` is packed once into its layout. A `scratch` exists once for each worker. A
+    `check` is one byte, set when the run fails with the message `name`.
+
+    `kind` is Core's: a mask is stored as `i8`, an index as `i32` below `bound`, a key as its 32
+    bytes in a last axis of eight `i32`.
+    """
+
+    name: str
+    role: str
+    kind: str
+    format: str
+    shape: tuple[Dim, ...]
+    layout: Layout = ROW_MAJOR
+    bound: Dim = ZERO
+    lifetime: tuple[int, ...] = ()
+    """The first and last launch that need a temporary or a scratch. Empty: all of them."""
+    origin: Origin | None = None
+
+    def lengths(self, dims: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(int(length.evaluate(dims)) for length in self.shape)
+
+    def stored_shape(self, dims: Mapping[str, int]) -> tuple[int, ...]:
+        return self.layout.stored_shape(self.lengths(dims))
+
+    def size(self, dims: Mapping[str, int]) -> int:
+        return math.prod(self.stored_shape(dims)) * STORAGE_BYTES[self.format]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch in the host function, for profiles. Amounts are sums of products of lengths."""
+
+    kernel: str
+    origins: tuple[Origin, ...]
+    work: tuple[tuple[Dim, ...], ...]
+    """Floating-point operations in contractions."""
+    weight_bytes: tuple[tuple[Dim, ...], ...]
+    """Of the packed parameters that contractions read."""
+
+
+def amount(products: tuple[tuple[Dim, ...], ...], dims: Mapping[str, int]) -> int:
+    return sum(math.prod(int(dim.evaluate(dims)) for dim in product) for product in products)
