@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from presk.driver.options import Options
-from presk.support.diagnostics import UsageError
+from presk.support.diagnostics import Diagnostic, UsageError
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -38,6 +38,10 @@ class Compilation:
         from presk.frontend import check_program
 
         return check_program(self.path, dict(self.options.consts))
+
+    @property
+    def warnings(self) -> tuple[Diagnostic, ...]:
+        return tuple(self.program.warnings)
 
     @cached_property
     def presk(self) -> ModuleOp:

@@ -22,6 +22,8 @@ class Options:
     """Whether `dropout` drops."""
     greedy: bool = False
     """Whether each `sample` in the entry's own body becomes `argmax`."""
+    unroll: bool = False
+    """Whether a stack becomes a copy of its body per layer, not one fold."""
     remat: str = "store"
     cached: bool = False
     """Compile the step over new positions (see `presk.runtime.sequence`), not the entry itself."""

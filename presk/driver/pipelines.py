@@ -35,6 +35,7 @@ def entry_pass(options: Options) -> Any:
         prefix_rank=options.prefix_rank,
         training=options.training,
         greedy=options.greedy,
+        unroll=options.unroll,
     )
 
 
@@ -73,6 +74,7 @@ class LowerPass(ModulePass):
     prefix_rank: int | None = None
     training: bool = False
     greedy: bool = False
+    unroll: bool = False
     remat: str = "store"
     cached: bool = False
     realize: str = "f32"
@@ -89,6 +91,7 @@ class LowerPass(ModulePass):
             consts=parse_settings("consts", self.consts, fractions=True),
             training=self.training,
             greedy=self.greedy,
+            unroll=self.unroll,
             remat=self.remat,
             cached=self.cached,
             realize=self.realize,

@@ -66,6 +66,8 @@ class TreeSpec:
     """A module's `param`s, then its `use`s; or the parts `_0`, `_1`, … of a composition."""
 
     fields: tuple[tuple[str, Spec], ...]
+    module: str = ""
+    """The module's name, without its file; empty for a composition."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,300 @@
+"""Finds what an entry's name means, and builds its Core function and its signature."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xdsl.ir import Attribute, Block, Operation
+
+from presk.dialects.core.builder import Builder
+from presk.dialects.core.structure import Argument, FunctionOp, Interface, YieldOp, yielded
+from presk.dialects.core.types import Axis, tensor_of
+from presk.dialects.presk.declarations import ConfigOp, FunctionDefinitionOp, ModuleDefinitionOp
+from presk.dialects.presk.types import Instance, TreeType
+from presk.dialects.syntax import DimAttr, origin_of, span_of
+from presk.passes.presk_to_core.dimensions import Declarations, Dimensions, Frame, plain_name
+from presk.passes.presk_to_core.inline import Inliner, Mode
+from presk.passes.presk_to_core.numbers import Numbers
+from presk.passes.presk_to_core.optimizer import AdamW
+from presk.passes.presk_to_core.program import Program
+from presk.passes.presk_to_core.specs import Describer, is_open, parts, result_spec, tensor_from
+from presk.passes.presk_to_core.tensors import MAX_AXES
+from presk.passes.presk_to_core.values import Layers, Record, Value, tensors
+from presk.support.diagnostics import PreskError, UsageError, error
+from presk.support.dims import Dim
+from presk.support.signature import (
+    SERVED_ENTRY,
+    Formal,
+    NumberSpec,
+    Signature,
+    Spec,
+    StackSpec,
+    TensorSpec,
+    TreeSpec,
+    TupleSpec,
+    leaves,
+)
+
+Lowered = tuple[FunctionOp | None, Signature]
+
+_ENTRY = re.compile(r"\s*([^\s.{}]+)\s*(?:\{([^{}]*)\}\s*)?(?:\.\s*([^\s.{}]+)\s*)?")
+_OPTIMIZER_ENTRIES = ("init", "lr", "step")
+_SHOWN_NAMES = 12
+
+
+@dataclass(frozen=True)
+class Request:
+    dims: Mapping[str, int]
+    prefix_rank: int | None
+    mode: Mode
+    ignores_unknown: bool = False
+    """Whether a name in `dims` may be meant for another entry."""
+
+    def for_any_entry(self) -> Request:
+        rank = 1 if self.prefix_rank is None else self.prefix_rank
+        return replace(self, prefix_rank=rank, ignores_unknown=True)
+
+
+def lower_entry(program: Program, entry: str, request: Request) -> Lowered:
+    if entry == SERVED_ENTRY:
+        return lower_function(program, _generation_function(program), request)
+    if not (found := _ENTRY.fullmatch(unicodedata.normalize("NFC", entry))):
+        raise _unknown(program, entry)
+    owner, arguments, member = found.groups()
+    if member is None:
+        if arguments is None and (function := program.function_named(owner)):
+            return lower_function(program, function, request)
+    elif module := program.module_named(owner):
+        function = program.function_named(f"{owner}.{member}")
+        if function or member == "init":
+            values = _module_arguments(module, arguments, member)
+            if function:
+                return lower_function(program, function, request, values)
+            return _lower_initializer(program, module, request, values)
+    if arguments is None and member in _OPTIMIZER_ENTRIES:
+        for config in program.configs("optimizer"):
+            if config.title.data == owner:
+                return _lower_optimizer(program, config, member, request)
+    raise _unknown(program, entry)
+
+
+def _generation_function(program: Program) -> FunctionDefinitionOp:
+    if not (blocks := program.configs("inference")):
+        raise UsageError("the program has no `inference serve` block")
+    if "generate" not in blocks[0].fields:
+        form = "(θ : params M, ctx : idx[V][batch: B, seq: T]) -> idx[V][batch: B]"
+        message = "no function of the file can generate tokens"
+        raise error("E7001", message, span_of(blocks[0]), help=f"write one of the form {form}")
+    return program.function(blocks[0].fields["generate"])
+
+
+def _unknown(program: Program, entry: str) -> PreskError:
+    names = program.entry_names()
+    if close := difflib.get_close_matches(re.sub(r"\{.*\}", "", entry), names, 1):
+        advice = f"did you mean `{close[0]}`?"
+    else:
+        listed = ", ".join(names[:_SHOWN_NAMES]) + ", …" * (len(names) > _SHOWN_NAMES)
+        advice = f"the functions are {listed}" if names else "the file has no functions"
+    return error("E7001", f"there is no entry `{entry}`", help=advice)
+
+
+def _module_arguments(module: ModuleDefinitionOp, text: str | None, member: str) -> dict[str, int]:
+    name, parameters = module.header.data.name, module.parameters
+    items = [item.strip() for item in (text or "").split(",")]
+    items = items if items[-1] else items[:-1]
+    if len(items) != len(parameters) or not all(re.fullmatch("[0-9]{1,19}", i) for i in items):
+        count = f"{len(parameters)} natural number{'s' * (len(parameters) != 1)}"
+        message = f"the module `{name}` takes {count} as arguments"
+        raise error("E7001", message, help=f"write `{_spelled(name, parameters, member)}`")
+    return dict(zip(parameters, map(int, items)))
+
+
+def _spelled(module: str, arguments: Sequence[object], member: str) -> str:
+    return module + (f"{{{', '.join(map(str, arguments))}}}" if arguments else "") + f".{member}"
+
+
+class _Entry:
+    """Collects the dimensions, arguments and hyperparameters of one entry."""
+
+    def __init__(
+        self,
+        program: Program,
+        name: str,
+        declaration: Operation,
+        declared: Declarations,
+        request: Request,
+        module_arguments: Mapping[str, int],
+    ) -> None:
+        self._program, self._request, self._origin = program, request, origin_of(declaration)
+        self._span, self._arguments = span_of(declaration), list[Argument]()
+        self.block, self.dimensions = Block(), Dimensions(request.dims)
+        self.numbers, self.describe = Numbers(self.block), Describer(program, self._span)
+        self.frame = Frame(self.dimensions, name, {})
+        for dim, value in module_arguments.items():
+            self.dimensions.declare(dim, "module", value)
+        for dim, _ in (declared := list(declared)):
+            self.frame.dims[dim] = self.dimensions.declare(plain_name(dim))
+        for dim, bound in declared:
+            own = self.dimensions.declared[plain_name(dim)]
+            if bound is not None and own.bound is None:
+                self.dimensions.declared[own.name] = replace(own, bound=self.frame.resolve(bound))
+        self.frame.require_declared(declared, self._span)
+
+    def bind_prefix(self, has_prefix: bool) -> None:
+        """Once all dimensions are declared, the other given names are the axes of `...`."""
+        names = [] if self._request.ignores_unknown else self.dimensions.unknown()
+        entry, rank = self.frame.name, self._request.prefix_rank
+        if not has_prefix:
+            if names:
+                known = ", ".join(self.dimensions.declared)
+                advice = f"its dimensions are {known}" if known else "it has no dimensions"
+                raise error("E7001", f"`{entry}` has no dimension `{names[0]}`", help=advice)
+            return
+        if not names and rank is None:
+            advice = "name them and give their lengths, as in --dim batch=4"
+            raise error(
+                "E7001", f"the axes of `...` in `{entry}` are unknown", self._span, help=advice
+            )
+        if max(len(names), rank or 0) > MAX_AXES:
+            raise error("E7001", f"`...` has more than the limit of {MAX_AXES} axes")
+        axes = [Axis(name, self.dimensions.declare(name, "prefix")) for name in names]
+        for n in range(len(names), rank or 0):
+            axes.append(Axis(None, self.dimensions.declare(f"$prefix{n}", "prefix")))
+        self.frame.prefix = tuple(axes)
+
+    def argument(self, spec: Spec, role: str = "input") -> Any:
+        match spec:
+            case TensorSpec():
+                self._require_an_index(spec)
+                self._arguments.append(Argument(spec.name, role))
+                value = self.block.insert_arg(tensor_from(spec).type, len(self.block.args))
+                if re.fullmatch("[A-Za-z][A-Za-z0-9_]*", hint := spec.name.rpartition(".")[2]):
+                    value.name_hint = hint
+                return value
+            case NumberSpec(name, kind):
+                return self.numbers.formal(name, kind)
+            case TupleSpec(items):
+                return tuple(self.argument(item, role) for item in items)
+            case TreeSpec(fields, module):
+                return Record({n: self.argument(field, "parameter") for n, field in fields}, module)
+            case StackSpec(count, layer):
+                return Layers(count, self.argument(layer))
+
+    def _require_an_index(self, spec: TensorSpec) -> None:
+        if spec.kind == "idx" and all(length.constant for _, length in spec.axes):
+            message = f"`{spec.name}` has no value: no index lies below a bound of 0"
+            self.dimensions.require(spec.bound - 1, "E7003", message, self._span)
+
+    def finish(
+        self, kind: str, formals: Sequence[Formal], result: Value, declared: Attribute | None = None
+    ) -> Lowered:
+        spec = result_spec("result", result, declared, self.frame, self.numbers)
+        self.block.add_op(YieldOp(*tensors(result)))
+        used = _dims_used(self.block) if self._has_run_time_dims() else set[str]()
+        signature = self.signature(kind, formals, spec, used)
+        arguments = (*self._arguments, *(Argument(name) for name, _ in signature.injections))
+        dims = tuple((name, self.dimensions.bound(name, used)) for name in signature.run_time_dims)
+        interface = Interface(arguments, dims)
+        return FunctionOp(self.frame.name, interface, self.block, self._origin), signature
+
+    def _has_run_time_dims(self) -> bool:
+        return any(dimension.value is None for dimension in self.dimensions.declared.values())
+
+    def signature(
+        self, kind: str, formals: Sequence[Formal], result: Spec, used: set[str]
+    ) -> Signature:
+        return Signature(
+            self.frame.name,
+            tuple(formals),
+            result,
+            self.dimensions.finish(used),
+            kind,
+            self.dimensions.conditions(),
+            tuple(self.numbers.steps),
+            self.numbers.injections,
+            self._program.serving,
+        )
+
+
+def _dims_used(block: Block) -> set[str]:
+    ops = list(block.walk())
+    shapes = {tensor_of(v) for v in (*block.args, *(r for op in ops for r in op.results))}
+    dims = [dim for tensor in shapes for dim in (*tensor.lengths, tensor.bound)]
+    dims += [p.data for op in ops for p in op.properties.values() if isinstance(p, DimAttr)]
+    return {name for dim in dims for name in dim.variables}
+
+
+def lower_function(
+    program: Program,
+    function: FunctionDefinitionOp,
+    request: Request,
+    module_arguments: Mapping[str, int] | None = None,
+) -> Lowered:
+    header, types = function.header.data, function.block.arg_types
+    module, _, member = header.name.rpartition(".")
+    name = (
+        _spelled(module, list(module_arguments.values()), member)
+        if module_arguments
+        else header.name
+    )
+    entry = _Entry(program, name, function, header.dims, request, module_arguments or {})
+    # The leaves of a tree may name dimensions, which then are not axes of `...`.
+    for part in (part for declared in types for part in parts(declared)):
+        if isinstance(part, TreeType):
+            Describer(program, span_of(function)).tree("θ", part.data, entry.frame)
+    result_type = yielded(function.block)[0].type
+    entry.bind_prefix(any(map(is_open, (*types, result_type))))
+    formals = []
+    for (formal, default), declared in zip(function.formals, types):
+        spec = entry.describe.formal(formal, declared, entry.frame)
+        formals.append(
+            Formal(formal, replace(spec, default=default) if isinstance(spec, NumberSpec) else spec)
+        )
+    arguments = [entry.argument(formal.spec) for formal in formals]
+    inliner = Inliner(program, entry.frame, entry.numbers, request.mode)
+    result = inliner.run(function, arguments, entry.block)
+    return entry.finish("function", formals, result, result_type)
+
+
+def _lower_initializer(
+    program: Program, module: ModuleDefinitionOp, request: Request, arguments: Mapping[str, int]
+) -> Lowered:
+    header = module.header.data
+    name = _spelled(header.name, list(arguments.values()), "init")
+    entry = _Entry(program, name, module, header.dims, request, arguments)
+    instance = Instance(header.symbol, tuple(map(Dim.of, arguments.values())))
+    tree = entry.describe.tree("result", instance, entry.frame)
+    entry.bind_prefix(False)
+    used = {name for leaf in leaves(tree) for _, length in leaf.axes for name in length.variables}
+    return None, entry.signature(
+        "initializer", [Formal("key", TensorSpec("key", "key"))], tree, used
+    )
+
+
+def _lower_optimizer(program: Program, config: ConfigOp, member: str, request: Request) -> Lowered:
+    title = config.title.data
+    runs = [run for run in program.configs("training") if run.fields["optimizer"] == title]
+    if not runs:
+        message = f"`{title}.{member}` needs a `training run` that names the optimizer and a model"
+        raise error("E7001", message, span_of(config))
+    module, name = program.module(runs[0].fields["model"]), f"{title}.{member}"
+    entry = _Entry(program, name, config, module.header.data.dims, request, {})
+
+    def tree(root: str) -> Spec:
+        return entry.describe.tree(root, Instance(module.header.data.symbol), entry.frame)
+
+    specs = {"θ": tree("θ"), "s": TupleSpec((tree("s.0"), tree("s.1"))), "g": tree("g")}
+    specs |= {"t": NumberSpec("t", "nat", 3), "total": NumberSpec("total", "nat", 10)}
+    entry.bind_prefix(False)
+    taken = {"init": ["θ"], "lr": ["t", "total"], "step": list(specs)}[member]
+    formals = [Formal(formal, specs[formal]) for formal in taken]
+    arguments = [entry.argument(formal.spec) for formal in formals]
+    if member != "init":
+        arguments[-2:] = [entry.numbers.real(n, Builder(entry.block)) for n in arguments[-2:]]
+    result = getattr(AdamW(config, name, entry.block), member)(*arguments)
+    return entry.finish("optimizer", formals, result)

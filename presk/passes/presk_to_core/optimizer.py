@@ -1,0 +1,103 @@
+"""AdamW and its schedule, over the reals, as the entries of an `optimizer` block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import reduce
+from typing import Any
+
+from xdsl.ir import Block, SSAValue
+
+from presk.dialects.core.base import Subscripts
+from presk.dialects.core.builder import Builder, labels_of
+from presk.dialects.core.reductions import SumOp
+from presk.dialects.core.types import tensor_of
+from presk.dialects.presk.declarations import ConfigOp
+from presk.dialects.syntax import origin_of
+from presk.passes.presk_to_core.values import Value, mapped, tensors, with_tensors
+from presk.support.spans import Origin
+
+Operand = SSAValue | Fraction | float
+_CLIPPING_GUARD = 1e-6
+
+
+class AdamW:
+    """Appends to `block`. Sites are numbered in the order in which the ops are made."""
+
+    def __init__(self, config: ConfigOp, entry: str, block: Block) -> None:
+        self._fields, self._origin = config.fields, origin_of(config)
+        self._entry, self._block, self._sites = entry, block, 0
+
+    def _builder(self) -> Builder:
+        self._sites += 1
+        site = f"{self._entry}/%{self._sites - 1}"
+        return Builder(self._block, self._origin and Origin(site, self._origin.span))
+
+    def _real(self, x: Operand) -> SSAValue:
+        return x if isinstance(x, SSAValue) else self._builder().constant(x)
+
+    def __getattr__(self, function: str) -> Callable[..., SSAValue]:
+        """`self.mul(x, 2)` and the like: the rows of the scalar table."""
+        return lambda *operands: self._map(function, operands)
+
+    def _map(self, function: str, operands: Sequence[Operand]) -> SSAValue:
+        values = [self._real(operand) for operand in operands]
+        return self._builder().map(function, *values)
+
+    def init(self, weights: Value) -> Value:
+        zeros = mapped(weights, lambda leaf: self._builder().constant(0, tensor_of(leaf)))
+        return zeros, zeros
+
+    def lr(self, t: SSAValue, total: SSAValue) -> SSAValue:
+        rate, schedule, warmup = (self._fields[name] for name in ("lr", "schedule", "warmup"))
+        if schedule == "constant":
+            return self._real(rate)
+        progress = self.div(self.sub(t, warmup), self.max(self.sub(total, warmup), 1))
+        progress = self.min(1, self.max(0, progress))
+        if schedule == "linear":
+            decay = self.sub(1, progress)
+        else:
+            decay = self.mul(self.add(1, self.cos(self.mul(self._pi(), progress))), 0.5)
+        return self.mul(
+            rate, self.mul(self.min(1, self.div(t, warmup)), decay) if warmup else decay
+        )
+
+    def _pi(self) -> SSAValue:
+        """No rational constant is π, but erf's slope at 0 is 2/√π."""
+        slope = self.erf_slope(0)
+        return self.div(4, self.mul(slope, slope))
+
+    def step(
+        self, weights: Value, state: Any, gradient: Value, t: SSAValue, total: SSAValue
+    ) -> Value:
+        betas = [Fraction(beta) for beta in self._fields["betas"]]
+        rate, gradients = self.lr(t, total), self._clipped(tensors(gradient))
+        corrections = [self._correction(beta, t) for beta in betas]
+        updated: list[list[SSAValue]] = [[], [], []]
+        for weight, m, v, g in zip(tensors(weights), *map(tensors, state), gradients):
+            m = self.add(self.mul(m, betas[0]), self.mul(g, 1 - betas[0]))
+            v = self.add(self.mul(v, betas[1]), self.mul(self.mul(g, g), 1 - betas[1]))
+            size = self.add(self.sqrt(self.div(v, corrections[1])), self._fields["eps"])
+            change = self.div(self.div(m, corrections[0]), size)
+            change = self.add(change, self.mul(weight, self._fields["weight_decay"]))
+            for leaves, leaf in zip(updated, (self.sub(weight, self.mul(change, rate)), m, v)):
+                leaves.append(leaf)
+        following, *moments = (with_tensors(weights, leaves) for leaves in updated)
+        return following, tuple(moments)
+
+    def _correction(self, beta: Fraction, t: SSAValue) -> SSAValue:
+        """1 − βᵗ"""
+        return self.sub(1, self.exp(self.mul(t, self.log(beta)))) if beta else self._real(1)
+
+    def _clipped(self, gradients: list[SSAValue]) -> list[SSAValue]:
+        if "grad_clip" not in self._fields or not gradients:
+            return gradients
+        squares = [self.mul(g, g) for g in gradients]
+        sums = [
+            self._builder().op(SumOp, [square], Subscripts((labels_of(tensor_of(square)),), ""))
+            for square in squares
+        ]
+        norm = self.add(self.sqrt(reduce(self.add, sums)), _CLIPPING_GUARD)
+        scale = self.min(1, self.div(self._fields["grad_clip"], norm))
+        return [self.mul(g, scale) for g in gradients]
