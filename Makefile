@@ -1,0 +1,48 @@
+# `make run` and `make test` set up what they need in .venv. They need Python 3.11 or later.
+
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue?
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: run test lint bench lock clean
+
+run: $(VENV)/.runtime
+	$(BIN)/presk serve $(MODEL) --chat --prompt "$(PROMPT)" --temperature 0 --tokens 200
+
+test: lint
+	$(BIN)/lit --succinct --verbose test/lit
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+# Compiles llama.cpp for this CPU the first time, which takes minutes and a C++ compiler.
+bench: $(VENV)/.bench
+	$(BIN)/python tools/race.py
+	$(BIN)/python tools/startup.py
+
+lock: $(VENV)/.dev $(VENV)/.bench
+	$(BIN)/python tools/lock.py > $(VENV)/constraints.txt
+	mv $(VENV)/constraints.txt constraints.txt
+
+clean:
+	rm -rf $(VENV) build *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e .
+	touch $@
+
+# The CPU build of PyTorch is enough, and much smaller: name its index in PIP_EXTRA_INDEX_URL.
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[$*]'
+	touch $@
