@@ -43,6 +43,7 @@ def parse(text):
     body += "" if body.strip().splitlines()[-1].strip().startswith("yield") else "\nyield %y"
     body = re.sub(r"(?m)(^ *(%[^=\n]*= )?)(?=[a-z])", r"\1core.", body)
     source = f'core.function "f" [N]({formals}) {{\n{body}\n}}'
+    source = source.replace('input "w"', 'parameter "w"')
     module = Parser(context(), re.sub(r": (real|idx|mask|key)<", r": !core.\1<", source))
     module = module.parse_module()
     module.verify()

@@ -165,13 +165,26 @@ def parse_origin(parser: Parser) -> dict[str, Attribute]:
     return origin_attributes(origin) | dict(others.data if others else {})
 
 
+def parse_optional_operand(parser: Parser) -> SSAValue | None:
+    """A value that is defined already, so that its type need not be written again."""
+    if (operand := parser.parse_optional_unresolved_operand()) is None:
+        return None
+    if not (values := parser.ssa_values.get(operand.operand_name)):
+        parser.raise_error("this value is used before its definition", operand.span)
+    return parser.resolve_operand(operand, values[min(operand.index, len(values) - 1)].type)
+
+
+def parse_operand(parser: Parser) -> SSAValue:
+    return parser.expect(lambda: parse_optional_operand(parser), "expected a value")
+
+
 def parse_operands(parser: Parser) -> list[SSAValue]:
-    """Zero or more values without brackets. Each must be defined already."""
-    if (first := parser.parse_optional_operand()) is None:
+    """Zero or more values without brackets."""
+    if (first := parse_optional_operand(parser)) is None:
         return []
     operands = [first]
     while parser.parse_optional_punctuation(","):
-        operands.append(parser.parse_operand())
+        operands.append(parse_operand(parser))
     return operands
 
 
@@ -204,7 +217,7 @@ def parse_bindings(
     def binding() -> tuple[Parser.Argument, SSAValue]:
         argument = parser.parse_argument(expect_type=False)
         parser.parse_punctuation("=")
-        value = parser.parse_operand()
+        value = parse_operand(parser)
         return argument.resolve(type_of(value)), value
 
     pairs = parse_list(parser, "()", binding) if parser.parse_optional_keyword(keyword) else []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -19,6 +18,7 @@ from presk.dialects.syntax import origin_of, span_of
 from presk.interp.reals import Arithmetic, Floats, all_finite, precision
 from presk.numerics.reals import Array
 from presk.support.diagnostics import UsageError, error
+from presk.support.memory import require_memory
 from presk.support.spans import Origin
 
 MAX_BITS = 2**20
@@ -85,10 +85,8 @@ class Interpreter:
         largest = max(
             (math.prod(self._shape(v)) for op in reached(block) for v in op.results), default=0
         )
-        needed = each * (largest + sum(math.prod(self._shape(value)) for value in block.args))
-        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-            message = f"the reference interpreter needs at least {needed:,} bytes"
-            raise error("E7001", f"{message}, and this machine has {memory:,}")
+        elements = largest + sum(math.prod(self._shape(value)) for value in block.args)
+        require_memory(each * elements, "the reference interpreter")
 
     def _convert_all(self, arguments: Arguments) -> list[np.ndarray]:
         formals = self._function.arguments

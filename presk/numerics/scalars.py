@@ -68,7 +68,7 @@ def _erf_slope(r: Reals, x: Array) -> Array:
     return r.mul(r.exp(r.neg(r.mul(x, x))), r.div(r.number(2), r.sqrt(r.pi())))
 
 
-# A kink's slope puts its 0 first: `where(m, x, 0)` would make m the support of the sums that follow.
+# A kink's slope puts its 0 first: `where(m, x, 0)` would make m the support of later sums.
 _ROWS = (
     _primitive("add", lambda x, y: x + y, lambda ct, *_: ct, lambda ct, *_: ct),
     _primitive("sub", lambda x, y: x - y, lambda ct, *_: ct, lambda ct, *_: -ct),

@@ -1,15 +1,36 @@
-"""Ops that draw from a key. A key tensor has rank 0."""
+"""Ops that draw from a key. The key that they read has rank 0."""
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 from xdsl.irdl import irdl_op_definition, prop_def
+from xdsl.utils.exceptions import VerifyException
 
 from presk.dialects.core.base import TensorOp, Typing
 from presk.dialects.core.index_form import Call, Expr, Index, Piece, Position, Reduction
 from presk.dialects.core.indexing import verify_bound
+from presk.dialects.core.meaning import Evaluation
 from presk.dialects.syntax import DimAttr
+from presk.numerics.reals import Array
+from presk.support import keys
+
+if TYPE_CHECKING:
+    from presk.dialects.core.terms import Pullback
+
+BAD_RATE = "a dropout rate must be at least 0 and below 1"
+
+
+def _verify_key(op: TensorOp) -> None:
+    if op.labels.operands[0]:
+        raise VerifyException(f"{op.name} takes one key")
+
+
+def _uniforms(op: TensorOp, at: Evaluation) -> Array:
+    labels = op.labels.result
+    return keys.uniforms(at.operands[0].item(), at.count(labels)).reshape(at.shape(labels))
 
 
 def _uniform(op: TensorOp) -> Expr:
@@ -30,6 +51,12 @@ class SplitKeyOp(TensorOp):
     TYPING: ClassVar = Typing(("key",), "key")
     PARAMETERS: ClassVar = {"part": DimAttr}
 
+    def verify_shapes(self) -> None:
+        _verify_key(self)
+
+    def meaning(self, at: Evaluation) -> Array:
+        return keys.split(at.operands[0].item(), at.size(self.part.data))
+
     def index_form(self) -> tuple[Piece, ...]:
         part = Position(Index((), self.part.data))
         return self.everywhere(Call("split_key", (self.read(0), part)))
@@ -41,6 +68,19 @@ class DropoutMaskOp(TensorOp):
 
     name = "core.dropout_mask"
     TYPING: ClassVar = Typing(("key", "real"), "real", produces=None)
+
+    def verify_shapes(self) -> None:
+        if any(self.labels.operands):
+            raise VerifyException("a dropout mask takes one key and one rate")
+
+    def meaning(self, at: Evaluation) -> Array:
+        rate = at.reals.binary64(at.operands[1].item())
+        if not 0 <= rate < 1:
+            raise at.failure(f"{BAD_RATE}, not {rate}")
+        return at.reals.numbers(np.where(_uniforms(self, at) < 1 - rate, 1 / (1 - rate), 0.0))
+
+    def adjoint(self, back: Pullback, operand: int) -> None:
+        """The language gives the rate no derivative."""
 
     def index_form(self) -> tuple[Piece, ...]:
         return self.everywhere(Call("dropout", (_uniform(self), self.read(1))))
@@ -54,7 +94,18 @@ class SampleOp(TensorOp):
     TYPING: ClassVar = Typing(("key", "real"), "idx", consumes=1)
 
     def verify_shapes(self) -> None:
+        _verify_key(self)
         verify_bound(self.tensor.bound, self.extents[self.labels.consumed])
+
+    def undefined_at(self, dims: Mapping[str, int]) -> str | None:
+        return self.needs_elements(dims)
+
+    def meaning(self, at: Evaluation) -> Array:
+        r = at.reals
+        powers, _, totals = at.exponentials(at.rows(1))
+        shares = r.add.accumulate(r.div(powers, totals), -1)[..., :-1]
+        passed = r.lt(r.numbers(_uniforms(self, at)[..., None]), shares)
+        return np.count_nonzero(~passed, -1)
 
     def index_form(self) -> tuple[Piece, ...]:
         draw = Reduction("draw", self.domain(self.labels.consumed), seed=_uniform(self))

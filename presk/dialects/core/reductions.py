@@ -125,7 +125,8 @@ class ContractOp(ReductionOp):
                 raise VerifyException(f'both factors must have the summed label "{label}"')
 
     def meaning(self, at: Evaluation) -> Array:
-        if self.support is None and at.reals.can_multiply(*at.operands):
+        factors, mask = self.labels.operands[:2], "".join(self.labels.operands[2:])
+        if at.reals.can_multiply(*at.operands[:2]) and not all(without(mask, x) for x in factors):
             return self._as_matrices(at)
         kept, left = self.kept(at), at.rows(0)
         products = np.empty(left.shape, object)
@@ -133,14 +134,18 @@ class ContractOp(ReductionOp):
         return at.total(products, kept)
 
     def _as_matrices(self, at: Evaluation) -> Array:
-        (left, right), result = self.labels.operands, self.labels.result
+        (left, right, *mask), result = self.labels.operands, self.labels.result
         rows, columns, summed = without(result, right), without(result, left), self.labels.consumed
         batch = without(result, rows + columns)
-        x = at.operand(0, batch + rows + summed).reshape(*map(at.count, (batch, rows, summed)))
-        y = at.operand(1, batch + summed + columns).reshape(
-            *map(at.count, (batch, summed, columns))
-        )
-        products = np.array([at.reals.matmul(*pair) for pair in zip(x, y)], object)
+
+        def matrices(n: int, *groups: str) -> Array:
+            factor = at.operand(n, labels := "".join(groups))
+            if mask and not without(mask[0], labels):
+                factor = np.where(at.operand(2, labels), factor, at.reals.number(0))
+            return factor.reshape(*map(at.count, groups))
+
+        pairs = zip(matrices(0, batch, rows, summed), matrices(1, batch, summed, columns))
+        products = np.array([at.reals.matmul(*pair) for pair in pairs], object)
         return at.arranged(products, batch + rows + columns)
 
     def adjoint(self, back: Pullback, operand: int) -> Term:

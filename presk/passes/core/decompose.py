@@ -13,7 +13,8 @@ from xdsl.passes import ModulePass
 from presk.analysis.forms import compose, is_structural
 from presk.dialects.core.base import Subscripts, TensorOp
 from presk.dialects.core.builder import Builder, labels_of
-from presk.dialects.core.elementwise import LengthOp
+from presk.dialects.core.draws import BAD_RATE, DropoutMaskOp
+from presk.dialects.core.elementwise import ConstantOp, LengthOp
 from presk.dialects.core.index_form import Domain
 from presk.dialects.core.indexing import GatherOp
 from presk.dialects.core.reductions import (
@@ -84,6 +85,16 @@ def _cross_entropy(op: TensorOp, build: Builder) -> SSAValue:
     return build.map("sub", build.map("log", total), chosen, result=op.tensor)
 
 
+def _check_rate(rate: SSAValue, build: Builder) -> None:
+    if isinstance(rate.owner, ConstantOp) and 0 <= rate.owner.value.data < 1:
+        return
+    for holds in (
+        build.map("le", build.constant(0), rate),
+        build.map("lt", rate, build.constant(1)),
+    ):
+        build.op(CheckOp, [holds], "->", message=BAD_RATE)
+
+
 _PARTS = {MeanOp: _mean, SoftmaxOp: _softmax, CrossEntropyOp: _cross_entropy}
 
 
@@ -92,6 +103,7 @@ class DecomposePass(ModulePass):
     """Core to Core: means, softmaxes and cross-entropies become sums, maxima and maps.
 
     Exact over ℝ. It fixes where they round: a softmax subtracts its whole row's maximum.
+    What an op demands of its values becomes a `core.check`.
     """
 
     name = "core-decompose"
@@ -100,3 +112,5 @@ class DecomposePass(ModulePass):
         for composite in list(op.walk()):
             if isinstance(composite, TensorOp) and (parts := _PARTS.get(type(composite))):
                 replace(composite, [parts(composite, Builder.replacing(composite))])
+            elif isinstance(composite, DropoutMaskOp):
+                _check_rate(composite.operands[1], Builder.replacing(composite))
