@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
     from xdsl.passes import ModulePass
 
+    from presk.passes.presk_to_core.entries import Lowered
     from presk.runtime.artifact import Artifact
     from presk.support.signature import Signature
 
@@ -31,6 +32,16 @@ class Compilation:
         if other.options.consts == self.options.consts:
             other.program, other.presk = self.program, self.presk
         return other
+
+    def each_function(self, wanted: Callable[[str], bool] | None = None) -> list[Compilation]:
+        """One for each function that can be an entry: the main file's, or those `wanted` by name."""
+        from presk.driver.pipelines import entry_pass
+
+        compilations = []
+        for lowered in entry_pass(self.options).lower_each(self.presk, wanted):
+            compilations.append(one := self.with_options(entry=lowered[1].entry))
+            one._lowered = _in_a_module([lowered])
+        return compilations
 
     @cached_property
     def program(self) -> Any:
@@ -53,8 +64,7 @@ class Compilation:
     def _lowered(self) -> tuple[ModuleOp, list[Signature]]:
         from presk.driver.pipelines import entry_pass
 
-        module, signatures = entry_pass(self.options).lower(self.presk)
-        return _verified(module), signatures
+        return _in_a_module(entry_pass(self.options).lower(self.presk))
 
     @property
     def signature(self) -> Signature:
@@ -98,6 +108,13 @@ class Compilation:
         from presk.driver.pipelines import stage_passes
 
         return _after(stage_passes(stage, self.options), previous.clone())
+
+
+def _in_a_module(lowered: list[Lowered]) -> tuple[ModuleOp, list[Signature]]:
+    from xdsl.dialects.builtin import ModuleOp
+
+    module = ModuleOp([function for function, _ in lowered if function is not None])
+    return _verified(module), [signature for _, signature in lowered]
 
 
 def _after(passes: Iterable[ModulePass], module: ModuleOp) -> ModuleOp:

@@ -22,6 +22,8 @@ class Options:
     """Whether `dropout` drops."""
     greedy: bool = False
     """Whether each `sample` in the entry's own body becomes `argmax`."""
+    scores: bool = False
+    """Whether the reals that `sample` or `argmax` chose the result by are returned after it."""
     unroll: bool = False
     """Whether a stack becomes a copy of its body per layer, not one fold."""
     remat: str = "store"

@@ -35,6 +35,7 @@ def entry_pass(options: Options) -> Any:
         prefix_rank=options.prefix_rank,
         training=options.training,
         greedy=options.greedy,
+        scores=options.scores,
         unroll=options.unroll,
     )
 
@@ -74,6 +75,7 @@ class LowerPass(ModulePass):
     prefix_rank: int | None = None
     training: bool = False
     greedy: bool = False
+    scores: bool = False
     unroll: bool = False
     remat: str = "store"
     cached: bool = False
@@ -91,6 +93,7 @@ class LowerPass(ModulePass):
             consts=parse_settings("consts", self.consts, fractions=True),
             training=self.training,
             greedy=self.greedy,
+            scores=self.scores,
             unroll=self.unroll,
             remat=self.remat,
             cached=self.cached,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,13 +10,12 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from presk.dialects.core.structure import FunctionOp
-from presk.passes.presk_to_core.entries import Request, lower_entry, lower_function
+from presk.dialects.presk.declarations import SCOPES
+from presk.passes.presk_to_core.entries import Lowered, Request, lower_entry, lower_function
 from presk.passes.presk_to_core.inline import Mode
 from presk.passes.presk_to_core.program import Program
-from presk.support.diagnostics import PreskError
+from presk.support.diagnostics import PreskError, UsageError
 from presk.support.settings import parse_settings
-from presk.support.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -33,29 +33,40 @@ class PreskToCorePass(ModulePass):
     prefix_rank: int | None = None
     training: bool = False
     greedy: bool = False
+    scores: bool = False
     unroll: bool = False
 
-    def lower(self, module: ModuleOp) -> tuple[ModuleOp, list[Signature]]:
-        """A new module, and the signature of each entry. `module` stays as it is."""
-        mode = Mode(self.training, self.greedy, self.unroll)
-        request = Request(dict(parse_settings("dims", self.dims)), self.prefix_rank, mode)
-        program = Program(module)
-        lowered: list[tuple[FunctionOp | None, Signature]] = []
-        if self.entry is not None:
-            lowered.append(lower_entry(program, self.entry, request))
-        else:
-            for function in program.own_functions():
+    @property
+    def _request(self) -> Request:
+        mode = Mode(self.training, self.greedy, self.scores, self.unroll)
+        return Request(dict(parse_settings("dims", self.dims)), self.prefix_rank, mode)
+
+    def lower(self, module: ModuleOp) -> list[Lowered]:
+        """The function and the signature of each entry. `module` stays as it is."""
+        if self.entry is None:
+            return self.lower_each(module)
+        return [lower_entry(Program(module), self.entry, self._request)]
+
+    def lower_each(
+        self, module: ModuleOp, wanted: Callable[[str], bool] | None = None
+    ) -> list[Lowered]:
+        """Of the main file's functions, or of those whose names are `wanted`, all that can be."""
+        program, request, lowered = Program(module), self._request.for_any_entry(), []
+        for function in program.functions(*(SCOPES if wanted else ["main"])):
+            if wanted is None or wanted(function.header.data.name):
                 with suppress(PreskError):
-                    lowered.append(lower_function(program, function, request.for_any_entry()))
-        functions = [function for function, _ in lowered if function is not None]
-        return ModuleOp(functions), [signature for _, signature in lowered]
+                    lowered.append(lower_function(program, function, request))
+        return lowered
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         written = [each for each in op.ops if each.dialect_name() == "presk"]
         if not written and op.body.block.first_op is not None:
             return
-        for function in list(self.lower(op)[0].ops):
-            function.detach()
+        for function, signature in self.lower(op):
+            if function is None:
+                raise UsageError(
+                    f"`{signature.entry}` only draws numbers, and has no Core function"
+                )
             op.body.block.add_op(function)
         for each in written:
             op.body.block.erase_op(each)

@@ -9,11 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xdsl.ir import Attribute, Block, Operation
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from presk.dialects.core.builder import Builder
+from presk.dialects.core.draws import SampleOp
+from presk.dialects.core.reductions import ArgmaxOp
 from presk.dialects.core.structure import Argument, FunctionOp, Interface, YieldOp, yielded
 from presk.dialects.core.types import Axis, tensor_of
+from presk.dialects.core.views import SliceOp
 from presk.dialects.presk.declarations import ConfigOp, FunctionDefinitionOp, ModuleDefinitionOp
 from presk.dialects.presk.types import Instance, TreeType
 from presk.dialects.syntax import DimAttr, origin_of, span_of
@@ -22,7 +25,14 @@ from presk.passes.presk_to_core.inline import Inliner, Mode
 from presk.passes.presk_to_core.numbers import Numbers
 from presk.passes.presk_to_core.optimizer import AdamW
 from presk.passes.presk_to_core.program import Program
-from presk.passes.presk_to_core.specs import Describer, is_open, parts, result_spec, tensor_from
+from presk.passes.presk_to_core.specs import (
+    Describer,
+    is_open,
+    parts,
+    result_spec,
+    tensor_from,
+    tensor_spec,
+)
 from presk.passes.presk_to_core.tensors import MAX_AXES
 from presk.passes.presk_to_core.values import Layers, Record, Value, tensors
 from presk.support.diagnostics import PreskError, UsageError, error
@@ -94,7 +104,7 @@ def _generation_function(program: Program) -> FunctionDefinitionOp:
 
 
 def _unknown(program: Program, entry: str) -> PreskError:
-    names = program.entry_names()
+    names = [function.header.data.name for function in program.functions("main", "imported")]
     if close := difflib.get_close_matches(re.sub(r"\{.*\}", "", entry), names, 1):
         advice = f"did you mean `{close[0]}`?"
     else:
@@ -194,7 +204,12 @@ class _Entry:
         self, kind: str, formals: Sequence[Formal], result: Value, declared: Attribute | None = None
     ) -> Lowered:
         spec = result_spec("result", result, declared, self.frame, self.numbers)
-        self.block.add_op(YieldOp(*tensors(result)))
+        results = tensors(result)
+        if self._request.mode.scores:
+            scores = _scores(results)
+            spec = TupleSpec((spec, *(tensor_spec(n, tensor_of(v)) for n, v in scores.items())))
+            results += scores.values()
+        self.block.add_op(YieldOp(*results))
         used = _dims_used(self.block) if self._has_run_time_dims() else set[str]()
         signature = self.signature(kind, formals, spec, used)
         arguments = (*self._arguments, *(Argument(name) for name, _ in signature.injections))
@@ -219,6 +234,18 @@ class _Entry:
             self.numbers.injections,
             self._program.serving,
         )
+
+
+def _scores(results: Sequence[SSAValue]) -> dict[str, SSAValue]:
+    """What a result of indices was chosen by: `logits` if it is itself their `sample`."""
+    for result in results:
+        op = result.owner
+        while isinstance(op, SliceOp):
+            op = op.operands[0].owner
+        if isinstance(op, SampleOp | ArgmaxOp):
+            is_drawn = isinstance(result.owner, SampleOp)
+            return {"logits" if is_drawn else "scores": op.operands[-1]}
+    return {}
 
 
 def _dims_used(block: Block) -> set[str]:

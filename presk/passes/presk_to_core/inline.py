@@ -54,6 +54,7 @@ _BAD_RATE = "a dropout rate must be at least 0 and below 1"
 class Mode:
     training: bool = False
     greedy: bool = False
+    scores: bool = False
     unroll: bool = False
 
 

@@ -35,18 +35,14 @@ class Program:
             raise PassFailedException(f"there is no presk.module `{symbol}`")
         return self._modules[symbol]
 
-    def own_functions(self) -> list[FunctionDefinitionOp]:
-        return [f for f in self._functions.values() if f.header.data.scope == "main"]
+    def functions(self, *scopes: str) -> list[FunctionDefinitionOp]:
+        return [f for f in self._functions.values() if f.header.data.scope in scopes]
 
     def function_named(self, name: str) -> FunctionDefinitionOp | None:
         return _nearest(self._functions.values(), name)
 
     def module_named(self, name: str) -> ModuleDefinitionOp | None:
         return _nearest(self._modules.values(), name)
-
-    def entry_names(self) -> list[str]:
-        visible = (f.header.data for f in self._functions.values())
-        return [header.name for header in visible if header.scope != "indirect"]
 
     def configs(self, kind: str) -> list[ConfigOp]:
         return [config for config in self._configs if config.kind.data == kind]

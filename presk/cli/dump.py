@@ -1,0 +1,188 @@
+"""`presk dump`: prints a program as one stage of the compiler has it."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from presk.cli import options
+from presk.support.diagnostics import UsageError
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from presk.driver.compilation import Compilation
+    from presk.models import Target
+
+_OF_THE_SOURCE = ("source", "tokens", "ast", "elab", "presk")
+_OF_AN_ENTRY = ("core", "core-after-ad", "step", "realize", "kernel", "llvm")
+_SYNONYMS = {"sched": "realize"}
+_LATER_STAGES = ("core-opt", "sensitivity", "network")
+_LATER_FORMATS = ("latex", "unicode", "json", "svg", "tikz")
+_STAGE_NAMES = ", ".join(_OF_THE_SOURCE + _OF_AN_ENTRY)
+
+
+@click.command("dump")
+@click.argument("program", metavar="FILE.psk|MODEL")
+@click.option("--stage", required=True, metavar="S", help=f"One of {_STAGE_NAMES}.")
+@click.option("--format", "form", default="text", metavar="text", help="The only format.")
+@click.option(
+    "--mode",
+    type=click.Choice(["inference", "training"]),
+    default="inference",
+    help="Whether dropout drops.",
+)
+@click.option("--unroll-stack", "unroll", is_flag=True, help="Repeat a stack's body per layer.")
+@click.option("--module", metavar="M", help="Print only this module and its functions.")
+@click.option("--function", metavar="F", help="Print only this function.")
+@options.entry
+@options.dims
+@options.consts
+@options.realize
+@options.weights
+@options.remat
+@options.planning
+@options.unimplemented("--standalone", "--sites", "--level", "--box", "--memory")
+def command(program: str, stage: str, form: str, **flags: Any) -> None:
+    """Print a program or a model at one stage of its way to machine code.
+
+    `source` is a model's Presk text, to copy and change. `core` holds each `grad` as written, and
+    `core-after-ad` its derivative; `step` is the function with its derived cache. Without --entry,
+    these three and `realize` print each function of the file.
+    """
+    from presk.models import resolve
+
+    stage = _checked_stage(stage, form)
+    target = resolve(program, flags["weights"], flags["consts"])
+    if stage == "source":
+        sys.stdout.write(target.source())
+    elif stage in ("tokens", "ast"):
+        from presk.frontend import listing
+
+        print(getattr(listing, stage)(target.path))
+    else:
+        for text in _listings(stage, target, flags):
+            print(text.rstrip("\n"))
+
+
+def _checked_stage(stage: str, form: str) -> str:
+    if stage in _LATER_STAGES:
+        raise UsageError(f"--stage {stage} is not implemented yet")
+    if (stage := _SYNONYMS.get(stage, stage)) not in _OF_THE_SOURCE + _OF_AN_ENTRY:
+        raise UsageError(f"unknown stage `{stage}`; the stages are {_STAGE_NAMES}")
+    if form in _LATER_FORMATS:
+        raise UsageError(f"--format {form} is not implemented yet")
+    if form != "text":
+        raise UsageError(f"unknown format `{form}`; use text")
+    return stage
+
+
+def _listings(stage: str, target: Target, flags: dict[str, Any]) -> list[str]:
+    from presk.driver.compilation import Compilation
+    from presk.driver.options import Options
+    from presk.support.render import print_diagnostics
+
+    whole = Compilation(
+        target.path,
+        Options(
+            entry=flags["entry"] or (target.entry if target.is_family or target.model else None),
+            dims=flags["dims"],
+            prefix_rank=1,
+            consts=target.consts,
+            training=flags["mode"] == "training",
+            unroll=flags["unroll"],
+            remat=flags["remat"],
+            cached=stage == "step",
+            realize=flags["realize"] or "f32",
+        ),
+    )
+    print_diagnostics(whole.warnings)
+    chosen = _Choice(flags["module"], flags["function"])
+    if stage == "elab":
+        from presk.frontend.listing import elaborated
+
+        return [elaborated(whole.program, chosen.includes if chosen else None)]
+    if stage == "presk":
+        return [str(_declarations(whole.presk, chosen))]
+    if chosen and flags["entry"] is not None:
+        raise UsageError("give --entry, or --module and --function, but not both")
+    if chosen or whole.options.entry is None:
+        if stage in ("kernel", "llvm"):
+            raise UsageError(f"--stage {stage} needs --entry")
+        if flags["weights"] is not None:
+            raise UsageError("--weights needs --entry")
+        if not (compilations := whole.each_function(chosen.includes if chosen else None)):
+            raise UsageError(f"{target.path} has no function{chosen} that can be an entry")
+        return [_listing(stage, each) for each in compilations]
+    return [_listing(stage, _with_weights(whole, target, stage))]
+
+
+class _Choice:
+    """What `--module` and `--function` leave of the declarations."""
+
+    def __init__(self, module: str | None, function: str | None) -> None:
+        self._module, self._function = module, function
+
+    def __bool__(self) -> bool:
+        return self._module is not None or self._function is not None
+
+    def __str__(self) -> str:
+        named = "" if self._function is None else f" `{self._function}`"
+        return named + ("" if self._module is None else f" in a module `{self._module}`")
+
+    def includes(self, name: str) -> bool:
+        in_module = self._module in (None, name.partition(".")[0])
+        return in_module and self._function in (None, name, name.rpartition(".")[2])
+
+
+def _declarations(module: ModuleOp, chosen: _Choice) -> ModuleOp:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from presk.dialects.presk.declarations import FunctionDefinitionOp, ModuleDefinitionOp
+
+    if not chosen:
+        return module
+    named = (op for op in module.ops if isinstance(op, FunctionDefinitionOp | ModuleDefinitionOp))
+    if not (kept := [op.clone() for op in named if chosen.includes(op.header.data.name)]):
+        raise UsageError(f"the program has no function{chosen}")
+    return ModuleOp(kept)
+
+
+def _with_weights(compilation: Compilation, target: Target, stage: str) -> Compilation:
+    """Weights fix dimensions, and the floats and layouts in which they are packed."""
+    has_weights = target.weights_file is not None or target.model is not None
+    if not has_weights or not (formals := compilation.signature.formals):
+        return compilation
+    dims = dict(compilation.options.dims)
+    if target.weights_file is not None:
+        from presk.io.values import is_tree
+        from presk.io.weights import read_weights
+        from presk.runtime.weights import Weights
+
+        arrays, dims = read_weights(target.weights_file, formals[0].spec, dims)
+        weights = Weights(arrays) if is_tree(formals[0].spec) else Weights({})
+    elif stage in ("realize", "kernel", "llvm"):
+        assert target.model is not None
+        weights = target.model.weights(formals[0])
+    else:
+        return compilation
+    formats = weights.formats(compilation.options.realize)
+    return compilation.with_options(dims=tuple(dims.items()), weights=formats)
+
+
+def _listing(stage: str, compilation: Compilation) -> str:
+    if compilation.signature.kind == "initializer":
+        raise UsageError(f"`{compilation.signature.entry}` only draws numbers, and has no {stage}")
+    if stage == "step":
+        batch = _batch_dims(compilation)
+        compilation = compilation.with_options(dims=(*batch, *compilation.options.dims))
+    attribute = {"core": "flat", "core-after-ad": "core", "step": "core"}.get(stage, stage)
+    return str(getattr(compilation, attribute))
+
+
+def _batch_dims(compilation: Compilation) -> list[tuple[str, int]]:
+    """A step is derived from one sequence, so a batch that was left open is of 1."""
+    axes = (axis for argument in compilation.signature.arguments for axis in argument.axes)
+    return [(dim, 1) for name, length in axes if name == "batch" for dim in length.variables]

@@ -1,0 +1,293 @@
+"""Serves a program's `inference serve` block: its generation function chooses each token."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from presk.driver.options import Options
+from presk.models import Target
+from presk.runtime.weights import Weights, file_identity
+from presk.serve.clauses import honour
+from presk.serve.generator import Generator
+from presk.serve.sampling import Sampling
+from presk.serve.source import Settings, Source
+from presk.support import keys
+from presk.support.diagnostics import NotCausalError, PreskError, UsageError, error
+from presk.support.signature import SERVED_ENTRY, Serving, leaves
+
+Run = Callable[[list[int], Mapping[str, bytes]], list[np.ndarray]]
+"""From the context and the key to the token, then the scores that it was chosen by."""
+
+_WEIGHT_SUFFIXES = (".psk.d", ".safetensors", ".npz")
+
+
+class ProgramSource(Source):
+    def __init__(self, target: Target, settings: Settings) -> None:
+        super().__init__(target, settings)
+        options = Options(entry=settings.entry or SERVED_ENTRY, consts=target.consts, scores=True)
+        described = self.describe(options)
+        settings.warn(described.warnings)
+        if (serving := described.signature.serving) is None:
+            raise UsageError("the program has no `inference serve` block")
+        self._generator = Generator.of(described.signature)
+        self._clauses, self._dims = dict(serving.clauses), self._given_dims()
+        self.name, self.tokenizer_path = serving.model, serving.tokenizer
+        self.weights = target.model.name if target.model else self._weights_file(serving)
+        chip = honour(self._clauses, settings)
+        self._options = replace(options, realize=settings.realize or "f32", chip=chip)
+        self._weights: Weights | None = None
+        self._by_position: dict[str, np.ndarray] = {}
+        bound = self._generator.context.bound
+        if not self._dims.keys() >= set(bound.variables):
+            self._open_weights()
+        self.vocab = int(bound.evaluate(self._required(bound.variables)))
+
+    def _given_dims(self) -> dict[str, int]:
+        generator, given = self._generator, dict(self.settings.dims)
+        known = [dimension.name for dimension in generator.signature.dims]
+        set_here = dict.fromkeys(generator.batch_of_one, "there is one prompt")
+        if generator.time is not None and not generator.positional_leaves:
+            set_here[generator.time] = "no parameter depends on it, so the context grows"
+        for name, value in given.items():
+            if name not in known:
+                message = f"`{generator.signature.entry}` has no dimension `{name}`"
+                raise error("E7001", message, help=f"its dimensions are {', '.join(known)}")
+            if name in set_here and generator.batch_of_one.get(name) != value:
+                self.settings.note(f"--dim {name}={value} is not used: {set_here[name]}")
+        return {n: v for n, v in given.items() if n not in set_here} | generator.batch_of_one
+
+    def _required(self, names: tuple[str, ...]) -> dict[str, int]:
+        for name in names:
+            if name not in self._dims:
+                message = f"the dimension `{name}` has no value"
+                raise error("E7001", message, help=f"give it with --dim {name}=N")
+        return self._dims
+
+    def _weights_file(self, serving: Serving) -> str:
+        if self.target.weights_file is not None:
+            return self.target.weights_file
+        if serving.weights is None:
+            raise UsageError(
+                "no weights: give --weights, or `weights` in the `inference serve` block"
+            )
+        return serving.weights + ".psk.d" * (not serving.weights.endswith(_WEIGHT_SUFFIXES))
+
+    def _open_weights(self) -> Weights:
+        """Also binds the dimensions that the weights fix."""
+        if self._weights is not None:
+            return self._weights
+        if self.target.model is not None:
+            fixed = self.describe(replace(self._options, dims=tuple(self._dims.items())))
+            self._weights = self.target.model.weights(fixed.signature.formals[0])
+            return self._weights
+        from presk.io.weights import read_weights
+
+        try:
+            arrays, self._dims = read_weights(self.weights, self._generator.tree, self._dims)
+        except PreskError as failure:
+            if any(d.code in ("E9002", "E9003") for d in failure.diagnostics):
+                failure.exit_code = 2
+            raise
+        identity = file_identity(self.weights), self._generator.tree, sorted(self._dims.items())
+        self._weights = Weights(arrays, identity)
+        return self._weights
+
+    def _bind(self, prompt: list[int]) -> None:
+        """Fixes every dimension but the time, and finds the window and the limit."""
+        generator, time = self._generator, self._generator.time
+        try:
+            self._open_weights()
+        except PreskError as failure:
+            is_open = generator.positional_leaves and time not in self._dims
+            if not is_open or not any(d.code == "E7001" for d in failure.diagnostics):
+                raise
+            self._dims |= generator.dims_at(len(prompt))
+            self._open_weights()
+        self._required(tuple(name for name in generator.signature.run_time_dims if name != time))
+        fixed = tuple((name, value) for name, value in self._dims.items() if name != time)
+        self._options = replace(self._options, dims=fixed)
+        self._generator = generator = Generator.of(self.describe(self._options).signature)
+        if time is not None and not generator.positional_leaves:
+            self.limit = generator.longest
+            return
+        generator.signature.check_dims(self._dims)
+        if generator.positional_leaves:
+            arrays = self._open_weights().arrays()
+            self._by_position = {
+                leaf.name: arrays[leaf.name] for leaf in generator.positional_leaves
+            }
+        self.window = int(generator.length.evaluate(self._dims))
+        if self.window == 0:
+            raise error("E7001", "a window of 0 tokens holds no context")
+        if len(prompt) < self.window and not generator.has_rows_by_position:
+            message = f"the prompt has {len(prompt)} tokens, and `{self.name}` reads exactly"
+            raise error("E7001", f"{message} {self.window} at once")
+
+    def start(self, prompt: list[int], sampling: Sampling) -> Iterator[int]:
+        self._bind(prompt)
+        temperature = self._temperature(sampling)
+        self.greedy = temperature == 0
+        filters = None
+        if not self.greedy and (sampling.top_k is not None or sampling.top_p is not None):
+            if not self._generator.draws_from_scores:
+                flag = "--top-p" if sampling.top_k is None else "--top-k"
+                raise UsageError(f"{flag} needs a generation function that ends with `sample`")
+            filters = replace(sampling, temperature=1.0)
+        options = replace(self._options, greedy=self.greedy)
+        numbers = {
+            k: np.float64(v) for k, v in self._generator.injected(temperature or 1.0).items()
+        }
+        run = self._runner(options, numbers, len(prompt))
+        return self._generate(run, prompt, sampling, filters, options, numbers)
+
+    def _temperature(self, sampling: Sampling) -> float:
+        formal = self._generator.temperature
+        if sampling.temperature is None:
+            return 1.0 if formal is None or formal.default is None else float(formal.default)
+        if formal is None and sampling.temperature not in (0, 1):
+            entry = self._generator.signature.entry
+            self.settings.note(f"--temperature is not used: `{entry}` has no `f64` formal for it")
+        return sampling.temperature
+
+    def _generate(
+        self,
+        run: Run,
+        prompt: list[int],
+        sampling: Sampling,
+        filters: Sampling | None,
+        options: Options,
+        numbers: dict[str, Any],
+    ) -> Iterator[int]:
+        generator, context = self._generator, list(prompt)
+        for key in sampling.keys():
+            keyed = {} if generator.key is None else {generator.key: key}
+            seen = min(len(context), self.window or len(context))
+            generator.signature.check_dims(generator.dims_at(seen))
+            token, *scores = run(context, keyed)
+            if not all(np.isfinite(each).all() for each in scores):
+                raise self._not_finite(options, context, {**numbers, **keyed})
+            if filters is None:
+                context.append(int(token.item()))
+            else:
+                context.append(filters.choose(scores[0].ravel(), iter(keys.first_uniforms([key]))))
+            yield context[-1]
+
+    def _runner(self, options: Options, numbers: dict[str, Any], length: int) -> Run:
+        if self.settings.backend == "interp":
+            return self._interpreted(options, numbers)
+        formats = self._open_weights().formats(options.realize)
+        options = replace(
+            options, weights=tuple(f for f in formats if f[0] not in self._by_position)
+        )
+        recomputed = cache(lambda: self._recomputed(options, numbers))
+        is_full = self.window is not None and length >= self.window
+        wanted = self.settings.cache and self._generator.time is not None
+        step = None
+        if wanted and (not is_full or "cache" in self._clauses):
+            step = self._cached(options, numbers)
+        if step is None or is_full:
+            if self.settings.cache and is_full:
+                self._note_full_window()
+            return recomputed()
+        self.cached = True
+
+        def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:
+            if self.window is None or len(context) <= self.window:
+                return step(context, key)
+            if len(context) == self.window + 1:
+                self._note_full_window()
+            return recomputed()(context, key)
+
+        return run
+
+    def _note_full_window(self) -> None:
+        self.settings.note(
+            f"the window of {self.window} tokens is full: recomputing it for each token"
+        )
+
+    def _loaded(self, options: Options) -> tuple[Any, dict[str, np.ndarray]]:
+        from presk.runtime.executable import Executable
+        from presk.runtime.threads import default_threads
+
+        artifact = self.build(self.target.path, options).artifact
+        executable = Executable(artifact, self.settings.threads or default_threads())
+        return executable, self._open_weights().packed(artifact)
+
+    def _cached(self, options: Options, numbers: dict[str, Any]) -> Run | None:
+        from presk.runtime.sequence import Sequence
+
+        try:
+            executable, packed = self._loaded(replace(options, cached=True))
+        except NotCausalError as refusal:
+            if "cache" in self._clauses:
+                advice = "remove the `cache` clause, or give --no-cache, to recompute the context"
+                raise PreskError(replace(d, help=advice) for d in refusal.diagnostics) from None
+            self.settings.note(
+                f"recomputing the context for each token: {refusal.diagnostics[0].message}"
+            )
+            return None
+        fixed = {**packed, **self._positional(self._dims), **numbers}
+        sequence = Sequence(executable, fixed, self.window, self._dims)
+
+        def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:
+            new = np.array(context[sequence.length :], np.int32)[:, None]
+            return sequence.feed({self._generator.context.name: new, **key})
+
+        return run
+
+    def _recomputed(self, options: Options, numbers: dict[str, Any]) -> Run:
+        executable, packed = self._loaded(options)
+        bound = executable.bind({**packed, **numbers})
+
+        def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:
+            arguments, dims = self._arguments(context)
+            return bound.run({**arguments, **key}, dims)
+
+        return run
+
+    def _interpreted(self, options: Options, numbers: dict[str, Any]) -> Run:
+        from presk.dialects.core.structure import only_function
+        from presk.driver.compilation import Compilation
+        from presk.interp import run_function, to_float64
+
+        function = only_function(Compilation(self.target.path, options).core)
+        fixed, bits = {**self._open_weights().arrays(), **numbers}, self.settings.bits or 256
+
+        def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:
+            arguments, dims = self._arguments(context)
+            token, *scores = run_function(function, {**fixed, **arguments, **key}, dims, bits)
+            return [token, *map(to_float64, scores)]
+
+        return run
+
+    def _arguments(self, context: list[int]) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+        """What changes with the context when all of it is recomputed."""
+        ids = np.array([context[-(self.window or len(context)) :]], np.int32)
+        dims = self._generator.dims_at(ids.shape[1])
+        return {**self._positional(dims), self._generator.context.name: ids}, dims
+
+    def _positional(self, dims: Mapping[str, int]) -> dict[str, np.ndarray]:
+        """A context shorter than the window has the first positions' parameters."""
+        return {
+            leaf.name: self._by_position[leaf.name][tuple(map(slice, leaf.shape(dims)))]
+            for leaf in self._generator.positional_leaves
+        }
+
+    def _not_finite(
+        self, options: Options, context: list[int], others: dict[str, Any]
+    ) -> PreskError:
+        message = f"the scores after {len(context)} tokens hold inf or nan"
+        weights = self._open_weights().arrays()
+        for leaf in leaves(self._generator.tree):
+            if not np.isfinite(weights[leaf.name]).all():
+                return error("E7001", f"{message}, and so does the parameter `{leaf.name}`")
+        from presk.driver.blame import first_non_finite
+
+        arguments, dims = self._arguments(context)
+        origin = first_non_finite(self.target.path, options, weights | others | arguments, dims)
+        return error("E7001", message, origin and origin.span, "the first is made here")
