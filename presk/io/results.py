@@ -55,7 +55,7 @@ def _module(spec: Spec) -> str:
     if isinstance(spec, StackSpec):
         return _module(spec.layer)
     assert isinstance(spec, TreeSpec)
-    return getattr(spec, "module", "") or "Model"
+    return spec.module or "Model"
 
 
 def _nested(spec: Spec, layout: Iterator[Leaf]) -> SampleType:

@@ -56,6 +56,9 @@ class Weights:
             for name, leaf in self._leaves.items()
         }
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: shape_of(leaf) for name, leaf in self._leaves.items()}
+
     def formats(self, realize: str) -> tuple[tuple[str, str], ...]:
         """For each leaf, the narrowest float that holds it exactly, and at most `realize`."""
         key = key_of("formats", self._identity, list(self._leaves), realize)

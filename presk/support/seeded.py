@@ -28,8 +28,6 @@ from presk.support.signature import (
 Values = dict[str, Any]
 """By the name of a `TensorSpec` or `NumberSpec`: an array, a key's 32 bytes, or a number."""
 
-_OPTIMIZER_STEPS = {"t": 3, "total": 10}
-
 
 def draw_inputs(
     signature: Signature, seed: int, dims: Mapping[str, int], given: Collection[str] = ()
@@ -39,15 +37,16 @@ def draw_inputs(
     wanted = [
         (number, formal.spec)
         for number, formal in enumerate(signature.formals)
-        if any(node.name not in given for node in walk(formal.spec) if hasattr(node, "name"))
+        if any(
+            isinstance(node, TensorSpec | NumberSpec) and node.name not in given
+            for node in walk(formal.spec)
+        )
     ]
     _check_memory([leaf for _, spec in wanted for leaf in leaves(spec)], dims)
     for number, spec in wanted:
         values |= draw(spec, keys.split(keys.key(seed), number), dims)
         if signature.kind == "optimizer" and isinstance(spec, TupleSpec):
             values |= {leaf.name: np.square(values[leaf.name]) for leaf in leaves(spec.items[1])}
-    if signature.kind == "optimizer":
-        values |= {name: step for name, step in _OPTIMIZER_STEPS.items() if name in values}
     return {name: value for name, value in values.items() if name not in given}
 
 

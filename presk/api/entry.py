@@ -1,0 +1,214 @@
+"""One entry on one backend: what `presk run` and `presk.compile` share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from presk.driver.build import Builder
+from presk.driver.compilation import Compilation
+from presk.driver.options import Options
+from presk.io.values import atoms
+from presk.support.diagnostics import Diagnostic, Label
+from presk.support.seeded import Values, initialize
+from presk.support.signature import NumberSpec, Signature, leaves
+from presk.support.spans import Origin
+
+if TYPE_CHECKING:
+    from presk.interp import Certificate
+    from presk.runtime.weights import Weights
+
+DEFAULT_BITS = 256
+
+Dims = Mapping[str, int]
+Culprit = tuple[str | None, Origin | None]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    values: list[Any]
+    """One for each of `atoms(signature.result)`. The interpreter's reals are flint's."""
+    warning: Diagnostic | None = None
+    certificate: Certificate | None = None
+
+
+class Entry:
+    """`run` may be called from several threads, once `prepare` has returned."""
+
+    signature: Signature
+    warnings: tuple[Diagnostic, ...]
+
+    def __init__(self) -> None:
+        self._weights: Weights | None = None
+
+    def prepare(self, weights: Weights | None = None, dims: Dims | None = None) -> None:
+        """Compiles. `weights` are arguments that every later run has."""
+        self._weights = weights
+
+    def run(self, values: Values, dims: Dims) -> Outcome:
+        signature = self.signature
+        signature.check_dims(dims)
+        if signature.kind == "initializer":
+            drawn = initialize(signature.result, values["key"], dims)
+            return Outcome([self.realized(array) for array in drawn])
+        if signature.injections:
+            injected = signature.injected(values).items()
+            values = values | {name: np.asarray(value) for name, value in injected}
+        outcome = self._compute(values, dims)
+        if len(outcome.values) == len(self._results):
+            return outcome
+        steps, tensors = signature.evaluate(values), iter(outcome.values)
+        results = [
+            steps[atom.step or 0] if isinstance(atom, NumberSpec) else next(tensors)
+            for atom in self._results
+        ]
+        return replace(outcome, values=results)
+
+    def realized(self, reals: np.ndarray) -> np.ndarray:
+        """Binary64 numbers as this backend would hold them."""
+        return reals
+
+    def _compute(self, values: Values, dims: Dims) -> Outcome:
+        """The tensors of the result."""
+        raise NotImplementedError
+
+    @cached_property
+    def _results(self) -> list[Any]:
+        return atoms(self.signature.result)
+
+    def _with_weights(self, values: Values) -> Values:
+        return values if self._weights is None else values | self._weights.arrays()
+
+    def _not_finite(self, culprit: Culprit | None, values: Values) -> Diagnostic:
+        message = f"the result of `{self.signature.entry}` holds inf or nan"
+        tensors = [spec.name for spec in self.signature.arguments if spec.kind == "real"]
+        given = next((name for name in tensors if not all_finite(values[name])), None)
+        notes = () if given is None else (f"the argument `{given}` already holds one",)
+        operation, origin = culprit or (None, None)
+        if origin is None:
+            return Diagnostic("W0005", message + "".join(f": {note}" for note in notes))
+        maker = f"`{operation}` at {origin.site}" if operation else origin.site
+        label = Label(origin.span, "this made the first one")
+        return Diagnostic("W0005", f"{message}, first made by {maker}", (label,), notes)
+
+
+class Interpreted(Entry):
+    """With `certified_digits`, the precision rises from `bits` until that many are proved."""
+
+    def __init__(
+        self, compilation: Compilation, bits: int = DEFAULT_BITS, certified_digits: int = 0
+    ) -> None:
+        super().__init__()
+        self._compilation, self._bits, self._digits = compilation, bits, certified_digits
+        self.signature = compilation.signature
+        self.warnings = tuple(compilation.program.warnings)
+
+    def prepare(self, weights: Weights | None = None, dims: Dims | None = None) -> None:
+        super().prepare(weights, dims)
+        self._function: Any = self._compilation.core.ops.first
+
+    def _compute(self, values: Values, dims: Dims) -> Outcome:
+        from presk.interp import certify_function, run_function
+
+        values, culprits = self._with_weights(values), list[Culprit]()
+        arguments = [values[spec.name] for spec in self.signature.arguments]
+
+        def blame(operation: str, origin: Origin | None) -> None:
+            culprits.append((operation, origin))
+
+        certificate = None
+        if self._digits:
+            function, digits = self._function, self._digits
+            certificate = certify_function(function, arguments, dims, digits, self._bits, blame)
+            results = certificate.results
+        else:
+            results = run_function(self._function, arguments, dims, self._bits, blame)
+        specs = leaves(self.signature.result)
+        reals = (
+            x for spec, array in zip(specs, results) if spec.kind == "real" for x in array.flat
+        )
+        finite = all(real.is_finite() for real in reals)
+        warning = None if finite else self._not_finite(next(iter(culprits), None), values)
+        results = [x.item() if spec.kind == "key" else x for spec, x in zip(specs, results)]
+        return Outcome(results, warning, certificate)
+
+
+class Native(Entry):
+    """Machine code, through the disk cache."""
+
+    def __init__(self, builder: Builder, options: Options, threads: int | None = None) -> None:
+        super().__init__()
+        self._builder, self._options, self._threads = builder, options, threads
+        described = builder.describe(options)
+        self.signature, self.warnings = described.signature, described.warnings
+        self._packed: dict[str, np.ndarray] = {}
+        self._keys = [spec.name for spec in self.signature.arguments if spec.kind == "key"]
+        self._kinds = [spec.kind for spec in leaves(self.signature.result)]
+
+    def prepare(self, weights: Weights | None = None, dims: Dims | None = None) -> None:
+        super().prepare(weights, dims)
+        if self.signature.kind == "initializer":
+            return
+        from presk.runtime.executable import Executable
+        from presk.runtime.threads import default_threads
+
+        formats = () if weights is None else weights.formats(self._options.realize)
+        artifact = self._builder.build(replace(self._options, weights=formats)).artifact
+        self._executable = Executable(artifact, self._threads or default_threads())
+        if weights is not None:
+            self._packed = weights.packed(artifact, dims)
+
+    def realized(self, reals: np.ndarray) -> np.ndarray:
+        return reals.astype(np.float32) if self._options.realize == "f32" else reals
+
+    def _compute(self, values: Values, dims: Dims) -> Outcome:
+        arguments = values | {name: np.frombuffer(values[name], "<i4") for name in self._keys}
+        results = self._executable.run(arguments | self._packed, dims)
+        warning = None
+        if not all(all_finite(x) for kind, x in zip(self._kinds, results) if kind == "real"):
+            from presk.driver.blame import first_non_finite
+
+            arguments = self._with_weights(arguments)
+            origin = first_non_finite(self._builder.path, self._options, arguments, dims)
+            warning = self._not_finite((None, origin), arguments)
+        return Outcome([_from_storage(kind, x) for kind, x in zip(self._kinds, results)], warning)
+
+
+class Program:
+    """Makes the entries of one source file, which is read and checked at most once."""
+
+    def __init__(
+        self,
+        path: str,
+        options: Options,
+        backend: str,
+        threads: int | None = None,
+        bits: int = DEFAULT_BITS,
+        certified_digits: int = 0,
+    ) -> None:
+        self._options, self._backend, self._threads = options, backend, threads
+        self._bits, self._digits = bits, certified_digits
+        self._builder, self._compilation = Builder(path), Compilation(path, options)
+
+    def entry(self, prefix_rank: int | None) -> Entry:
+        if self._backend == "native":
+            options = replace(self._options, prefix_rank=prefix_rank)
+            return Native(self._builder, options, self._threads)
+        compilation = self._compilation.with_options(prefix_rank=prefix_rank)
+        return Interpreted(compilation, self._bits, self._digits)
+
+
+def all_finite(array: np.ndarray) -> bool:
+    return bool(np.isfinite(array).all())
+
+
+def _from_storage(kind: str, array: np.ndarray) -> Any:
+    if kind == "real":
+        return array
+    if kind == "key":
+        return array.tobytes()
+    return array.astype(bool if kind == "mask" else np.int64, copy=False)

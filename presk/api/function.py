@@ -1,0 +1,189 @@
+"""`presk.compile`: one function of a program as a Python callable."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import threading
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from presk.api.entry import Entry, Program
+from presk.api.trees import bind_call, python_value
+from presk.driver.options import Options
+from presk.io.values import atoms
+from presk.models import resolve
+from presk.support.diagnostics import Diagnostic, PreskError, UsageError, error
+from presk.support.keys import MAX_SEED
+from presk.support.seeded import Values, draw_inputs
+from presk.support.shapes import bind_shapes, open_prefix, prefix_rank
+from presk.support.signature import Signature
+
+_MAX_THREADS = 1024
+_REMEMBERED_SHAPES = 4096
+_UNIMPLEMENTED = (
+    *("budget", "budget_abs", "budget_kl", "budget_top1", "calibration", "minimize"),
+    *("plan", "opt", "profile"),
+)
+
+
+def compile(
+    program: str | os.PathLike[str],
+    entry: str | None = None,
+    *,
+    dims: Mapping[str, int] | None = None,
+    consts: Mapping[str, int | float] | None = None,
+    realize: str = "f32",
+    backend: str = "native",
+    threads: int | None = None,
+    remat: str = "store",
+    **later: Any,
+) -> Function:
+    """Compiles the function `entry` of a `.psk` file, or a model's forward function.
+
+    A dimension that `dims` leaves out is read from the arguments of each call.
+    """
+    for name, value in later.items():
+        if name not in _UNIMPLEMENTED:
+            raise TypeError(f"compile() got an unexpected keyword argument {name!r}")
+        if value is not None:
+            raise UsageError(f"{name}= is not implemented yet")
+    backend = "native" if backend == "llvm" else backend
+    _choose("backend", backend, "native", "interp")
+    _choose("realize", realize, "f32", "f64")
+    _choose("remat", remat, "store", "recompute")
+    if threads is not None:
+        threads = _natural("threads", threads, 1, _MAX_THREADS)
+    target = resolve(os.fspath(program), None, _constants(consts or {}))
+    if (entry := entry or target.entry) is None:
+        raise UsageError(f"name a function of {target.path} with entry=")
+    options = Options(
+        entry, tuple(_dims(dims).items()), consts=target.consts, remat=remat, realize=realize
+    )
+    return Function(Program(target.path, options, backend, threads))
+
+
+class Function:
+    """Made by `compile`. It may be called from several threads at once.
+
+    Tensors are arrays, tuples are tuples, a parameter tree is a dict by leaf path, and a key is
+    32 bytes. Arguments go by position or by name, and those with a default may be left out.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._compiling = program, threading.Lock()
+        self._entries: dict[int, Entry] = {}
+        self._bindings: dict[Any, tuple[Entry, dict[str, int]]] = {}
+        first = self._entry(1)
+        self._signature = first.signature
+        self._tensors = [s.name for s in first.signature.arguments if s.kind != "key"]
+        self._tensors = self._tensors[: len(self._tensors) - len(first.signature.injections)]
+        for warning in first.warnings:
+            _warn(warning, UserWarning, 4)
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        values = bind_call(self._signature, arguments, named)
+        shapes = tuple([values[name].shape for name in self._tensors])
+        if (binding := self._bindings.get(shapes)) is None:
+            if len(self._bindings) >= _REMEMBERED_SHAPES:
+                self._bindings.clear()
+            binding = self._bindings[shapes] = self._bind(dict(zip(self._tensors, shapes)))
+        entry, dims = binding
+        outcome = entry.run(values, dims)
+        if outcome.warning is not None:
+            _warn(outcome.warning, RuntimeWarning, 3)
+        return python_value(entry.signature.result, iter(outcome.values))
+
+    def inputs(self, seed: int = 0, dims: Mapping[str, int] | None = None) -> tuple[Any, ...]:
+        """The arguments that `presk run --seed` would draw, in the function's own float type.
+
+        `dims` gives the dimensions that `compile` left open; other names are the axes of `...`.
+        """
+        given, signature = _dims(dims), self._signature
+        declared = {dimension.name: dimension.value for dimension in signature.dims}
+        for name, value in given.items():
+            if name not in declared and not open_prefix(signature):
+                raise error("E7001", f"`{signature.entry}` has no dimension `{name}`")
+            if declared.get(name) not in (None, value):
+                raise error("E7001", f"`{name}` was compiled as {declared[name]}, not {value}")
+        prefix = [value for name, value in given.items() if name not in declared]
+        entry = self._entry(max(len(prefix), 1))
+        given |= zip((dimension.name for dimension in open_prefix(entry.signature)), prefix)
+        _require_dims(entry.signature, given, "give it in dims=, here or to `compile`")
+        values = draw_inputs(entry.signature, _natural("seed", seed, 0, MAX_SEED), given)
+        return tuple(
+            python_value(
+                formal.spec, (_realized(entry, values, a.name) for a in atoms(formal.spec))
+            )
+            for formal in entry.signature.formals
+        )
+
+    def __repr__(self) -> str:
+        formals = ", ".join(formal.name for formal in self._signature.formals)
+        return f"<presk.Function {self._signature.entry}({formals})>"
+
+    def _bind(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Entry, dict[str, int]]:
+        rank = prefix_rank(self._signature, {name: len(shape) for name, shape in shapes.items()})
+        entry = self._entry(1 if rank is None else rank)
+        pairs = [(s, shapes[s.name]) for s in entry.signature.arguments if s.name in shapes]
+        dims = bind_shapes(pairs, {}, "E7001")
+        _require_dims(entry.signature, dims, "no argument fixes it: give it to `compile` in dims=")
+        return entry, dims
+
+    def _entry(self, rank: int) -> Entry:
+        """Each number of axes that `...` stands for is compiled once."""
+        with self._compiling:
+            if rank not in self._entries:
+                entry = self._program.entry(rank)
+                entry.prepare()
+                self._entries[rank] = entry
+            return self._entries[rank]
+
+
+def _realized(entry: Entry, values: Values, name: str) -> Any:
+    is_real = isinstance(value := values[name], np.ndarray) and value.dtype == np.float64
+    return entry.realized(value) if is_real else value
+
+
+def _require_dims(signature: Signature, dims: Mapping[str, int], advice: str) -> None:
+    for name in signature.run_time_dims:
+        if name not in dims:
+            what = "`...`" if name.startswith("$") else f"the dimension `{name}`"
+            raise error("E7001", f"{what} of `{signature.entry}` has no value; {advice}")
+    signature.check_dims(dims)
+
+
+def _warn(diagnostic: Diagnostic, category: type[Warning], stacklevel: int) -> None:
+    warnings.warn(str(PreskError([diagnostic])), category, stacklevel)
+
+
+def _choose(name: str, value: Any, *choices: str) -> None:
+    if value not in choices:
+        raise UsageError(
+            f"{name}={value!r} is not implemented; use {' or '.join(map(repr, choices))}"
+        )
+
+
+def _natural(name: str, value: Any, low: int = 0, high: int = 2**64 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise UsageError(f"{name} must be an integer; got {value!r}")
+    if not low <= int(value) <= high:
+        raise UsageError(f"{name} must be from {low} to {high}; got {value}")
+    return int(value)
+
+
+def _dims(dims: Mapping[str, int] | None) -> dict[str, int]:
+    return {name: _natural(f"the dimension {name}", n) for name, n in (dims or {}).items()}
+
+
+def _constants(consts: Mapping[str, Any]) -> tuple[tuple[str, int | float], ...]:
+    for name, value in consts.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise UsageError(f"the constant {name} must be a number; got {value!r}")
+    return tuple(
+        (name, int(value) if isinstance(value, numbers.Integral) else float(value))
+        for name, value in consts.items()
+    )

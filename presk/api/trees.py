@@ -1,0 +1,95 @@
+"""Between Python's nested values and an entry's flat ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from presk.io.values import Atom, convert, naming_error, paths
+from presk.support.diagnostics import error
+from presk.support.seeded import Values
+from presk.support.signature import NumberSpec, Signature, Spec, TensorSpec, TupleSpec
+
+
+def bind_call(signature: Signature, arguments: Sequence[Any], named: Mapping[str, Any]) -> Values:
+    """The flat values of a call. Only their shapes are left to check."""
+    names = [formal.name for formal in signature.formals]
+    given = dict(zip(names, arguments)) | dict(named)
+    fault = f"was given {len(arguments)}" if len(arguments) > len(names) else None
+    for name in named:
+        if name not in names[len(arguments) :]:
+            fault = f"was given `{name}`" + " twice" * (name in names)
+    values: Values = {}
+    for formal in signature.formals:
+        if fault is None and formal.name in given:
+            _flatten(formal.spec, given[formal.name], formal.name, values)
+        elif isinstance(formal.spec, NumberSpec) and formal.spec.default is not None:
+            values[formal.name] = formal.spec.default
+        else:
+            fault = fault or f"lacks `{formal.name}`"
+    if fault:
+        takes = f"`{signature.entry}` takes the arguments ({', '.join(names)})"
+        raise error("E7001", f"{takes}, and {fault}")
+    return values
+
+
+def python_value(spec: Spec, values: Iterator[Any]) -> Any:
+    """One value per atom of `spec`, in tuples and dicts. Exact reals are rounded to binary64."""
+    if isinstance(spec, TupleSpec):
+        return tuple(python_value(item, values) for item in spec.items)
+    if not isinstance(spec, TensorSpec | NumberSpec):
+        return {path: python_value(atom, values) for path, atom in paths(spec)}
+    if isinstance(value := next(values), np.ndarray) and value.dtype == object:
+        from presk.interp import to_float64
+
+        return to_float64(value)
+    return value
+
+
+def _flatten(spec: Spec, value: Any, name: str, values: Values) -> None:
+    if isinstance(spec, TensorSpec | NumberSpec):
+        values[spec.name] = convert(spec, _array(spec, value), "E7001")
+    elif isinstance(spec, TupleSpec):
+        if not isinstance(value, tuple | list) or len(value) != len(spec.items):
+            raise error("E7001", f"`{name}` must be a tuple of {len(spec.items)}")
+        for number, (item, member) in enumerate(zip(spec.items, value)):
+            _flatten(item, member, f"{name}.{number}", values)
+    elif not isinstance(value, Mapping):
+        raise error("E7001", f"`{name}` is a parameter tree: give a dict by leaf path")
+    else:
+        wanted = dict(paths(spec))
+        if value.keys() != wanted.keys():
+            missing = [path for path in wanted if path not in value]
+            extra = [str(path) for path in value if path not in wanted]
+            raise naming_error("E7001", f"`{name}`", wanted, missing, extra)
+        for path, atom in wanted.items():
+            _flatten(atom, value[path], atom.name, values)
+
+
+def _array(atom: Atom, value: Any) -> np.ndarray:
+    if type(value) is not np.ndarray:
+        try:
+            value = _foreign(value)
+        except (TypeError, ValueError, RuntimeError, BufferError, OverflowError) as failure:
+            raise error("E7001", f"`{atom.name}` cannot be read as an array: {failure}") from None
+    if atom.kind == "real" and value.dtype.kind in "iu":
+        return value.astype(np.float64)
+    if atom.kind in ("idx", "mask") and not value.size:
+        # NumPy reads an empty list as floats.
+        return value.astype(np.int64)
+    return value
+
+
+def _foreign(value: Any) -> np.ndarray:
+    if isinstance(value, bytes | bytearray):
+        return np.frombuffer(value, np.uint8)
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return np.asarray(value)
+    # PyTorch will not export a tensor that needs a gradient, and NumPy imports no bfloat16.
+    if hasattr(value, "detach"):
+        value = value.detach()
+        if value.is_floating_point() and value.element_size() < 4:
+            value = value.float()
+    return np.from_dlpack(value)

@@ -1,0 +1,287 @@
+"""`presk run`: evaluates one function, on seeded inputs or on files."""
+
+from __future__ import annotations
+
+import json
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from presk.cli import options as shared
+from presk.driver.options import Options, Pairs
+from presk.support.diagnostics import Diagnostic, UsageError, error
+from presk.support.signature import Formal, Signature, TensorSpec
+
+if TYPE_CHECKING:
+    from presk.api.entry import Entry, Outcome, Program
+    from presk.models import Target
+    from presk.runtime.weights import Weights
+    from presk.support.seeded import Values
+
+MAX_DIGITS = 100_000
+_SHOWN_UNPROVED = 8
+_COUNT = click.IntRange(0, 2**64 - 1)
+
+
+@dataclass(frozen=True)
+class _Flags:
+    program: str
+    entry: str | None
+    dims: Pairs
+    consts: Pairs
+    seed: int
+    bits: int | None
+    backend: str | None
+    realize: str | None
+    threads: int | None
+    remat: str
+    weights: str | None
+    data: str | None
+    samples: int | None
+    start: int | None
+    digits: int
+    certify: bool
+    out: str | None
+    as_json: bool
+    verbose: bool
+    result_only: bool
+    codes: bool
+    unroll_stack: bool
+
+
+@click.command("run")
+@click.argument("program", metavar="FILE.psk|MODEL")
+@shared.entry
+@shared.dims
+@shared.consts
+@shared.seed
+@shared.weights
+@click.option("--data", metavar="D", help="The last argument: .psk.d, .npy, .npz or .safetensors.")
+@click.option("--samples", type=_COUNT, metavar="N", help="Use at most N samples of --data.")
+@click.option("--from", "start", type=_COUNT, metavar="I", help="Start at sample I of --data.")
+@shared.backend
+@shared.bits
+@click.option("--certify", is_flag=True, help="Prove every printed digit, by ball arithmetic.")
+@shared.realize
+@shared.threads
+@shared.remat
+@click.option("--unroll-stack", is_flag=True, help="Write out each layer of a stack, not a loop.")
+@click.option(
+    "--digits",
+    type=click.IntRange(1, MAX_DIGITS),
+    default=12,
+    metavar="D",
+    help="Significant digits of a printed real (default 12).",
+)
+@click.option("-o", "--out", metavar="F", help="Save the result, in any format that --data takes.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@click.option("--verbose", is_flag=True, help="Print a header and the inputs too.")
+@click.option("--result-only", is_flag=True, help="Leave the inputs out of --json and --verbose.")
+@click.option("--codes", is_flag=True, help="Print the result's bit patterns (native only).")
+@shared.budgets
+@shared.planning
+def command(**given: Any) -> None:
+    """Evaluate a function, exactly or in machine code."""
+    from presk.api.entry import DEFAULT_BITS, Program
+    from presk.models import resolve
+
+    flags = _Flags(**given)
+    if flags.data is None and (flags.samples, flags.start) != (None, None):
+        raise UsageError("--samples and --from choose samples of --data, which is not given")
+    target = resolve(flags.program, flags.weights, flags.consts)
+    backend = flags.backend or ("native" if target.is_family else "interp")
+    if flags.codes and backend != "native":
+        raise UsageError("--codes prints machine numbers; add --backend native")
+    if flags.certify and backend != "interp":
+        raise UsageError("--certify proves the digits of the reference; use --backend interp")
+    options = Options(
+        flags.entry or target.entry or _demand_entry(target),
+        flags.dims,
+        consts=target.consts,
+        remat=flags.remat,
+        realize=flags.realize or ("f32" if target.is_family else "f64"),
+        unroll=flags.unroll_stack,
+    )
+    bits = flags.bits or DEFAULT_BITS
+    program = Program(
+        target.path, options, backend, flags.threads, bits, flags.certify * flags.digits
+    )
+    run = _Run(flags, target, program)
+    run.report(run.evaluate(), bits, options.realize if backend == "native" else None)
+
+
+def _demand_entry(target: Target) -> str:
+    from presk.driver.compilation import Compilation
+    from presk.passes.presk_to_core.program import Program
+
+    program = Program(Compilation(target.path, Options(consts=target.consts)).presk)
+    message = f"--entry is required; functions: {', '.join(program.entry_names()) or 'none'}"
+    if program.configs("training"):
+        message += "; the file's training run is for `presk train`, which is not implemented yet"
+    raise UsageError(message)
+
+
+class _Run:
+    """Gathers the arguments: from `--data`, then from `--weights`, and the rest from the seed."""
+
+    def __init__(self, flags: _Flags, target: Target, program: Program) -> None:
+        from presk.io.dataset import Dataset
+        from presk.support.shapes import open_prefix, prefix_rank
+
+        self._flags, self._target = flags, target
+        self._entry: Entry = program.entry(None if flags.data is None else 1)
+        self._values: Values = {}
+        self._dims: dict[str, int] = {}
+        self._weights: Weights | None = None
+        _print(*self._entry.warnings)
+        if flags.data is not None:
+            data, signature = Dataset(flags.data, flags.start or 0, flags.samples), self.signature
+            if (
+                open_prefix(signature)
+                and (rank := prefix_rank(signature, data.ranks(signature))) != 1
+            ):
+                self._entry = program.entry(rank)
+            self._values, self._dims = data.read(self.signature, {})
+
+    @property
+    def signature(self) -> Signature:
+        return self._entry.signature
+
+    def evaluate(self) -> Outcome:
+        from presk.io.results import check_destination
+        from presk.support.seeded import draw_inputs
+
+        if self._flags.out is not None:
+            check_destination(self._flags.out, self.signature.result)
+        supplied = self._load_weights()
+        self.signature.check_dims(self._dims)
+        self._values |= draw_inputs(self.signature, self._flags.seed, self._dims, supplied)
+        self._entry.prepare(self._weights, self._dims)
+        return self._entry.run(self._values, self._dims)
+
+    def _load_weights(self) -> set[str]:
+        """Returns the names of all that files have supplied."""
+        from presk.io.values import atoms, is_tree
+        from presk.io.weights import read_weights
+        from presk.support.shapes import bind_shapes
+
+        model, file, formals = self._target.model, self._target.weights_file, self.signature.formals
+        named = self._flags.weights is not None
+        # A model's other functions, which take no weights, may be run too.
+        if not named and not (model and formals and is_tree(formals[0].spec)):
+            return set(self._values)
+        if not formals:
+            raise error(
+                "E7001", f"`{self.signature.entry}` takes no argument for --weights to fill"
+            )
+        first = formals[0]
+        names = {atom.name for atom in atoms(first.spec)}
+        if named and names & self._values.keys():
+            raise error("E7001", f"--weights and --data both supply `{first.name}`")
+        if model is not None and not names <= self._values.keys():
+            self._weights = model.weights(first)
+            shapes = self._weights.shapes()
+            pairs = [(s, shapes[s.name]) for s in self.signature.arguments if s.name in shapes]
+            self._dims = bind_shapes(pairs, self._dims, "E9005", f"{model.name}: ")
+        elif file is not None:
+            values, self._dims = read_weights(file, first.spec, self._dims)
+            self._values |= values
+        return names | self._values.keys()
+
+    def report(self, outcome: Outcome, bits: int, realization: str | None) -> None:
+        from presk.cli.printing import Printer
+
+        flags, signature = self._flags, self.signature
+        bits = outcome.certificate.bits if outcome.certificate else bits
+        printer = Printer(flags.digits, self._dims)
+        known = ((d, self._dims.get(d.name, d.value)) for d in signature.dims)
+        dims = {d.name: n for d, n in known if d.role != "prefix" and n is not None}
+        if flags.out is not None:
+            self._save(flags.out, outcome)
+        if flags.codes:
+            result = printer.codes(signature.result, outcome.values)
+            _print_json({"dims": dims, "entry": signature.entry, "result": result})
+        elif flags.as_json:
+            document = {"bits": bits, "dims": dims, "entry": signature.entry, "seed": flags.seed}
+            document["result"] = printer.json(signature.result, outcome.values)
+            if not flags.result_only:
+                document["inputs"] = {f.name: printer.json(f.spec, v) for f, v in self._inputs()}
+            if flags.certify:
+                document["certified"] = not self._unproved(outcome)
+                document["unproved"] = self._unproved(outcome)
+            _print_json(document)
+        elif flags.verbose or flags.out is None:
+            if flags.verbose:
+                bound = ", ".join(f"{name} = {length}" for name, length in dims.items())
+                how = f"in {realization}" if realization else f"at {bits} bits"
+                print(
+                    f"-- entry {signature.entry}{bound and ' with '}{bound} {how}, seed {flags.seed}"
+                )
+                for formal, values in self._inputs():
+                    print(f"{formal.name} : {printer.text(formal.spec, values)}")
+                print("-- result")
+            print(printer.text(signature.result, outcome.values))
+        sys.stdout.flush()
+        if outcome.warning is not None:
+            _print(outcome.warning)
+        if flags.certify:
+            self._report_proof(outcome, bits)
+
+    def _inputs(self) -> list[tuple[Formal, list[Any]]]:
+        from presk.io.values import atoms
+
+        if self._flags.result_only:
+            return []
+        values = self._values | (self._weights.arrays() if self._weights else {})
+        return [(f, [values[a.name] for a in atoms(f.spec)]) for f in self.signature.formals]
+
+    def _save(self, path: str, outcome: Outcome) -> None:
+        from presk.api.trees import python_value
+        from presk.io.results import write_result
+        from presk.io.values import atoms
+
+        result, exact = self.signature.result, iter(outcome.values)
+        write_result(
+            path, result, [python_value(atom, exact) for atom in atoms(result)], self._dims
+        )
+        _note(f"wrote {path}")
+
+    def _unproved(self, outcome: Outcome) -> list[str]:
+        from presk.io.values import paths
+
+        if (certificate := outcome.certificate) is None:
+            return []
+        if certificate.undecided is not None:
+            operation, origin = certificate.undecided
+            place = f" at {origin.span}" if origin else ""
+            return [f"any digit: a comparison in `{operation}`{place} could go either way"]
+        names = [n for n, a in paths(self.signature.result, "result") if isinstance(a, TensorSpec)]
+        return [
+            f"{names[each.result]}{list(each.index) or ''} lies between {each.low} and {each.high}"
+            for each in certificate.unproved
+        ]
+
+    def _report_proof(self, outcome: Outcome, bits: int) -> None:
+        if not (unproved := self._unproved(outcome)):
+            _note(f"every printed digit is proved, at {bits} bits")
+        for line in unproved[:_SHOWN_UNPROVED]:
+            _note(f"not proved at {bits} bits: {line}")
+        if len(unproved) > _SHOWN_UNPROVED:
+            _note(f"{len(unproved) - _SHOWN_UNPROVED} more are not proved; --json lists them all")
+
+
+def _print(*diagnostics: Diagnostic) -> None:
+    if diagnostics:
+        from presk.support.render import print_diagnostics
+
+        print_diagnostics(diagnostics)
+
+
+def _print_json(document: dict[str, Any]) -> None:
+    print(json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False))
+
+
+def _note(text: str) -> None:
+    print(f"presk run: {text}", file=sys.stderr)
