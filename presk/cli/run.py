@@ -216,9 +216,8 @@ class _Run:
             if flags.verbose:
                 bound = ", ".join(f"{name} = {length}" for name, length in dims.items())
                 how = f"in {realization}" if realization else f"at {bits} bits"
-                print(
-                    f"-- entry {signature.entry}{bound and ' with '}{bound} {how}, seed {flags.seed}"
-                )
+                what = signature.entry + (bound and f" with {bound}")
+                print(f"-- entry {what} {how}, seed {flags.seed}")
                 for formal, values in self._inputs():
                     print(f"{formal.name} : {printer.text(formal.spec, values)}")
                 print("-- result")
