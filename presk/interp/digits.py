@@ -13,7 +13,7 @@ _LARGEST_EXACT_EXPONENT = 100_000
 
 def format_real(value: Real | float, digits: int = 12) -> str:
     """Rounded to nearest at `digits` significant digits: `0.00001`, `1200`, `-2.5e20`, `nan`."""
-    real = (value if isinstance(value, arb) else arb(float(value))).mid()
+    real = arb(value if isinstance(value, arb) else float(value)).mid()
     if not real.is_finite():
         return str(float(real))
     if real.is_zero():

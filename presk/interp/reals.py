@@ -68,8 +68,8 @@ class Arithmetic:
         self.mul = self._binary(operator.mul, np.multiply)
         self.div = self._binary(operator.truediv, np.divide)
         self.neg = self._unary(operator.neg, np.negative)
-        self.max = np.frompyfunc(self._larger, 2, 1)
-        self.min = np.frompyfunc(lambda x, y: -self._larger(-x, -y), 2, 1)
+        self.max: np.ufunc = np.frompyfunc(self._larger, 2, 1)
+        self.min: np.ufunc = np.frompyfunc(lambda x, y: -self._larger(-x, -y), 2, 1)
         self.sqrt = self._unary(arb.sqrt, np.sqrt)
         self.exp = self._unary(arb.exp, np.exp)
         self.log = self._unary(arb.log, np.log)
@@ -125,7 +125,7 @@ class Arithmetic:
 
     @staticmethod
     def _larger(x: Real, y: Real) -> Real:
-        if x > y or x.is_nan():
+        if x is y or x > y or x.is_nan():
             return x
         # Of two balls that overlap, the maximum is known without knowing which it is.
         return y if x <= y or y.is_nan() else x.max(y)
@@ -151,6 +151,8 @@ class Arithmetic:
 
     def _compare(self, holds: Callable, fails: Callable, x: Array, y: Array) -> Array:
         def decide(a: Real, b: Real) -> bool:
+            if a is b:  # One ball stands for one number, however wide it is.
+                return holds(0, 0) and not a.is_nan()
             if holds(a, b):
                 return True
             self.undecided |= not (fails(a, b) or a.is_nan() or b.is_nan())
@@ -181,7 +183,9 @@ class Arithmetic:
         places = [i for i, x in enumerate(row) if not x.is_nan()]
         best = max(reversed(places), key=lambda i: row[i].mid(), default=0)
         self.undecided |= not all(
-            row[i] <= row[best] if i < best else row[i] < row[best] for i in places if i != best
+            row[i] <= row[best] if i < best else row[i] < row[best]
+            for i in places
+            if row[i] is not row[best]
         )
         return best
 

@@ -1,4 +1,4 @@
-"""The reference interpreter, against NumPy, the `math` and `decimal` modules, and hardware floats."""
+"""The reference interpreter, against NumPy, `math`, `decimal` and hardware floats."""
 
 import decimal
 import math

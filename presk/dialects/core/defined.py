@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 
 from presk.dialects.core.base import TensorOp
 from presk.dialects.core.structure import FoldOp, FunctionOp
@@ -24,6 +24,7 @@ def reached(block: Block) -> Iterator[Operation]:
 def check_defined(function: FunctionOp, dims: Mapping[str, int]) -> None:
     """Raises E7001 for a dimension that is unbound or out of bounds, E7003 for an undefined op."""
     _check_dims(function, dims)
+    _check_lengths(function, function.block.args, dims)
     for value, argument in function.arguments.items():
         tensor = tensor_of(value)
         has_elements = all(length.evaluate(dims) for length in tensor.lengths)
@@ -32,6 +33,7 @@ def check_defined(function: FunctionOp, dims: Mapping[str, int]) -> None:
             message = f"`{argument.name}` has no value: no index lies below 0{cause}"
             raise error("E7003", message, span_of(function))
     for op in reached(function.block):
+        _check_lengths(op, op.results, dims)
         if isinstance(op, TensorOp) and (reason := op.undefined_at(dims)):
             raise error("E7003", reason, span_of(op))
 
@@ -45,9 +47,10 @@ def _check_dims(function: FunctionOp, dims: Mapping[str, int]) -> None:
         if bound is not None and dims[name] > bound.evaluate(dims):
             message = f"{name} = {dims[name]} violates the bound {name} <= {bound}"
             raise error("E7001", message, span_of(function))
-    for op in (function, *reached(function.block)):
-        for value in function.block.args if op is function else op.results:
-            for length in tensor_of(value).lengths:
-                if not isinstance(size := length.evaluate(dims), int) or size < 0:
-                    message = f"the length {length} is {size}, which is not a natural number"
-                    raise error("E7001", message, span_of(op))
+
+
+def _check_lengths(op: Operation, values: Sequence[SSAValue], dims: Mapping[str, int]) -> None:
+    for length in (length for value in values for length in tensor_of(value).lengths):
+        if not isinstance(size := length.evaluate(dims), int) or size < 0:
+            message = f"the length {length} is {size}, which is not a natural number"
+            raise error("E7001", message, span_of(op))

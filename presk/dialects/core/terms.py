@@ -131,7 +131,7 @@ class Pullback:
         terms = [term for term in inputs if term is not None]
         subscripts = Subscripts(tuple(term.labels for term in terms), labels)
         values = [term.value for term in terms]
-        value = self._builder.op(kind, values, subscripts, new=self.axes, **parameters)
+        value = self._builder.op(kind, values, subscripts, None, self.axes, **parameters)
         return Term(self, value, labels)
 
     def map(self, function: str, *inputs: Term | int) -> Term:

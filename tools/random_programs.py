@@ -1,0 +1,511 @@
+"""Random well-typed Presk programs, each made from a seed.
+
+A body grows one `let` at a time. A move that needs a further operand takes an earlier value of that
+type or declares a new formal or parameter, so every move is always well typed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+import string
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from presk.support.dims import Dim
+
+ENTRY = "main"
+VARIABLES = ("B", "T")
+SIZES = (1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 19, 33, 131)
+HEADS, HEAD_SIZE = 2, 3
+MAX_ELEMENTS = 700
+"""Of one tensor, at the dimensions that the program comes with. A product may do 12 times that."""
+
+Axis = tuple[str, Dim]
+Axes = tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    axes: Axes
+
+
+@dataclass(frozen=True)
+class Program:
+    source: str
+    dims: Mapping[str, int]
+    large_dims: Mapping[str, int]
+    """Too large for the reference, and large enough to be divided among threads."""
+
+
+class DoesNotApplyError(Exception):
+    """The move does not suit its operand. Moves say so before they write anything."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise DoesNotApplyError
+
+
+def shape(axes: Iterable[Axis]) -> str:
+    return f"[{', '.join(f'{name}: {length}' for name, length in axes)}]"
+
+
+def real(axes: Iterable[Axis]) -> str:
+    return "ℝ" + shape(axes)
+
+
+def others(axes: Axes, *dropped: Axis) -> Axes:
+    return tuple(axis for axis in axes if axis not in dropped)
+
+
+def count(axes: Axes, dims: Mapping[str, int]) -> int:
+    return math.prod(max(int(length.evaluate(dims)), 1) for _, length in axes)
+
+
+class File:
+    def __init__(self, seed: int) -> None:
+        self.random = random.Random(seed)
+        self.dims = {name: self.random.choice((0, *[1, 2, 3, 5, 9, 17] * 4)) for name in VARIABLES}
+        self.declarations = [f"const H = {HEADS}", f"const HD = {HEAD_SIZE}"]
+        self.declarations += [f"dim {name}" for name in VARIABLES]
+        self.shapes: set[Axes] = set()
+        self._names = map("".join, itertools.product(string.ascii_lowercase, repeat=3))
+
+    def name(self, prefix: str) -> str:
+        """It never ends in a digit, which `ein` would take for a copy of an axis."""
+        return f"{prefix}_{next(self._names)}"
+
+    def fits(self, axes: Axes, factor: int = 1) -> bool:
+        if len(axes) > 4 + (factor > 1) or count(axes, self.dims) > MAX_ELEMENTS * factor:
+            return False
+        self.shapes.add(axes)
+        return True
+
+    def axis(self, beside: Axes = (), constant: bool = False) -> Axis:
+        """A new axis that fits beside the given ones."""
+        for _ in range(8):
+            length = Dim.of(self.random.choice(SIZES))
+            if not constant and self.random.random() < 0.35:
+                length = Dim.of(self.random.choice(VARIABLES)) * self.random.choice((1, 1, 1, 2))
+                length += self.random.choice((0, 0, 1, 2))
+            if self.fits((*beside, axis := (self.name("a"), length))):
+                return axis
+        raise DoesNotApplyError
+
+
+@dataclass
+class Body:
+    """A function's, or a module's `apply`."""
+
+    file: File
+    in_module: bool = False
+    takes_trees: bool = True
+    under_grad: bool = False
+    depth: int = 0
+    formals: dict[str, str] = field(default_factory=dict)
+    members: list[str] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)
+    extra_results: list[str] = field(default_factory=list)
+    key: str | None = None
+
+    @property
+    def random(self) -> random.Random:
+        return self.file.random
+
+    def inner(self, *, module: bool, grad: bool = False) -> Body:
+        trees = self.takes_trees and not self.in_module and not module
+        return Body(self.file, module, trees, self.under_grad or grad, self.depth + 1)
+
+    def formal(self, kind: str) -> str:
+        self.formals[name := self.file.name("x")] = kind
+        return name
+
+    def start(self, axes: Axes) -> Value:
+        self.values.append(Value(self.formal(real(axes)), axes))
+        return self.values[-1]
+
+    def operand(self, axes: Axes) -> str:
+        """A real tensor with these axes."""
+        if (
+            found := [v for v in self.values[:-1] if v.axes == axes]
+        ) and self.random.random() < 0.7:
+            return self.random.choice(found).name
+        if self.in_module and all(not n.terms for _, n in axes) and self.random.random() < 0.8:
+            name = self.file.name("w")
+            self.members.append(f"param {name} : {real(axes)} init = normal(std = 0.5)")
+            return name
+        return self.formal(real(axes))
+
+    def argument(self, kind: str) -> str:
+        return self.new_key() if kind == "key" else self.formal(kind)
+
+    def new_key(self) -> str:
+        used, rest = self.file.name("k"), self.file.name("k")
+        self.lines.append(f"let ({used}, {rest}) = split_key({self.key or self.formal('key')})")
+        self.key = rest
+        return used
+
+    def let(self, expression: str, axes: Axes) -> Value:
+        self.lines.append(f"let {(name := self.file.name('v'))} = {expression}")
+        self.values.append(Value(name, axes))
+        return self.values[-1]
+
+    def named(self, expression: str, axes: Axes) -> Value:
+        """Only a signature can name an axis."""
+        name = self.file.name("name")
+        self.file.declarations.append(f"fn {name}(x : {real(axes)}) -> {real(axes)} = x")
+        return self.let(f"{name}({expression})", axes)
+
+    def some(self, axes: Axes, least: int = 0) -> Axes:
+        """A part of `axes`, in any order."""
+        require(len(axes) >= least)
+        return tuple(self.random.sample(axes, self.random.randint(least, len(axes))))
+
+    def one(self, axes: Axes) -> Axis:
+        require(axes)
+        return self.random.choice(axes)
+
+    def grow(self, moves: int) -> Value:
+        for _ in range(moves):
+            while True:
+                x = self.values[-1] if self.random.random() < 0.8 else self.one(self.values)
+                try:
+                    self.random.choices(list(MOVES), list(MOVES.values()))[0](self, x)
+                    break
+                except DoesNotApplyError:
+                    continue
+        return self.values[-1]
+
+    def reduced(self, x: Value, axes: Axes) -> str:
+        """`x`, summed over whatever `axes` lack."""
+        text = x.name
+        for name, _ in others(x.axes, *axes):
+            text = f"sum(axis {name}, {text})"
+        return text
+
+    def text(self, name: str, result: str, kind: str | None) -> str:
+        formals = ", ".join(f"{formal} : {t}" for formal, t in self.formals.items())
+        header = f"fn {name}({formals})" + (f" -> {kind}" if kind else "") + " uses Rand ="
+        return "\n    ".join([header, *self.lines, result])
+
+    def declare_module(self, result: str, kind: str) -> str:
+        name = self.file.name("M")
+        members = "\n  ".join([*self.members, self.text("apply", result, kind)])
+        self.file.declarations.append(f"module {name} {{\n  {members}\n}}")
+        return name
+
+
+MOVES: dict[Callable[[Body, Value], object], float] = {}
+
+
+def move(weight: float) -> Callable[[Callable], Callable]:
+    def register(function: Callable) -> Callable:
+        MOVES[function] = weight
+        return function
+
+    return register
+
+
+@move(6)
+def unary(body: Body, x: Value) -> None:
+    plain = [f"{f}(#)" for f in ("sin", "cos", "tanh", "sigmoid", "gelu", "relu", "abs", "-")]
+    guarded = ["exp(min(#, real(2)))", "log(#^2 + real(0.5))", "sqrt(abs(#) + real(1))"]
+    other = ["#^3 * real(0.125)", "#^0 - #", "clamp(#, -real(0.75), (0.5 : ℝ))", "# / real(3 * 2)"]
+    body.let(body.random.choice(plain + guarded + other).replace("#", x.name), x.axes)
+
+
+@move(5)
+def binary(body: Body, x: Value) -> None:
+    y = body.operand(x.axes if body.random.random() < 0.4 else body.some(x.axes))
+    forms = ["{} + {}", "{} - {}", "{} * {}", "{} / ({}^2 + real(1))", "max({}, {})", "min({}, {})"]
+    body.let(body.random.choice(forms).format(x.name, y), x.axes)
+
+
+@move(2)
+def join(body: Body, x: Value) -> None:
+    """Reads an earlier value again, whatever its shape."""
+    earlier = body.reduced(body.one(body.values), x.axes)
+    body.let(f"{x.name} {body.random.choice('+-*')} tanh({earlier})", x.axes)
+
+
+@move(2)
+def reduction(body: Body, x: Value) -> None:
+    kind, axis = body.random.choice(("sum", "mean")), body.one(x.axes)
+    if body.random.random() < 0.15:
+        body.let(f"{kind}({x.name})", ())
+    else:
+        body.let(f"{kind}(axis {axis[0]}, {x.name})", others(x.axes, axis))
+
+
+@move(3)
+def product(body: Body, x: Value) -> None:
+    require(x.axes)
+    new: Axes = ()
+    for _ in range(body.random.choice((0, 1, 1, 1, 2))):
+        new += (body.file.axis(x.axes[:-1] + new),)
+    require(body.file.fits(x.axes + new, 12) and body.file.fits(x.axes[-1:] + new, 4))
+    w = body.operand(x.axes[-1:] + new)
+    as_call = len(x.axes) == 2 and len(new) == 1 and body.random.random() < 0.5
+    text = f"matmul({x.name}, {w})" if as_call else f"{x.name} · {w}"
+    body.let(f"{text} * real(0.25)" if body.random.random() < 0.5 else text, x.axes[:-1] + new)
+
+
+@move(4)
+def ein(body: Body, x: Value) -> None:
+    axes, factors = x.axes, []
+    for _ in range(body.random.choice((0, 1, 1, 1, 1, 2))):
+        shared = body.some(axes)
+        new = (body.file.axis(shared),) if body.random.random() < 0.7 else ()
+        factors.append(tuple(body.random.sample(shared + new, len(shared + new))))
+        axes += new
+    result = body.some(axes, min(len(axes), 1))
+    require(body.file.fits(axes, 12) and body.file.fits(result))
+    operands = " * ".join([x.name, *map(body.operand, factors)])
+    body.let(f"ein[{', '.join(name for name, _ in result)}]({operands})", result)
+
+
+@move(2)
+def softmax(body: Body, x: Value) -> None:
+    axis, where = body.one(x.axes), ""
+    if body.random.random() < 0.5:
+        axes = [axis, *body.some(others(x.axes, axis))]
+        body.random.shuffle(axes)
+        where = f", where = {body.formal('bool' + shape(axes))}"
+    body.let(f"softmax(axis {axis[0]}, {x.name}{where})", x.axes)
+
+
+@move(2)
+def attention(body: Body, x: Value) -> None:
+    require(len(x.axes) >= 2)
+    time, feature = body.random.sample(x.axes, 2)
+    twin = (time[0] + "2", time[1])
+    scores = (*others(x.axes, time, feature), time, twin)
+    require(body.file.fits(scores) and body.file.fits((*x.axes, twin), 12))
+    k, v = body.operand(x.axes), body.operand(x.axes)
+    where = f", where = causal_mask({time[0]}: {time[1]})" * (body.random.random() < 0.8)
+    logits = f"ein[{', '.join(name for name, _ in scores)}]({x.name} * {k}) / real(4)"
+    weights = f"softmax(axis {twin[0]}, {logits}{where})"
+    body.let(f"ein[{', '.join(name for name, _ in x.axes)}]({weights} * {v})", x.axes)
+
+
+@move(1)
+def norm(body: Body, x: Value) -> None:
+    """Through a function with an open prefix."""
+    require(x.axes)
+    name, (axis, length) = body.file.name("norm"), x.axes[-1]
+    kind = f"ℝ[..., {axis}: {length}]"
+    body.file.declarations.append(
+        f"fn {name}(x : {kind}, eps : f64 = 0.1) -> {kind} =\n"
+        f"    let c = x - mean(axis {axis}, x)\n"
+        f"    c / sqrt(mean(axis {axis}, c * c) + real(eps))"
+    )
+    body.let(f"{name}({x.name})", x.axes)
+
+
+def _with(axes: Axes, old: Axis, *new: Axis) -> Axes:
+    place = axes.index(old)
+    return (*axes[:place], *new, *axes[place + 1 :])
+
+
+@move(2)
+def select(body: Body, x: Value) -> None:
+    name, length = axis = body.one(x.axes)
+    known = int(length.offset)
+    if body.random.random() < 0.4:
+        index = body.random.randrange(-max(known, 1), max(known, 1))
+        body.let(f"{x.name}[{name}: {index}]", others(x.axes, axis))
+        return
+    spare = known - (not length.terms and body.random.random() < 0.95)
+    start = body.random.randint(0, max(spare, 0))
+    end = length - body.random.randint(0, max(spare - start, 0))
+    body.let(f"{x.name}[{name}: {start}..{end}]", _with(x.axes, axis, (name, end - start)))
+
+
+@move(1.5)
+def concat(body: Body, x: Value) -> None:
+    name, length = axis = body.one(x.axes)
+    more = length if body.random.random() < 0.4 else Dim.of(body.random.choice(SIZES))
+    require(body.file.fits(axes := _with(x.axes, axis, (name, length + more))))
+    parts = [x.name, body.operand(_with(x.axes, axis, (name, more)))]
+    body.random.shuffle(parts)
+    body.let(f"concat(axis {name}, {', '.join(parts)})", axes)
+
+
+@move(2)
+def split(body: Body, x: Value) -> None:
+    name, length = axis = body.one(x.axes)
+    whole = math.gcd(int(length.offset), *(int(c) for _, c in length.terms))
+    factor = body.one(tuple(n for n in range(1, whole + 1) if whole % n == 0))
+    quotient = Dim.from_terms(((v, c // factor) for v, c in length.terms), length.offset // factor)
+    parts = [(body.file.name("a"), Dim.of(factor)), (body.file.name("a"), quotient)]
+    body.random.shuffle(parts)
+    require(body.file.fits(axes := _with(x.axes, axis, *parts)))
+    body.let(f"split(axis {name}, {shape(parts)[1:-1]}, {x.name})", axes)
+
+
+@move(2)
+def merge(body: Body, x: Value) -> None:
+    first, second = body.one(tuple(itertools.pairwise(x.axes)))
+    require(not (first[1].terms and second[1].terms))
+    axes = _with(others(x.axes, second), first, (body.file.name("a"), first[1] * second[1]))
+    body.named(f"merge(axis {first[0]}, axis {second[0]}, {x.name})", axes)
+
+
+@move(1)
+def heads(body: Body, x: Value) -> None:
+    require(len(x.axes) >= 2)
+    wide = ("model", Dim.of(HEADS * HEAD_SIZE))
+    require(body.file.fits(axes := (*x.axes[:-1], wide)) and "model" not in dict(x.axes[:-1]))
+    projected = f"{x.name} · {body.operand((x.axes[-1], (body.file.name('a'), wide[1])))}"
+    body.let(f"merge_heads(softmax(axis hd, split_heads({projected})))", axes)
+
+
+@move(1)
+def positions(body: Body, x: Value) -> None:
+    name, length = body.one(x.axes)
+    body.let(f"{x.name} * cos(real(positions({name}: {length})))", x.axes)
+
+
+def _indices(body: Body, x: Value, bound: Dim) -> str:
+    """Below `bound`, with the axes of `x` but the last."""
+    if body.under_grad or bound != x.axes[-1][1] or body.random.random() < 0.4:
+        return body.formal(f"idx[{bound}]{shape(x.axes[:-1])}")
+    if body.random.random() < 0.5:
+        return f"argmax({x.name})"
+    return f"sample({body.new_key()}, {x.name})"
+
+
+@move(2)
+def embed(body: Body, x: Value) -> None:
+    require(x.axes)
+    if len(x.axes) == 2 and body.random.random() < 0.6:
+        require(body.file.fits(axes := (body.file.axis(x.axes[1:]), x.axes[1])))
+        rows = body.formal(f"idx[{x.axes[0][1]}]{shape(axes[:1])}")
+        body.let(f"embed({x.name}, {rows})", axes)
+        return
+    new = body.file.axis(x.axes[:-1])
+    require(body.file.fits((x.axes[-1], new), 4))
+    table = body.operand((x.axes[-1], new))
+    body.let(f"embed({table}, {_indices(body, x, x.axes[-1][1])})", (*x.axes[:-1], new))
+
+
+@move(2)
+def classes(body: Body, x: Value) -> None:
+    require(x.axes)
+    forms = {
+        "cross_entropy({0}, {1})": x.axes[:-1],
+        "{0} * one_hot({1})": x.axes,
+        "{0} + sin(real({1}))": x.axes,
+    }
+    form = body.random.choice(list(forms))
+    body.let(form.format(x.name, _indices(body, x, x.axes[-1][1])), forms[form])
+
+
+@move(1.5)
+def dropout(body: Body, x: Value) -> None:
+    rate = body.random.choice(("0.25", "0.1", "0", "real(0.5)"))
+    body.let(f"dropout({rate}, {body.new_key()}, {x.name})", x.axes)
+
+
+@move(0.5)
+def closure(body: Body, x: Value) -> None:
+    name, helper, kind = body.file.name("f"), body.file.name("twist"), real(x.axes)
+    body.file.declarations.append(f"fn {helper}(x : {kind}) -> {kind} = x * sigmoid(x)")
+    body.lines.append(f"let {name} = λ u. {helper}(u) - {x.name}")
+    body.let(f"{name}({name}({x.name}))", x.axes)
+
+
+@move(3)
+def module(body: Body, x: Value) -> None:
+    require(body.depth < 3 and (body.in_module or body.takes_trees))
+    inner = body.inner(module=True)
+    inner.start(x.axes)
+    if body.random.random() < 0.7:
+        _stack(inner, inner.values[0])
+    y = inner.grow(body.random.randint(0, 2))
+    name = inner.declare_module(y.name, real(y.axes))
+    arguments = ", ".join([x.name, *map(body.argument, list(inner.formals.values())[1:])])
+    if body.in_module:
+        body.members.append(f"use {(member := body.file.name('m'))} : {name}")
+        body.let(f"{member}.apply({arguments})", y.axes)
+    else:
+        body.let(f"{name}.apply({body.formal(f'params {name}')}, {arguments})", y.axes)
+
+
+@move(1)
+def stack(body: Body, x: Value) -> None:
+    require(body.in_module and body.depth < 3)
+    _stack(body, x)
+
+
+def _stack(body: Body, x: Value) -> None:
+    """Half of the stacks carry a key beside their tensor."""
+    layer, keyed = body.inner(module=True), body.random.random() < 0.5
+    kind = f"({real(x.axes)}, key)" if keyed else real(x.axes)
+    if keyed:
+        layer.lines.append(f"let (h, k) = {layer.formal(kind)}")
+        layer.values.append(Value("h", x.axes))
+        layer.key = "k"
+        dropout(layer, layer.values[0])
+    else:
+        layer.start(x.axes)
+    y = layer.grow(body.random.randint(1, 4))
+    result = f"{layer.values[0].name} * real(0.5) + tanh({layer.reduced(y, x.axes)})"
+    name = layer.declare_module(f"({result}, {layer.key})" if keyed else result, kind)
+    layers = body.random.choice((0, 1, 2, 2, 3, 3))
+    body.members.append(f"use {(member := body.file.name('s'))} : stack{{{layers}}}({name})")
+    first = f"({x.name}, {body.new_key()})" if keyed else x.name
+    arguments = ", ".join([first, *map(body.argument, list(layer.formals.values())[1:])])
+    if keyed:
+        output, body.key = body.file.name("v"), body.file.name("k")
+        body.lines.append(f"let ({output}, {body.key}) = {member}.apply({arguments})")
+        body.values.append(Value(output, x.axes))
+    else:
+        body.let(f"{member}.apply({arguments})", x.axes)
+
+
+@move(3)
+def grad(body: Body, x: Value) -> None:
+    """In `x`; and in the entry's own body, in each other real argument and tree too."""
+    require(not body.under_grad and body.depth < 3)
+    inner, name = body.inner(module=False, grad=True), body.file.name("loss")
+    inner.start(x.axes)
+    y = inner.grow(body.random.randint(1, 4))
+    body.file.declarations.append(inner.text(name, f"sum(sin({y.name}))", "ℝ[]"))
+    kinds = list(inner.formals.values())
+    arguments = [x.name, *map(body.argument, kinds[1:])]
+
+    def gradient(n: int) -> str:
+        call = ", ".join("u" if i == n else argument for i, argument in enumerate(arguments))
+        return f"grad(λ u. {name}({call}))({arguments[n]})"
+
+    body.let(gradient(0), x.axes)
+    further = [n for n, kind in enumerate(kinds) if n and kind.startswith(("ℝ", "params"))]
+    if body.depth == 0:
+        body.extra_results += map(gradient, body.random.sample(further, min(len(further), 2)))
+
+
+def generate(seed: int) -> Program:
+    file = File(seed)
+    body, axes = Body(file), ()
+    for _ in range(file.random.choice((0, 1, 2, 2, 2, 3, 3))):
+        try:
+            axes += (file.axis(axes),)
+        except DoesNotApplyError:
+            break
+    body.start(axes)
+    body.grow(file.random.randint(2, 7))
+    text = "\n".join(body.lines + body.extra_results)
+    results = [v.name for v in body.values if text.count(v.name) < 2 or file.random.random() < 0.1]
+    results = ", ".join([*results, *body.extra_results, body.values[-1].name])
+    file.declarations.append(body.text(ENTRY, f"({results},)", None))
+    large = dict(file.dims)
+    for size in (13, 37, 70, 150, 301, 1031, 4099):
+        for name in VARIABLES:
+            if all(count(axes, large | {name: size}) <= 2_000_000 for axes in file.shapes):
+                large[name] = size
+    return Program("\n".join(file.declarations) + "\n", file.dims, large)
