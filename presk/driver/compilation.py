@@ -34,7 +34,7 @@ class Compilation:
         return other
 
     def each_function(self, wanted: Callable[[str], bool] | None = None) -> list[Compilation]:
-        """One for each function that can be an entry: the main file's, or those `wanted` by name."""
+        """One for each function that can be an entry: the main file's, or those `wanted`."""
         from presk.driver.pipelines import entry_pass
 
         compilations = []

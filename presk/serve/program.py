@@ -164,7 +164,7 @@ class ProgramSource(Source):
         numbers: dict[str, Any],
     ) -> Iterator[int]:
         generator, context = self._generator, list(prompt)
-        for key in sampling.keys():
+        for key in sampling.keys():  # noqa: SIM118
             keyed = {} if generator.key is None else {generator.key: key}
             seen = min(len(context), self.window or len(context))
             generator.signature.check_dims(generator.dims_at(seen))

@@ -15,8 +15,6 @@ from xdsl.utils.exceptions import PassFailedException
 from presk.dialects.core.base import Subscripts, TensorOp
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.draws import DropoutMaskOp
-from presk.dialects.core.elementwise import ConstantOp
-from presk.dialects.core.reductions import CheckOp
 from presk.dialects.core.structure import FoldOp, GradientOp, YieldOp, layer_of
 from presk.dialects.core.types import PREFIX, tensor_of
 from presk.dialects.core.views import SliceOp
@@ -47,7 +45,6 @@ from presk.support.dims import Dim
 MAX_OPS = 500_000
 MAX_CALL_DEPTH = 5_000
 _PYTHON_FRAMES_PER_CALL = 8
-_BAD_RATE = "a dropout rate must be at least 0 and below 1"
 
 
 @dataclass(frozen=True)
@@ -137,7 +134,8 @@ class Inliner:
             case presk.InjectOp():
                 return self._numbers.real(_number(operands[0], build), build)
             case presk.DropoutOp():
-                return self._dropout(*operands, build) if self._mode.training else operands[2]
+                rate, key, x = operands
+                return self._dropout(rate, key, x, build) if self._mode.training else x
         raise PassFailedException(f"{op.name} cannot stand in a presk.function")
 
     def _call(
@@ -212,15 +210,6 @@ class Inliner:
     def _dropout(self, rate: Value, key: SSAValue, x: SSAValue, build: Builder) -> SSAValue:
         if not isinstance(rate, SSAValue):
             rate = self._numbers.real(_number(rate, build), build)
-        if not isinstance(rate.owner, ConstantOp):
-            for low, relation, high in (
-                (build.constant(0), "le", rate),
-                (rate, "lt", build.constant(1)),
-            ):
-                build.op(CheckOp, [build.map(relation, low, high)], "->", message=_BAD_RATE)
-        elif not 0 <= (value := rate.owner.value.data) < 1:
-            span = build.origin and build.origin.span
-            raise error("E7001", f"{_BAD_RATE}, not {float(value)}", span)
         drawn = Subscripts(("", ""), labels_of(tensor_of(x)))
         return build.map("mul", x, build.op(DropoutMaskOp, [key, rate], drawn, tensor_of(x)))
 
