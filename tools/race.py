@@ -44,7 +44,6 @@ def torch_engine(model: str, options: argparse.Namespace) -> Callable[[], Feed]:
     import torch
     import transformers
 
-    transformers.logging.disable_progress_bar()
     torch.set_num_threads(options.threads)
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
@@ -53,7 +52,7 @@ def torch_engine(model: str, options: argparse.Namespace) -> Callable[[], Feed]:
 
         @torch.inference_mode()
         def feed(ids: list[int]) -> Any:
-            output = network(torch.tensor([ids]), past_key_values=cache, logits_to_keep=1)
+            output = network(torch.tensor([ids]), cache=cache, logits_to_keep=1)
             return output.logits[0, -1].numpy()
 
         return feed
@@ -188,6 +187,7 @@ def main() -> None:
     parser.add_argument("--gguf-folder", type=Path, default=caches / "presk-gguf")
     parser.add_argument("--json", type=Path, help="also write every round to this file")
     options = parser.parse_args()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     results = {}
     for model in options.models:
         results[model] = race(model, options)

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from presk.numerics.buffers import Buffer
 from presk.numerics.layouts import Layout
-from presk.runtime.artifact import Artifact, Buffer
+from presk.runtime.artifact import Artifact
 from presk.runtime.cache import DiskCache, key_of, prefer_huge_pages
 from presk.support.diagnostics import error
+from presk.support.memory import require_memory
 
 Leaf = np.ndarray | Sequence[np.ndarray]
 """A tensor, or the layers of a stack, which need not lie together."""
@@ -93,6 +95,7 @@ class Weights:
 
     def _load(self, key: str, buffers: list[Buffer], dims: Mapping[str, int]) -> memoryview:
         size = sum(_aligned(buffer.size(dims)) for buffer in buffers) + _SLACK
+        require_memory(size, "holding the weights")
         if self._identity is not None:
             cache = DiskCache()
             contents = cache.read("weights", key)

@@ -1,0 +1,228 @@
+"""What can be wrong with a model's files, and a user's changed copy of its source."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hub_models import (
+    edit_json,
+    edit_tensors,
+    gap,
+    oracle,
+    oracle_logits,
+    random_model,
+    some_ids,
+)
+from safetensors.numpy import load_file
+
+import presk
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return random_model(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+@pytest.fixture
+def refusal(cli):
+    def serve(*arguments):
+        outcome = cli("serve", *arguments, "--ids", "1 2", "--tokens", 1)
+        assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1), outcome.err
+        return outcome.err
+
+    return serve
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        (
+            {"model_type": "mamba"},
+            '`model_type` = "mamba" is not implemented; presk has gpt2, llama',
+        ),
+        ({"model_type": None}, "`model_type` is missing"),
+        ({"sliding_window": 4}, "`sliding_window` = 4 is unknown"),
+        ({"hidden_act": "mish"}, '`hidden_act` = "mish" is not implemented'),
+        ({"rope_parameters": {"rope_type": "yarn"}}, '`rope_parameters.rope_type` = "yarn"'),
+        ({"quantization_config": {"bits": 4}}, "`quantization_config`"),
+        ({"num_key_value_heads": 4}, "`num_key_value_heads` = 4 does not divide"),
+        ({"hidden_size": "43"}, '`hidden_size` = "43" must be an integer'),
+        ({"num_hidden_layers": 2}, "`model.layers.2.input_layernorm.weight` is no part"),
+        ({"num_hidden_layers": 2**31 - 1}, "`layers.3.input_layernorm.weight` is missing"),
+        (
+            {"intermediate_size": 134},
+            "has the shape [133, 43], but config.json calls for [134, 43]",
+        ),
+    ],
+)
+def test_a_config_is_refused_by_the_field_or_tensor_at_fault(folder, refusal, fields, words):
+    edit_json(folder / "config.json", **fields)
+    assert words in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({UP: None}, "`layers.1.mlp.up_proj.weight` is missing"),
+        ({UP: np.zeros((43, 133), np.float32)}, f"`{UP}` has the shape [43, 133]"),
+        ({UP: np.zeros((133, 43), np.int8)}, f"`{UP}` is stored as I8"),
+        ({"model.extra": np.zeros(1, np.float32)}, "`model.extra` is no part of the model"),
+    ],
+)
+def test_a_tensor_is_refused_by_name(folder, refusal, changes, words):
+    edit_tensors(folder, changes)
+    assert words in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "words"),
+    [
+        ("model.safetensors", lambda data: data[:-9], "within the tensor `model.norm.weight`"),
+        ("model.safetensors", lambda data: data[:100], "is damaged or cut short"),
+        ("model.safetensors", lambda data: b"", "is damaged or cut short"),
+        ("model.safetensors", lambda data: b"\xff" * 8 + data[8:], "is damaged or cut short"),
+        ("config.json", lambda data: data[:-9], "is not valid JSON"),
+        ("config.json", lambda data: b"[]", "must hold a JSON object"),
+    ],
+)
+def test_a_damaged_file_is_named(folder, refusal, file, damage, words):
+    (folder / file).write_bytes(damage((folder / file).read_bytes()))
+    message = refusal(folder)
+    assert file in message
+    assert words in message
+
+
+def test_a_missing_file_is_named(folder, refusal):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "never loads a pickle" in refusal(folder)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {UP: "model-2.safetensors"}}))
+    assert "has no model-2.safetensors" in refusal(folder)
+    index.write_text(json.dumps({"weight_map": {UP: "../model.safetensors"}}))
+    assert "must map each tensor to the name of a file" in refusal(folder)
+    assert "has no config.json" in refusal(folder.parent)
+    assert "no such file or folder" in refusal(folder / "absent")
+
+
+def test_no_network_gives_one_message(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+        done = subprocess.run(
+            [sys.executable, "-m", "presk", "serve", "owner/model", "--prompt", "a"],
+            env=inherited | {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "no_proxy": "*"},
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert f"cannot download config.json of owner/model: no connection to {hub}" in done.stderr
+
+
+def test_an_older_config_with_a_bom_and_stored_buffers_mean_the_same(folder, original):
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
+    (folder / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
+    edit_tensors(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(5, np.float32)})
+    assert presk.load(folder)([[1, 2]]).tobytes() == presk.load(original)([[1, 2]]).tobytes()
+
+
+def test_changed_weights_are_packed_again_even_with_the_old_time(folder):
+    before, path = presk.load(folder)([[1, 2]]), folder / "model.safetensors"
+    stat = path.stat()
+    data = bytearray(path.read_bytes())
+    data[-43 * 4 :] = (2 * np.frombuffer(data[-43 * 4 :], np.float32)).tobytes()  # the last gain
+    path.write_bytes(data)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert np.array_equal(presk.load(folder)([[1, 2]]), 2 * before)
+
+
+TIED = """
+dim B
+dim T
+module M {
+  param embedding : ℝ[vocab: 2, model: 2]
+  fn apply(ids : idx[2][batch: B, seq: T]) -> ℝ[batch: B, seq: T, vocab: 2] =
+    ein[batch, seq, vocab](embed(embedding, ids) * embedding)
+}
+fn forward(θ : params M, ids : idx[2][batch: B, seq: T]) -> ℝ[batch: B, seq: T, vocab: 2] =
+  M.apply(θ, ids)
+"""
+
+
+def test_a_tied_weight_is_found_under_either_name(tmp_path, refusal):
+    folder = random_model(tmp_path / "model", "gpt2", vocab_size=2, n_embd=2, n_head=1)
+    source, table = tmp_path / "tied.psk", np.array([[1, 2], [3, 4]], np.float32)
+    source.write_text(TIED, "utf-8")
+
+    def store(embedding, head):
+        edit_tensors(folder, {"transformer.wte.weight": embedding, "lm_head.weight": head})
+
+    for embedding, head in ((table, None), (None, table), (table, table.astype(np.float16))):
+        store(embedding, head)
+        assert presk.load(source, weights=folder)([[0]]).tolist() == [[[5, 11]]]
+    store(None, None)
+    assert "`wte.weight` is missing" in refusal(source, "--weights", folder)
+    store(table, table + 1)
+    assert "`wte.weight` and `lm_head.weight` differ" in refusal(source, "--weights", folder)
+
+
+def test_a_changed_copy_of_the_source_runs_on_the_models_weights(cli, folder, tmp_path, refusal):
+    source, copy, ids = cli("dump", folder, "--stage", "source").out, tmp_path / "copy.psk", [4, 5]
+    flags = ("--ids", "4 5", "--tokens", 8, "--seed", 3)
+    copy.write_text(source, "utf-8")
+    assert cli("serve", copy, "--weights", folder, *flags).out == cli("serve", folder, *flags).out
+
+    copy.write_text(source.replace("nn.silu(", "relu("), "utf-8")
+    changed = presk.load(copy, weights=folder)([ids])
+    edit_json(folder / "config.json", hidden_act="relu")
+    assert gap(changed, oracle_logits(oracle(folder), [ids])) < 1e-4
+
+    copy.write_text(source.replace("down : nn.Projection", "down : nn.Linear"), "utf-8")
+    assert "has no parameter `blocks.mlp.down.b`" in refusal(copy, "--weights", folder)
+    copy.write_text(source.replace("HIDDEN = 133", "HIDDEN = 128"), "utf-8")
+    words = "`blocks.mlp.gate.w` is [3, 43, 128] in the program, but [3, 43, 133] in"
+    assert words in refusal(copy, "--weights", folder)
+
+
+def test_a_copy_that_looks_ahead_is_recomputed_with_a_note(cli, folder, tmp_path):
+    copy, source = tmp_path / "copy.psk", cli("dump", folder, "--stage", "source").out
+    copy.write_text(source.replace(", where = mask", ""), "utf-8")
+    prompt = some_ids(4).tolist()
+    expected = int(presk.load(copy, weights=folder)([prompt])[0, -1].argmax())
+    flags = ("--ids", " ".join(map(str, prompt)), "--tokens", 1, "--temperature", 0, "--json")
+    for _ in ("cold", "warm"):
+        outcome = cli("serve", copy, "--weights", folder, *flags)
+        document = json.loads(outcome.out)
+        assert (document["cached"], document["generated"]) == (False, [expected])
+        assert "recomputing the context" in outcome.err
+        assert f"{copy}:" in outcome.err
+    assert document["compilations"] == 0
+
+
+def test_serving_stops_at_logits_that_are_not_finite(cli, folder, original, tmp_path):
+    tensor = load_file(folder / "model.safetensors")[UP]
+    tensor[3, 4] = np.nan
+    edit_tensors(folder, {UP: tensor})
+    outcome = cli("serve", folder, "--ids", "1")
+    assert (outcome.code, outcome.out) == (1, "")
+    assert "and so does the parameter `θ.blocks.mlp.up.w`" in outcome.err
+
+    copy, source = tmp_path / "copy.psk", cli("dump", original, "--stage", "source").out
+    copy.write_text(source.replace("nn.silu(", "log("), "utf-8")
+    outcome = cli("serve", copy, "--weights", original, "--ids", "1")
+    assert outcome.code == 1
+    assert "log(gate.apply(x))" in outcome.err
