@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 import threading
 import warnings
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from presk.api.entry import Entry, Program
+from presk.api.keywords import choose, constants, natural, refuse_others, thread_count
 from presk.api.trees import bind_call, python_value
 from presk.driver.options import Options
 from presk.io.values import atoms
@@ -22,12 +22,7 @@ from presk.support.seeded import Values, draw_inputs
 from presk.support.shapes import bind_shapes, open_prefix, prefix_rank
 from presk.support.signature import Signature
 
-_MAX_THREADS = 1024
 _REMEMBERED_SHAPES = 4096
-_UNIMPLEMENTED = (
-    *("budget", "budget_abs", "budget_kl", "budget_top1", "calibration", "minimize"),
-    *("plan", "opt", "profile"),
-)
 
 
 def compile(
@@ -46,18 +41,13 @@ def compile(
 
     A dimension that `dims` leaves out is read from the arguments of each call.
     """
-    for name, value in later.items():
-        if name not in _UNIMPLEMENTED:
-            raise TypeError(f"compile() got an unexpected keyword argument {name!r}")
-        if value is not None:
-            raise UsageError(f"{name}= is not implemented yet")
+    refuse_others("compile", later)
     backend = "native" if backend == "llvm" else backend
-    _choose("backend", backend, "native", "interp")
-    _choose("realize", realize, "f32", "f64")
-    _choose("remat", remat, "store", "recompute")
-    if threads is not None:
-        threads = _natural("threads", threads, 1, _MAX_THREADS)
-    target = resolve(os.fspath(program), None, _constants(consts or {}))
+    choose("backend", backend, "native", "interp")
+    choose("realize", realize, "f32", "f64")
+    choose("remat", remat, "store", "recompute")
+    threads = thread_count(threads)
+    target = resolve(os.fspath(program), None, constants(consts or {}))
     if (entry := entry or target.entry) is None:
         raise UsageError(f"name a function of {target.path} with entry=")
     options = Options(
@@ -113,7 +103,7 @@ class Function:
         entry = self._entry(max(len(prefix), 1))
         given |= zip((dimension.name for dimension in open_prefix(entry.signature)), prefix)
         _require_dims(entry.signature, given, "give it in dims=, here or to `compile`")
-        values = draw_inputs(entry.signature, _natural("seed", seed, 0, MAX_SEED), given)
+        values = draw_inputs(entry.signature, natural("seed", seed, 0, MAX_SEED), given)
         return tuple(
             python_value(
                 formal.spec, (_realized(entry, values, a.name) for a in atoms(formal.spec))
@@ -160,30 +150,5 @@ def _warn(diagnostic: Diagnostic, category: type[Warning], stacklevel: int) -> N
     warnings.warn(str(PreskError([diagnostic])), category, stacklevel)
 
 
-def _choose(name: str, value: Any, *choices: str) -> None:
-    if value not in choices:
-        raise UsageError(
-            f"{name}={value!r} is not implemented; use {' or '.join(map(repr, choices))}"
-        )
-
-
-def _natural(name: str, value: Any, low: int = 0, high: int = 2**64 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise UsageError(f"{name} must be an integer; got {value!r}")
-    if not low <= int(value) <= high:
-        raise UsageError(f"{name} must be from {low} to {high}; got {value}")
-    return int(value)
-
-
 def _dims(dims: Mapping[str, int] | None) -> dict[str, int]:
-    return {name: _natural(f"the dimension {name}", n) for name, n in (dims or {}).items()}
-
-
-def _constants(consts: Mapping[str, Any]) -> tuple[tuple[str, int | float], ...]:
-    for name, value in consts.items():
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            raise UsageError(f"the constant {name} must be a number; got {value!r}")
-    return tuple(
-        (name, int(value) if isinstance(value, numbers.Integral) else float(value))
-        for name, value in consts.items()
-    )
+    return {name: natural(f"the dimension {name}", n) for name, n in (dims or {}).items()}

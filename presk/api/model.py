@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
-import operator
 import os
 import threading
 import warnings
@@ -12,6 +10,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from presk.api.keywords import choose, constants, natural, real, refuse_others, thread_count
 from presk.models import resolve
 from presk.serve.logits import LogitsSource
 from presk.serve.sampling import Sampling
@@ -20,9 +19,6 @@ from presk.serve.source import Settings
 from presk.support.diagnostics import Diagnostic, PreskError, UsageError, error
 
 PathName = str | os.PathLike[str]
-
-_MAX_THREADS = 1024
-_UNIMPLEMENTED = ("budget", "budget_abs", "budget_kl", "budget_top1", "calibration", "minimize")
 
 
 def load(
@@ -39,16 +35,10 @@ def load(
 
     The files are checked now. Machine code is compiled, or taken from the disk cache, at first use.
     """
-    for name, value in budget.items():
-        if name not in (*_UNIMPLEMENTED, "plan"):
-            raise TypeError(f"load() got an unexpected keyword argument {name!r}")
-        if value is not None:
-            raise UsageError(f"{name}= is not implemented yet")
-    if realize not in ("f32", "f64"):
-        raise UsageError(f"realize={realize!r} is not implemented; use 'f32' or 'f64'")
-    if threads is not None and not 1 <= (threads := _integer("threads", threads)) <= _MAX_THREADS:
-        raise UsageError(f"threads must be from 1 to {_MAX_THREADS}; got {threads}")
-    target = resolve(os.fspath(model), _path(weights), tuple((consts or {}).items()))
+    refuse_others("load", budget)
+    choose("realize", realize, "f32", "f64")
+    threads = thread_count(threads)
+    target = resolve(os.fspath(model), _path(weights), constants(consts or {}))
     settings = Settings(realize=realize, threads=threads, note=warnings.warn, warn=_warn)
     return Model(Server(target, settings, _path(tokenizer)))
 
@@ -96,12 +86,12 @@ class Model:
         `stop=False` ignores the end token; texts given as `stop` end the answer too.
         """
         sampling = Sampling(
-            None if temperature is None else _real("temperature", temperature),
-            _integer("seed", seed),
-            None if top_k is None else _integer("top_k", top_k),
-            None if top_p is None else _real("top_p", top_p),
+            None if temperature is None else real("temperature", temperature),
+            natural("seed", seed),
+            None if top_k is None else natural("top_k", top_k),
+            None if top_p is None else real("top_p", top_p),
         )
-        count = None if tokens is None else min(_integer("tokens", tokens), 2**62)
+        count = None if tokens is None else natural("tokens", tokens, 0, 2**31 - 1)
         stopping = Stopping(count, stop is not False, _stop_texts(stop))
         if isinstance(prompt, str):
             return self._start(self._server.encode(prompt, chat), sampling, stopping).text()
@@ -173,19 +163,6 @@ def _stop_texts(stop: Any) -> tuple[str, ...]:
     if not all(isinstance(text, str) for text in texts):
         raise UsageError(f"stop must be True, False, a text or a list of texts; got {stop!r}")
     return texts
-
-
-def _integer(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise UsageError(f"{name} must be an integer; got {value!r}") from None
-
-
-def _real(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real):
-        raise UsageError(f"{name} must be a number; got {value!r}")
-    return float(value)
 
 
 def _path(path: PathName | None) -> str | None:

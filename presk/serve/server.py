@@ -30,8 +30,6 @@ class Stopping:
     texts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.tokens is not None and self.tokens < 0:
-            raise UsageError(f"the number of tokens must be 0 or more; got {self.tokens}")
         if not all(self.texts):
             raise UsageError("a stop text cannot be empty")
 

@@ -214,7 +214,7 @@ def test_python_gives_what_the_command_line_does(serve, folder):
         (lambda m: m([[2**32 + 1]]), "out of range"),
         (lambda m: m([[0] * 84]), "84 tokens pass the context of 83"),
         (lambda m: m.sequence().feed([]), "empty"),
-        (lambda m: m.stream("a", tokens=-1), "0 or more"),
+        (lambda m: m.stream("a", tokens=-1), "tokens must be from 0"),
         (lambda m: m.stream("a", tokens=2.5), "tokens must be an integer"),
         (lambda m: m.stream("a", stop=3), "stop must be"),
         (lambda m: m.stream([1], chat=True), "needs a prompt of text"),

@@ -1,0 +1,58 @@
+"""Checks the keyword arguments of `load`, `compile` and what they return."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from presk.support.diagnostics import UsageError
+
+_MAX_THREADS = 1024
+_UNIMPLEMENTED = (
+    *("budget", "budget_abs", "budget_kl", "budget_top1", "calibration", "minimize"),
+    *("plan", "opt", "profile"),
+)
+
+
+def refuse_others(function: str, others: Mapping[str, Any]) -> None:
+    for name, value in others.items():
+        if name not in _UNIMPLEMENTED:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+        if value is not None:
+            raise UsageError(f"{name}= is not implemented yet")
+
+
+def thread_count(threads: Any) -> int | None:
+    return None if threads is None else natural("threads", threads, 1, _MAX_THREADS)
+
+
+def real(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise UsageError(f"{name} must be a number; got {value!r}")
+    return float(value)
+
+
+def choose(name: str, value: Any, *choices: str) -> None:
+    if value not in choices:
+        raise UsageError(
+            f"{name}={value!r} is not implemented; use {' or '.join(map(repr, choices))}"
+        )
+
+
+def natural(name: str, value: Any, low: int = 0, high: int = 2**64 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise UsageError(f"{name} must be an integer; got {value!r}")
+    if not low <= int(value) <= high:
+        raise UsageError(f"{name} must be from {low} to {high}; got {value}")
+    return int(value)
+
+
+def constants(consts: Mapping[str, Any]) -> tuple[tuple[str, int | float], ...]:
+    for name, value in consts.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise UsageError(f"the constant {name} must be a number; got {value!r}")
+    return tuple(
+        (name, int(value) if isinstance(value, numbers.Integral) else float(value))
+        for name, value in consts.items()
+    )
