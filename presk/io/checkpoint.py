@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from presk.io.hub import Repository, read_json
+from presk.numerics.storage import FLOATS
 from presk.support.diagnostics import UsageError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": None}
+_FLOATS = {format.upper(): dtype for format, dtype in FLOATS.items()}
 
 
 class Checkpoint:
@@ -34,7 +35,7 @@ class Checkpoint:
         if dtype not in _FLOATS:
             known = ", ".join(_FLOATS)
             raise UsageError(f"{path}: the tensor `{name}` is stored as {dtype}; presk has {known}")
-        return np.ndarray(shape, _FLOATS[dtype] or _bfloat16(), mapping, offset)
+        return np.ndarray(shape, _FLOATS[dtype], mapping, offset)
 
     def release(self) -> None:
         """Gives back the pages that were read, so that they do not count as this process's."""
@@ -106,9 +107,3 @@ def _cut_tensor(path: Path) -> str | None:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
     return f"it has {size} of {max(ends)[0]} bytes, and ends within the tensor `{name}`"
-
-
-def _bfloat16() -> np.dtype:
-    import ml_dtypes
-
-    return np.dtype(ml_dtypes.bfloat16)

@@ -8,6 +8,7 @@ import numpy as np
 
 from presk.io.checkpoint import Checkpoint
 from presk.models.family import Architecture, Weight
+from presk.numerics.storage import FLOATS, convert
 from presk.runtime.weights import Leaf, Weights, file_identity, shape_of
 from presk.support.diagnostics import UsageError
 from presk.support.signature import Formal, TreeSpec, leaves
@@ -96,7 +97,7 @@ class _Tensors:
         for start in range(0, len(first), _COMPARED_ROWS):
             a, b = (tensor[start : start + _COMPARED_ROWS] for tensor in (first, second))
             if a.dtype != b.dtype:
-                a, b = a.astype(np.float64), b.astype(np.float64)
+                a, b = convert(a, FLOATS["f64"]), convert(b, FLOATS["f64"])
             equal = a.tobytes() == b.tobytes()
             self._checkpoint.release()
             if not equal:

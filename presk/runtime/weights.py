@@ -13,20 +13,20 @@ import numpy as np
 
 from presk.numerics.buffers import Buffer
 from presk.numerics.layouts import Layout
+from presk.numerics.storage import FLOATS, convert
 from presk.runtime.artifact import Artifact
 from presk.runtime.cache import DiskCache, key_of, prefer_huge_pages
 from presk.support.diagnostics import error
 from presk.support.memory import require_memory
 
 Leaf = np.ndarray | Sequence[np.ndarray]
-"""A tensor, or the layers of a stack, which need not lie together."""
+"""A tensor, or the layers of a stack, which need not lie together, in any of `FLOATS`."""
 
 _PACKING_VERSION = 1
 _ALIGNMENT = 4096
 _SLACK = 64 << 10
 """Kernels may prefetch and read a vector past the last weight."""
 _PIECE_ELEMENTS = 1 << 18
-_FLOATS = ("bf16", "f16", "f32", "f64")
 
 
 def file_identity(path: str | os.PathLike[str]) -> tuple[str, int, int, int]:
@@ -54,7 +54,7 @@ class Weights:
     def arrays(self) -> dict[str, np.ndarray]:
         """Each leaf as one array of `float32` or `float64`."""
         return {
-            name: np.asarray(leaf, np.float64 if _width(leaf) == 8 else np.float32)
+            name: _whole(leaf, FLOATS["f64" if _width(leaf) == 8 else "f32"])
             for name, leaf in self._leaves.items()
         }
 
@@ -88,7 +88,7 @@ class Weights:
             self._packed[key] = self._load(key, buffers, dims)
         arrays, offset = {}, 0
         for buffer in buffers:
-            shape, dtype = buffer.stored_shape(dims), _dtype(buffer.format)
+            shape, dtype = buffer.stored_shape(dims), FLOATS[buffer.format]
             arrays[buffer.name] = np.ndarray(shape, dtype, self._packed[key], offset)
             offset += _aligned(buffer.size(dims))
         return arrays
@@ -112,7 +112,7 @@ class Weights:
 
     def _pieces(self, buffers: list[Buffer], dims: Mapping[str, int]) -> Iterator[np.ndarray]:
         for buffer in buffers:
-            for piece in _pack(self._leaves[buffer.name], buffer.layout, _dtype(buffer.format)):
+            for piece in _pack(self._leaves[buffer.name], buffer.layout, FLOATS[buffer.format]):
                 yield piece.reshape(-1).view(np.uint8)
                 self._release()
             yield np.zeros(-buffer.size(dims) % _ALIGNMENT, np.uint8)
@@ -120,18 +120,18 @@ class Weights:
 
     def _narrowest(self, leaf: Leaf, realize: str) -> str:
         layers = [leaf] if isinstance(leaf, np.ndarray) else leaf
-        for format in _FLOATS[: _FLOATS.index(realize)]:
-            if all(self._holds(_dtype(format), layer) for layer in layers):
-                return format
-        return realize
+        return next(
+            format
+            for format, dtype in FLOATS.items()
+            if format == realize or all(self._holds(dtype, layer) for layer in layers)
+        )
 
     def _holds(self, dtype: np.dtype, array: np.ndarray) -> bool:
         if array.dtype == dtype or array.itemsize < dtype.itemsize:
             return True
         flags: Any = ["external_loop", "buffered", "zerosize_ok"]
         for piece in np.nditer(array, flags, buffersize=_PIECE_ELEMENTS // 8):
-            with np.errstate(all="ignore"):
-                exact = np.array_equal(np.asarray(piece, dtype).astype(array.dtype), piece)
+            exact = np.array_equal(convert(convert(np.asarray(piece), dtype), array.dtype), piece)
             self._release()
             if not exact:
                 return False
@@ -154,7 +154,7 @@ def _pack(leaf: Leaf, layout: Layout, dtype: np.dtype) -> Iterator[np.ndarray]:
             for layer in leaf:
                 yield from _pack(layer, inner, dtype)
             return
-        leaf = np.asarray(leaf, dtype)
+        leaf = _whole(leaf, dtype)
     if not shape:
         yield _stored(leaf, layout, dtype)
         return
@@ -167,17 +167,20 @@ def _pack(leaf: Leaf, layout: Layout, dtype: np.dtype) -> Iterator[np.ndarray]:
 
 def _stored(array: np.ndarray, layout: Layout, dtype: np.dtype) -> np.ndarray:
     order = layout.axes(array.ndim)
-    with np.errstate(all="ignore"):
-        array = np.asarray(array, dtype)
-    # NumPy copies integers much faster than it does a float that it does not know.
-    bits = array.view(f"u{dtype.itemsize}")
+    array = convert(array, dtype)
     if not layout.panel:
-        return np.ascontiguousarray(bits.transpose(order))
+        return np.ascontiguousarray(array.transpose(order))
     axis, panel = layout.blocked, layout.panel
     if missing := -array.shape[axis] % panel:
-        bits = np.pad(bits, [(0, missing * (n == axis)) for n in range(array.ndim)])
-    panels = bits.reshape(*bits.shape[:axis], -1, panel, *bits.shape[axis + 1 :])
+        array = np.pad(array, [(0, missing * (n == axis)) for n in range(array.ndim)])
+    panels = array.reshape(*array.shape[:axis], -1, panel, *array.shape[axis + 1 :])
     return np.ascontiguousarray(panels.transpose(*(n + (n > axis) for n in order), axis + 1))
+
+
+def _whole(leaf: Leaf, dtype: np.dtype) -> np.ndarray:
+    if isinstance(leaf, np.ndarray):
+        return convert(leaf, dtype)
+    return np.stack([convert(layer, dtype) for layer in leaf])
 
 
 def _width(leaf: Leaf) -> int:
@@ -186,11 +189,3 @@ def _width(leaf: Leaf) -> int:
 
 def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
-
-
-def _dtype(format: str) -> np.dtype:
-    if format == "bf16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(f"float{format[1:]}")

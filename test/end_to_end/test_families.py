@@ -133,6 +133,7 @@ for length in (1, 7, 64, 65):
     ids = " ".join(["3"] * length)
     assert run(presk, "presk", ["serve", sys.argv[1], "--ids", ids, "--tokens", "2"]) == 0
 heavy = {"xdsl", "islpy", "flint", "rich", "torch", "transformers", "huggingface_hub", "jinja2"}
+heavy.add("ml_dtypes")
 print("imported:", *heavy.intersection(sys.modules))
 """
     assert python(script, folder).splitlines()[-1] == "imported:"

@@ -22,6 +22,10 @@ def artifact(shape, layout, format="f32"):
     return Artifact(b"", "portable", "entry", (), (buffer,), (), 0)
 
 
+def bf16(values):
+    return np.array(values, ml_dtypes.bfloat16).view(np.uint16)
+
+
 def placed_one_by_one(array, layout):
     stored = np.zeros(layout.stored_shape(array.shape), array.dtype)
     for index in np.ndindex(array.shape):
@@ -58,12 +62,12 @@ def test_a_scalar_and_an_empty_tensor_are_packed(array):
         (np.array([1.5, 1 + 2.0**-10], np.float32), "f32", "f16"),
         (np.array([2.0**100, 1 + 2.0**-10], np.float32), "f32", "f32"),
         (np.array([1 + 2.0**-10], np.float16), "f64", "f16"),
-        (np.array([2.0**100], ml_dtypes.bfloat16), "f64", "bf16"),
+        (bf16([2.0**100]), "f64", "bf16"),
         (np.array([0.1], np.float32), "f64", "f32"),
         (np.array([0.1]), "f64", "f64"),
         (np.array([0.1]), "f32", "f32"),
         (np.append(np.ones(100000, np.float32), np.float32(0.1)), "f32", "f32"),
-        ([np.array([2.0**100], ml_dtypes.bfloat16), np.array([0.1], np.float16)], "f32", "f32"),
+        ([bf16([2.0**100]), np.array([0.1], np.float16)], "f32", "f32"),
     ],
 )
 def test_weights_stay_in_the_narrowest_float_that_is_exact(leaf, realize, format):
@@ -90,3 +94,11 @@ def test_weights_larger_than_the_cache_are_packed_in_memory(monkeypatch):
 def test_a_wrong_shape_is_refused():
     with pytest.raises(PreskError, match=r"`w` has the shape \[3, 2\], not \[2, 3\]"):
         Weights({"w": np.ones((3, 2))}).packed(artifact((2, 3), Layout()))
+
+
+def test_bf16_is_widened_and_narrowed_exactly():
+    values = np.array([[1.5, -(2.0**100)], [-0.0, 2.0**-130]], np.float32)
+    assert Weights({"w": list(bf16(values))}).arrays()["w"].tobytes() == values.tobytes()
+    for wide in (values, values.astype(np.float64)):
+        packed = Weights({"w": wide}).packed(artifact((2, 2), Layout(), "bf16"))["w"]
+        assert packed.tobytes() == bf16(values).tobytes()
