@@ -120,7 +120,6 @@ def _read_npz(file: IO[bytes], path: str) -> dict[str, np.ndarray]:
 
 
 def _read_safetensors(file: IO[bytes], size: int, path: str) -> dict[str, np.ndarray]:
-    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
     from safetensors import SafetensorError, safe_open
 
     start = file.read(9)
@@ -136,6 +135,8 @@ def _read_safetensors(file: IO[bytes], size: int, path: str) -> dict[str, np.nda
             for name in names:
                 if (kind := tensors.get_slice(name).get_dtype()) not in _SAFETENSORS_TYPES:
                     raise error("E9002", f"`{name}` in {path} has the unsupported type {kind}")
+                if kind == "BF16":
+                    import ml_dtypes  # noqa: F401  (teaches NumPy the type; slow to import)
             return {name: tensors.get_tensor(name) for name in names}
     except (SafetensorError, ValueError) as failure:
         if "not fully covered" in str(failure):

@@ -40,11 +40,11 @@ def read_vocabulary(path: str) -> list[str]:
 
 
 def encode_text(path: str, vocabulary: Sequence[str]) -> list[int]:
-    """A byte-order mark and a CRLF's CR are characters only if the vocabulary has them."""
+    """A byte-order mark and a CR are characters only if the vocabulary has them."""
     ids = {character: number for number, character in enumerate(vocabulary)}
     text = read_text(path, keep_bom=BOM in ids)
     if "\r" not in ids:
-        text = text.replace("\r\n", "\n")
+        text = "\n".join(lines_of(text))
     try:
         return [ids[character] for character in text]
     except KeyError as failure:

@@ -13,7 +13,6 @@
 A command must succeed, unless its output shows an error.
 """
 
-import contextlib
 import io
 import json
 import os
@@ -21,6 +20,7 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,9 +58,8 @@ def blocks_of(page):
 def run_presk(arguments):
     """In this process, which saves starting Python for each example."""
     shown = io.StringIO()
-    with contextlib.redirect_stdout(shown), contextlib.redirect_stderr(shown):
-        with pytest.raises(SystemExit) as stop:
-            main(arguments)
+    with redirect_stdout(shown), redirect_stderr(shown), pytest.raises(SystemExit) as stop:
+        main(arguments)
     return stop.value.code or 0, shown.getvalue()
 
 
