@@ -114,9 +114,9 @@ def command(**given: Any) -> None:
 
 def _demand_entry(target: Target) -> str:
     from presk.driver.compilation import Compilation
-    from presk.passes.presk_to_core.program import Program
+    from presk.passes.presk_to_core.program import Program as Declarations
 
-    program = Program(Compilation(target.path, Options(consts=target.consts)).presk)
+    program = Declarations(Compilation(target.path, Options(consts=target.consts)).presk)
     message = f"--entry is required; functions: {', '.join(program.entry_names()) or 'none'}"
     if program.configs("training"):
         message += "; the file's training run is for `presk train`, which is not implemented yet"

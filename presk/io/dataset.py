@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -73,7 +73,7 @@ class Dataset:
                 raise error(
                     "E9005", message, help="name the tensors in a .npz or .safetensors file"
                 )
-            return [(tensors[0], *self._arrays.values())]
+            return [(tensors[0], array) for array in self._arrays.values()]
         found = {known[name].name: array for name, array in self._arrays.items() if name in known}
         extra = [name for name in self._arrays if name not in known]
         if len(found) + len(extra) < len(self._arrays):
@@ -85,7 +85,7 @@ class Dataset:
         return [(atom, found[name]) for name, atom in wanted.items() if name in found]
 
     def _selected(
-        self, signature: Signature, arrays: list[tuple[Atom, np.ndarray]]
+        self, signature: Signature, arrays: Sequence[tuple[Atom, np.ndarray]]
     ) -> list[tuple[Atom, np.ndarray]]:
         axes = [_batch_axis(atom, signature) for atom, _ in arrays]
         if all(axis is None for axis in axes):

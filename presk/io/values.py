@@ -69,12 +69,12 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def _number(atom: NumberSpec, array: np.ndarray, code: str, place: str) -> Number:
-    value = array.item() if array.ndim == 0 else None
+    value: Any = array.item() if array.ndim == 0 else array
     if atom.kind in ("f64", "rat") and type(value) in (int, float) and math.isfinite(value):
         return float(value)
-    if type(value) is {"bool": bool, "nat": int, "int": int}.get(atom.kind) and (
-        value >= 0 or atom.kind == "int"
-    ):
+    if (atom.kind, type(value)) in (("bool", bool), ("int", int)):
+        return value
+    if atom.kind == "nat" and type(value) is int and value >= 0:
         return value
     raise error(code, f"{place}`{atom.name}` must be one `{atom.kind}`")
 

@@ -50,7 +50,7 @@ def read_bytes(header: Header, start: int, count: int) -> np.ndarray:
     data = np.empty(count, np.uint8)
     with open_data(header.path) as file:
         file.seek(header.offset + start)
-        if file.readinto(memoryview(data)) != count:
+        if file.readinto(data.data) != count:
             raise error("E9003", f"{header.path} became shorter while it was read")
     return data
 
@@ -84,7 +84,7 @@ def write_samples(
             )
             # One large sample, such as a model's weights, goes out a leaf at a time.
             for rows in columns if len(batch[0]) == 1 else [np.hstack(list(columns))]:
-                file.write(memoryview(rows.ravel()))
+                file.write(rows.ravel().data)
             written += len(batch[0])
         assert written == count or not leaves
 
