@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,27 +70,34 @@ class Repository:
             return None
 
     def _download(self, file: str) -> Path | None:
-        import logging
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-        from huggingface_hub import errors, hf_hub_download
-
-        # The library logs each retry; the one message below says all that matters.
-        logger = logging.getLogger("huggingface_hub")
-        level = logger.level
-        logger.setLevel(logging.ERROR)
+        # All files come from the commit of the first, whatever has been pushed since.
+        commit = self._commit()
         try:
-            # All files come from the commit of the first, whatever has been pushed since.
-            path = hf_hub_download(
-                self.name, file, revision=self._commit(), cache_dir=_download_root()
+            # Unlike a download this is tried once, so having no network is reported at once.
+            # The download records that a file is absent, and the hub is not asked again.
+            with suppress(errors.RemoteEntryNotFoundError):
+                size = get_hf_file_metadata(hf_hub_url(self.name, file, revision=commit)).size
+                amount = f" ({size / 1e6:,.0f} MB)" if size and size >= 1e6 else ""
+                print(f"presk: downloading {file} of {self.name}{amount}", file=sys.stderr)
+            return Path(
+                hf_hub_download(self.name, file, revision=commit, cache_dir=_download_root())
             )
-        except errors.RemoteEntryNotFoundError:
-            return None
         except Exception as failure:
+            # A mirror's 404 need not say whether the file or the model is absent.
+            if isinstance(failure, errors.RemoteEntryNotFoundError) or (
+                commit and _status(failure) == 404
+            ):
+                return None
             raise HubError(f"cannot download {file} of {self.name}: {_cause(failure)}") from None
-        finally:
-            logger.setLevel(level)
-        print(f"presk: downloaded {file} of {self.name}", file=sys.stderr)
-        return Path(path)
+
+
+def _status(failure: Exception) -> int | None:
+    from huggingface_hub.errors import HfHubHTTPError
+
+    answers = (each for each in (failure, failure.__cause__) if isinstance(each, HfHubHTTPError))
+    return next((answer.response.status_code for answer in answers), None)
 
 
 def _cause(failure: Exception) -> str:
@@ -103,9 +111,8 @@ def _cause(failure: Exception) -> str:
         )
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE is set, and the file is not in the download cache"
-    for cause in (failure, failure.__cause__):
-        if isinstance(cause, errors.HfHubHTTPError):
-            return f"the hub answered with status {cause.response.status_code}"
+    if status := _status(failure):
+        return f"the hub answered with status {status}"
     if isinstance(failure, OSError) and failure.filename:
         return f"{failure.filename}: {failure.strerror}"
     return f"no connection to {constants.ENDPOINT}; check the network, or name a folder"

@@ -90,7 +90,7 @@ class DiskCache:
                 checksum = hashlib.sha256(key.encode())
                 for block in _blocks(pieces, size):
                     checksum.update(_page_sums(block))
-                    file.write(block)
+                    file.write(block.data)
                 file.write(_TRAILER.pack(_MAGIC, size, checksum.digest()))
             # Another process may have written meanwhile.
             self._make_room(0)

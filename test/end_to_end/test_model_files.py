@@ -1,11 +1,14 @@
 """What can be wrong with a model's files, and a user's changed copy of its source."""
 
+import hashlib
 import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -116,20 +119,51 @@ def test_a_missing_file_is_named(folder, refusal):
     assert "no such file or folder" in refusal(folder / "absent")
 
 
+def serve_from_hub(port, home):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+    settings = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(home), "no_proxy": "*"}
+    return subprocess.run(
+        [sys.executable, "-m", "presk", "serve", "owner/model", "--ids", "1 2"],
+        env=inherited | settings,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
 def test_no_network_gives_one_message(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        hub = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
-        done = subprocess.run(
-            [sys.executable, "-m", "presk", "serve", "owner/model", "--prompt", "a"],
-            env=inherited | {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "no_proxy": "*"},
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
+        done = serve_from_hub(closed.getsockname()[1], tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert f"cannot download config.json of owner/model: no connection to {hub}" in done.stderr
+    assert "cannot download config.json of owner/model: no connection to" in done.stderr
+
+
+def test_shards_are_downloaded_once(cli, tmp_path):
+    folder, requests = random_model(tmp_path / "model", "llama", shard_size="200KB"), []
+
+    class Hub(SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return str(folder / path.rpartition("/")[2])
+
+        def end_headers(self):
+            requests.append(self.path)
+            name = self.path.rpartition("/")[2]
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("ETag", hashlib.sha1(name.encode()).hexdigest())
+            if not (folder / name).exists():
+                self.send_header("X-Error-Code", "EntryNotFound")
+            super().end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        first = serve_from_hub(hub.server_port, tmp_path / "home")
+        requests.clear()
+        second = serve_from_hub(hub.server_port, tmp_path / "home")
+        hub.shutdown()
+    assert "downloading model-00002-of-" in first.stderr
+    assert first.stdout == second.stdout == cli("serve", folder, "--ids", "1 2").out != ""
+    assert requests == []
 
 
 def test_an_older_config_with_a_bom_and_stored_buffers_mean_the_same(folder, original):
