@@ -24,8 +24,9 @@ def missing_features(cpu: Cpu) -> list[str]:
 
 
 def resolve_cpu(chip: str = "cpu") -> Cpu:
-    """The level that `chip` names; `cpu` is that of `PRESK_CPU`, or else this machine's."""
-    name, source = (os.environ.get("PRESK_CPU"), "PRESK_CPU") if chip == "cpu" else (chip, "chip")
+    """The level that `chip` names; `cpu` and `unfused` have that of `PRESK_CPU` or this machine."""
+    own = chip in ("cpu", "unfused")
+    name, source = (os.environ.get("PRESK_CPU"), "PRESK_CPU") if own else (chip, "chip")
     if not name:
         return next(cpu for cpu in CPUS.values() if not missing_features(cpu))
     if name not in CPUS:

@@ -105,7 +105,7 @@ class ForOp(IRDLOperation):
     def parse(cls, parser: Parser) -> Self:
         counter = _parse_block_argument(parser, typed=False)
         parser.parse_keyword("below")
-        count = parser.parse_operand()
+        count = syntax.parse_operand(parser)
         carries, initial = syntax.parse_bindings(parser, "carry")
         return cls.make(count, initial, parser.parse_region([counter, *carries]).detach_block(0))
 

@@ -1,0 +1,117 @@
+"""What fusion, layout and lowering need to know about a nest, read from its index form."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from xdsl.ir import SSAValue
+
+from presk.analysis.forms import compose
+from presk.dialects.core.index_form import (
+    Call,
+    Expr,
+    Index,
+    Piece,
+    Position,
+    Read,
+    Reduction,
+    variables,
+    walk,
+)
+from presk.dialects.realize import NestOp
+from presk.support.dims import ONE, Dim
+
+
+class Nest:
+    """A nest's composed form. It reads only values from outside the nest."""
+
+    def __init__(self, op: NestOp) -> None:
+        self.op = op
+        self.pieces = compose(op.root, lambda producer: producer.parent is op.block)
+        self.reduction = self.pieces[0].reduction
+        self.kind = "map" if self.reduction is None else self.reduction.kind
+
+    @cached_property
+    def domain(self) -> dict[str, Dim]:
+        """The variables that all pieces loop over, each point of which writes its own elements."""
+        first, *others = (piece.domain for piece in self.pieces)
+        return {v: extent for v, extent in first.items() if all(v in other for other in others)}
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return [read for piece in self.pieces for read in piece.reads()]
+
+    def reads_of(self, value: SSAValue) -> list[Read]:
+        return [read for read in self.reads if read.source is value]
+
+    @cached_property
+    def written(self) -> tuple[str | None, ...]:
+        """For each axis of the result, the variable of `domain` that is its index, if any is."""
+        indices = (index.variable for index in self.pieces[0].write)
+        return tuple(variable if variable in self.domain else None for variable in indices)
+
+    @property
+    def writes_at_indices(self) -> bool:
+        return any(not isinstance(t, str) for i in self.pieces[0].write for t, _ in i.terms)
+
+
+def lane_axis(indices: Sequence[Index], variable: str, alignment: int = 1) -> int | None:
+    """The one axis that `variable` steps along, from a multiple of `alignment`, if it has one."""
+    moved = [n for n, index in enumerate(indices) if variable in variables(Position(index))]
+    if len(moved) != 1:
+        return None
+    start = indices[moved[0]] + Index.of(variable) * -ONE
+    if variable in variables(Position(start)):
+        return None
+    steps = (start.offset, *(coefficient for _, coefficient in start.terms))
+    aligned = alignment == 1 or all(
+        d.constant is not None and not d.constant % alignment for d in steps
+    )
+    return moved[0] if aligned else None
+
+
+@dataclass(frozen=True)
+class Product:
+    """A contraction as a batch of matrix products: rows of `left` by panels of `right`."""
+
+    piece: Piece
+    reduction: Reduction
+    left: Expr
+    right: Expr
+    lanes: str
+    rows: tuple[str, ...]
+    """The variables along which `right` stays the same."""
+    runs: str | None
+    """One of `rows` on which `right` depends, though only through the indices `keys`."""
+    keys: tuple[Expr, ...]
+
+    @property
+    def batch(self) -> list[str]:
+        return [v for v in self.piece.domain if v != self.lanes and v not in self.rows]
+
+    @staticmethod
+    def along(piece: Piece, lanes: str) -> Product | None:
+        """None unless exactly one factor depends on `lanes`, and the support does not."""
+        assert isinstance(piece.value, Call) and piece.reduction is not None
+        left, right = sorted(piece.value.arguments, key=lambda factor: lanes in variables(factor))
+        support = piece.reduction.support
+        if lanes in variables(left) or (support is not None and lanes in variables(support)):
+            return None
+        if lanes not in (used := variables(right)) or lanes not in piece.domain:
+            return None
+        terms = [t for i in right.indices for t, _ in i.terms] if isinstance(right, Read) else []
+        runs, keys = None, ()
+        for variable in piece.domain:
+            own = tuple(t for t in terms if not isinstance(t, str) and variable in variables(t))
+            looked_up = variable != lanes and own and variable not in terms
+            if looked_up and all(variables(key) == {variable} for key in own):
+                runs, keys = variable, own
+                break
+        rows = [*filter(None, [runs]), *(v for v in piece.domain if v not in used)]
+        return Product(piece, piece.reduction, left, right, lanes, tuple(rows), runs, keys)
+
+
+def factor_sources(nest: Nest) -> set[SSAValue]:
+    return {node.source for node in walk(nest.pieces[0].value) if isinstance(node, Read)}

@@ -1,0 +1,65 @@
+"""Names the first operation that made an `inf` or a `nan`, by running again with checks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from presk.dialects.core.base import Subscripts, TensorOp
+from presk.dialects.core.builder import Builder, labels_of
+from presk.dialects.core.reductions import AnyOp, CheckOp
+from presk.dialects.core.types import tensor_of
+from presk.dialects.syntax import origin_of
+from presk.driver.compilation import Compilation
+from presk.driver.options import Options
+from presk.driver.pipelines import stage_passes
+from presk.runtime.executable import CheckFailed, Executable
+from presk.support.spans import Origin
+from presk.targets.llvm import compile_artifact
+
+_MESSAGE = "made a number that is not finite"
+
+
+def _add_checks(module: ModuleOp) -> None:
+    """An op is at fault if its result is not finite while all its operands are."""
+    spoiled: dict[SSAValue, SSAValue] = {}
+
+    def is_spoiled(build: Builder, value: SSAValue) -> SSAValue:
+        difference = build.map("sub", value, value)
+        finite = build.map("eq", difference, difference)
+        zero = build.constant(0)
+        others = build.map("lt", build.map("where", finite, zero, build.constant(-1)), zero)
+        return build.op(AnyOp, [others], Subscripts((labels_of(tensor_of(value)),), ""))
+
+    for op in [each for each in module.walk() if isinstance(each, TensorOp)]:
+        if op.tensor.kind != "real" or op.parent is None:
+            continue
+        build = Builder(op.parent, origin_of(op), op.next_op)
+        spoiled[op.result] = is_spoiled(build, op.result)
+        yes = build.map("le", build.constant(0), build.constant(0))
+        excused = build.map("lt", spoiled[op.result], yes)
+        for operand in (value for value in op.operands if tensor_of(value).kind == "real"):
+            inherited = spoiled.get(operand) or is_spoiled(build, operand)
+            excused = build.map("where", inherited, yes, excused)
+        build.op(CheckOp, [excused], "->", message=_MESSAGE)
+
+
+def first_non_finite(
+    path: str, options: Options, arguments: Mapping[str, Any], dims: Mapping[str, int]
+) -> Origin | None:
+    """`arguments` are plain arrays. None if no operation is at fault, as when an input is."""
+    options = replace(options, cached=False, weights=())
+    module = Compilation(path, options).core
+    _add_checks(module)
+    for each in (*stage_passes("realize", options), *stage_passes("kernel", options)):
+        each.apply(Context(), module)
+    try:
+        Executable(compile_artifact(module)).run(arguments, dims)
+    except CheckFailed as failure:
+        return next((check.origin for check in failure.failed if check.name == _MESSAGE), None)
+    return None

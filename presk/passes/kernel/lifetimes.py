@@ -1,0 +1,67 @@
+"""Finds the launches between which each temporary holds something."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+from xdsl.passes import ModulePass
+
+from presk.dialects.kernel.instructions import OffsetOp
+from presk.dialects.kernel.program import BufferAttr, BufferOp, ForOp, LaunchOp, only_host
+
+
+class _Uses:
+    def __init__(self) -> None:
+        self.launches: defaultdict[SSAValue, list[int]] = defaultdict(list)
+        self._targets: defaultdict[SSAValue, set[SSAValue]] = defaultdict(set)
+        """The buffers that a pointer may point into."""
+        self._count = 0
+
+    def visit(self, block: Block) -> None:
+        for op in block.ops:
+            if isinstance(op, BufferOp):
+                self._targets[op.result] = {op.result}
+            elif isinstance(op, OffsetOp):
+                self._targets[op.results[0]] = self._targets[op.operands[0]]
+            elif isinstance(op, LaunchOp):
+                for buffer in set[SSAValue]().union(*(self._targets[v] for v in op.operands)):
+                    self.launches[buffer].append(self._count)
+                self._count += 1
+            elif isinstance(op, ForOp):
+                self._loop(op)
+
+    def _loop(self, loop: ForOp) -> None:
+        carried = set[SSAValue]().union(*(self._targets[value] for value in loop.operands))
+        for value in (*loop.block.args[1:], *loop.results):
+            self._targets[value] = carried
+        layered = (op.operands[0] for op in loop.walk() if isinstance(op, OffsetOp))
+        lasting = carried.union(*(self._targets[value] for value in layered))
+        first = self._count
+        self.visit(loop.block)
+        # What was made before the loop, is carried, or has a part for each turn outlasts a turn.
+        for buffer, launches in self.launches.items():
+            if launches[-1] >= first and (launches[0] < first or buffer in lasting):
+                launches[:] = min(launches[0], first), self._count - 1
+
+
+@dataclass(frozen=True)
+class LifetimesPass(ModulePass):
+    """Kernel to Kernel. The runtime gives the same memory to buffers whose lifetimes are apart."""
+
+    name = "kernel-lifetimes"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        host, uses = only_host(op), _Uses()
+        uses.visit(host.block)
+        for declaration in host.buffers:
+            buffer, launches = declaration.buffer.data, uses.launches.get(declaration.result)
+            if buffer.role in ("temporary", "scratch") and launches:
+                declaration.buffer = BufferAttr(
+                    replace(buffer, lifetime=(launches[0], launches[-1]))
+                )
+            elif buffer.role in ("temporary", "scratch") and declaration.result.first_use is None:
+                host.block.erase_op(declaration)

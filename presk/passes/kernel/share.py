@@ -1,0 +1,45 @@
+"""Keeps one of each set of equal kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from presk.dialects.kernel.program import FunctionOp, LaunchAttr, only_host
+
+
+def _structure(kernel: FunctionOp) -> Hashable:
+    numbers: dict[SSAValue, int] = {}
+    parts: list[Hashable] = []
+    for op in kernel.walk():
+        operands = tuple(numbers[value] for value in op.operands)
+        defined = (*op.results, *(a for region in op.regions for a in region.block.args))
+        numbers.update({value: len(numbers) + n for n, value in enumerate(defined)})
+        held = () if op is kernel else tuple(op.properties.values())
+        parts.append((op.name, operands, held, tuple(value.type for value in defined)))
+    return tuple(parts)
+
+
+@dataclass(frozen=True)
+class SharePass(ModulePass):
+    """Kernel to Kernel. Each launch keeps its own origins."""
+
+    name = "kernel-share"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        first: dict[Hashable, str] = {}
+        kept: dict[str, str] = {}
+        for kernel in [each for each in op.ops if isinstance(each, FunctionOp)]:
+            name = kernel.kernel.data
+            kept[name] = first.setdefault(_structure(kernel), name)
+            if kept[name] != name:
+                op.body.block.erase_op(kernel, safe_erase=False)
+        for launch in only_host(op).launches:
+            launch.launch = LaunchAttr(
+                replace(launch.launch.data, kernel=kept[launch.launch.data.kernel])
+            )

@@ -1,0 +1,181 @@
+"""Chooses tiles, vector widths and the layouts of weights and state. Nothing is timed."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+
+from presk.analysis.nests import Nest, Product, lane_axis
+from presk.dialects.core.index_form import Position, Read, variables
+from presk.dialects.core.structure import FunctionOp, functions
+from presk.dialects.realize import (
+    GroupOp,
+    Schedule,
+    ScheduleAttr,
+    TilesAttr,
+    argument_behind,
+    set_storage,
+    storage_of,
+)
+from presk.dialects.syntax import TextAttr
+from presk.numerics.cpus import Cpu
+from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
+from presk.runtime.cpu import resolve_cpu
+from presk.support.dims import Dim
+
+_TILE_ELEMENTS = 8192
+"""Of a nest without a contraction: enough to be worth a thread, and at home in the first cache."""
+_GUESSED_LENGTH = 256
+_LINE = 64
+"""A cut axis starts each tile at a multiple of this, so that vectors do not straddle panels."""
+
+PRODUCT_ROWS = 144
+"""Rows that meet a panel while it is in the cache."""
+_ATTENTION_ROWS = 24
+"""Few, since a causal tile works as far as its last row does."""
+
+
+def _length(extent: Dim) -> int:
+    return _GUESSED_LENGTH if extent.constant is None else max(extent.constant, 1)
+
+
+class _Layouts:
+    def __init__(self, function: FunctionOp, cpu: Cpu) -> None:
+        self._cpu, self._arguments = cpu, function.arguments
+        self.storage = storage_of(function)
+
+    def _packable(self, product: Product, panel: int) -> tuple[SSAValue, Layout] | None:
+        """The argument that `product` would like in panels, and that layout."""
+        right = product.right
+        behind = argument_behind(right.source) if isinstance(right, Read) else None
+        if not isinstance(right, Read) or not behind or self._arguments[behind[0]].role == "input":
+            return None
+        if (blocked := lane_axis(right.indices, product.lanes, panel)) is None:
+            return None
+        over = set(product.reduction.over)
+
+        def place(axis: int) -> int:
+            return (
+                1 if axis == blocked else 2 * bool(over & variables(Position(right.indices[axis])))
+            )
+
+        layout = Layout(tuple(sorted(range(len(right.indices)), key=place)), blocked, panel)
+        for _ in range(behind[1]):
+            layout = layout.stacked()
+        return behind[0], layout
+
+    def _product(self, nest: Nest, panel: int) -> Product | None:
+        """Lanes lie along a stored factor if they can, else along a long and late axis."""
+        found = filter(None, (Product.along(nest.pieces[0], v) for v in reversed(nest.domain)))
+
+        def merit(product: Product) -> tuple[bool, int]:
+            filled = min(_length(nest.domain[product.lanes]), panel)
+            return self._packable(product, panel) is not None, filled
+
+        product = max(found, key=merit, default=None)
+        if product and (wanted := self._packable(product, panel)):
+            argument, layout = wanted
+            if self.storage[argument].layout == ROW_MAJOR:
+                self.storage[argument] = replace(self.storage[argument], layout=layout)
+        return product
+
+    def schedule(self, group: GroupOp) -> None:
+        nests, cpu = [Nest(op) for op in group.nests], self._cpu
+        vector = cpu.vector_bytes // STORAGE_BYTES[nests[0].op.format.data]
+        panel = vector * cpu.panel_vectors
+        products = {n: p for n in nests if n.kind == "contract" and (p := self._product(n, panel))}
+        if products:
+            row_budget = _ATTENTION_ROWS if group.kind.data == "attention" else PRODUCT_ROWS
+            tiles = _product_tiles(products, panel, cpu, row_budget)
+        else:
+            tiles = _plain_tiles(nests)
+        for nest in nests:
+            tiled = "".join(nest.op.schedule.data.tiled[axis] for axis in tiles)
+            schedule = Schedule(tiled, min(2 * vector, 16))
+            if product := products.get(nest):
+                sweep = _sweep(nest.domain[product.lanes], panel, cpu.panel_vectors)
+                schedule = Schedule(tiled, panel, product.lanes, cpu.rows, sweep)
+            nest.op.schedule = ScheduleAttr(schedule)
+        group.tiles = TilesAttr(tuple(tiles.values()))
+
+
+def _sweep(columns: Dim, panel: int, panel_vectors: int) -> int:
+    """Enough running sums to hide an addition's latency, in tasks that two threads share evenly."""
+    panels = -(-_length(columns) // panel)
+    choices = [vectors // panel_vectors for vectors in (8, 6, 4) if vectors % panel_vectors == 0]
+    if panels <= choices[0]:
+        return panels
+    return next((sweep for sweep in choices if panels % (2 * sweep) == 0), choices[0])
+
+
+def _cut(extent: Dim, wanted: int) -> int:
+    return 0 if extent.constant is not None and extent.constant <= wanted else wanted
+
+
+def _product_tiles(
+    products: dict[Nest, Product], panel: int, cpu: Cpu, row_budget: int
+) -> dict[int, int]:
+    """By the axis's old number, in the new order: batches, then rows, then columns."""
+    nest, product = next(iter(products.items()))
+    tiled = nest.op.schedule.data.tiled
+    columns: dict[int, int] = {}
+    for other, own in products.items():
+        if own.lanes in (labels := other.op.schedule.data.tiled):
+            extent = other.domain[own.lanes]
+            sweep = _sweep(extent, panel, cpu.panel_vectors)
+            columns[labels.index(own.lanes)] = _cut(extent, sweep * panel)
+    rows: dict[int, int] = {}
+    for label in reversed(product.rows):
+        if label in tiled and tiled.index(label) not in columns:
+            extent = nest.domain[label]
+            rows[tiled.index(label)] = tile = _cut(extent, row_budget)
+            # A length that is not known may be 1: leave the next axis a register tile's rows.
+            row_budget = (
+                cpu.rows if extent.terms else max(row_budget // (tile or _length(extent)), 1)
+            )
+    batches = {axis: 1 for axis in range(len(tiled)) if axis not in rows and axis not in columns}
+    return {**batches, **dict(reversed(rows.items())), **columns}
+
+
+def _plain_tiles(nests: list[Nest]) -> dict[int, int]:
+    def elements_per_point(nest: Nest) -> int:
+        tiled = nest.op.schedule.data.tiled
+        inner = (
+            math.prod(_length(e) for v, e in p.extents.items() if v not in tiled)
+            for p in nest.pieces
+        )
+        return sum(inner)
+
+    budget = max(_TILE_ELEMENTS // max(map(elements_per_point, nests)), 1)
+    tiled, tiles = nests[0].op.schedule.data.tiled, {}
+    maps_only = all(nest.kind in ("map", "scatter") for nest in nests)
+    for axis, label in reversed(list(enumerate(tiled))):
+        extent = nests[0].domain[label]
+        if not tiles and (maps_only or budget > _LINE):
+            budget = -(-budget // _LINE) * _LINE
+        tiles[axis] = _cut(extent, budget)
+        budget = max(budget // _length(extent), 1)
+    return dict(reversed(tiles.items()))
+
+
+@dataclass(frozen=True)
+class LayoutPass(ModulePass):
+    """Realize to Realize: schedules each group for a level of CPU. Changes no bit."""
+
+    name = "realize-layout"
+    chip: str = "cpu"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        cpu = resolve_cpu(self.chip)
+        for function in functions(op):
+            layouts = _Layouts(function, cpu)
+            for group in function.walk():
+                if isinstance(group, GroupOp):
+                    layouts.schedule(group)
+            set_storage(function, list(layouts.storage.values()))
+            function.attributes["cpu"] = TextAttr(cpu.name)

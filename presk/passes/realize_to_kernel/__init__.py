@@ -1,0 +1,82 @@
+"""Realize to Kernel: a kernel for each group, and a host function that launches them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+from xdsl.passes import ModulePass
+
+from presk.dialects.core.structure import FoldOp, YieldOp, only_function, yielded
+from presk.dialects.kernel.program import HostOp
+from presk.dialects.realize import GroupOp, NestOp, updated
+from presk.dialects.syntax import TextAttr
+from presk.numerics.cpus import CPUS
+from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.emitter import remove_unused
+from presk.passes.realize_to_kernel.group import GroupKernel
+from presk.passes.realize_to_kernel.host import Host
+from presk.passes.realize_to_kernel.integers import Int
+from presk.support.diagnostics import UsageError
+
+
+def _lower_block(host: Host, block: Block, kernels: list[Operation]) -> None:
+    for op in block.ops:
+        if isinstance(op, GroupOp):
+            kernels.append(GroupKernel(host, op).lower())
+        elif isinstance(op, FoldOp):
+            _lower_fold(host, op, kernels)
+        elif not isinstance(op, YieldOp):
+            raise UsageError(f"{op.name} stands outside a group: run core-to-realize first")
+
+
+def _lower_fold(host: Host, fold: FoldOp, kernels: list[Operation]) -> None:
+    """A carried value is read from one buffer and written to another; then the two swap."""
+    emit, count, carried = host.emit, fold.count.data, len(fold.initial)
+    initial = [host.stored[value] for value in fold.initial]
+    spares = [host.allocate(value) for value in (*fold.initial, *fold.initial)]
+    stacks = [host.destination(value) for value in fold.results[carried:]]
+
+    def layer(counter: Int, *pointers: Number) -> list[Number]:
+        number = counter if fold.reverse is None else Int.of(count - 1) - counter
+        current, following, spare = (pointers[n * carried : (n + 1) * carried] for n in range(3))
+        results = yielded(fold.block)
+        for like, old, new, reading, writing in zip(
+            initial, fold.carries, results, current, following
+        ):
+            host.stored[old] = replace(like, pointer=reading.handle)
+            host.stored[new] = replace(like, pointer=writing.handle)
+        for argument, stacked in zip(fold.layers, fold.stacked):
+            host.stored[argument] = host.layer(host.stored[stacked], number)
+        for value, stack in zip(results[carried:], stacks):
+            if updated(value) is None:
+                host.stored[value] = host.layer(stack, number)
+        _lower_block(host, fold.block, kernels)
+        return [*following, *spare, *following]
+
+    final = emit.loop(Int.of(count), layer, [emit.number(s.pointer) for s in (*initial, *spares)])
+    for value, like, pointer in zip(fold.results, initial, final):
+        host.stored[value] = replace(like, pointer=pointer.handle)
+
+
+@dataclass(frozen=True)
+class RealizeToKernelPass(ModulePass):
+    """Applies the schedules and layouts that Realize states, and decides nothing."""
+
+    name = "realize-to-kernel"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        function = only_function(op)
+        level = function.attributes.get("cpu")
+        if not isinstance(level, TextAttr) or level.data not in CPUS:
+            raise UsageError(f"`{function.entry.data}` has no schedule: run realize-layout first")
+        formats = {nest.format.data for nest in function.walk() if isinstance(nest, NestOp)}
+        if len(formats) > 1:
+            raise UsageError("nests of several formats are not implemented yet")
+        host, kernels = Host(function, CPUS[level.data], min(formats, default="f32")), []
+        _lower_block(host, function.block, kernels)
+        remove_unused(host.block)
+        op.body.block.erase_op(function)
+        op.body.block.add_ops([*kernels, HostOp.make(function.entry.data, level.data, host.block)])

@@ -1,0 +1,231 @@
+"""The one contraction: register tiles of rows by packed panels.
+
+Each result is the running sum of fused chains of 128 terms, in increasing k. A lane is a result
+of its own, so no tile shape changes a bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from presk.analysis.forms import support_end
+from presk.analysis.nests import Product, lane_axis
+from presk.dialects.core.index_form import Call, Index, Piece, Position, Read, variables
+from presk.dialects.realize import Schedule
+from presk.numerics.layouts import Layout
+from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.integers import NOUGHT, Int
+from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element, each_point
+from presk.passes.realize_to_kernel.places import Lanes, Place
+from presk.passes.realize_to_kernel.points import Point
+from presk.passes.realize_to_kernel.reductions import whole_ranges
+from presk.support.dims import Dim
+
+CHAIN = 128
+_UNROLL = 4
+
+Step = Callable[[dict[str, Int]], list[tuple[Number, Number]]]
+"""The two factors of each running sum, at the given summed indices."""
+
+
+def _chains(
+    piece: Piece, rows: Sequence[Point], width: int, per_row: int, step: Step, unroll: int
+) -> Sequence[Number]:
+    """The results of a register tile, row by row."""
+    reduction = piece.reduction
+    assert reduction is not None
+    emit, ranges = rows[0].around.emit, whole_ranges(rows[0], reduction)
+    lengths = [span.count for span in ranges.values()]
+    always, end = _kept(piece, rows, Int.product(lengths))
+    zeros = [emit.literal(0, rows[0].around.format, width)] * (len(rows) * per_row)
+
+    def add(k: Int, sums: Sequence[Number], masked: bool) -> list[Number]:
+        at = dict(zip(ranges, emit.unflatten(k, lengths)))
+        added = [left.fma(right, total) for (left, right), total in zip(step(at), sums)]
+        if not masked or reduction.support is None:
+            return added
+        kept = [row.moved(at).value(reduction.support) for row in rows]
+        return [kept[n // per_row].select(*pair) for n, pair in enumerate(zip(added, sums))]
+
+    def chain(number: Int, *totals: Number) -> list[Number]:
+        first = number * CHAIN
+        count = Int.of(CHAIN) if end.is_multiple(CHAIN) else emit.least(end - first, CHAIN)
+        sure = count if always == end else emit.most(emit.least(always - first, count), 0)
+        rounds = NOUGHT if always == 0 else emit.quotient(sure, unroll)
+
+        def unrolled(n: Int, *sums: Number) -> Sequence[Number]:
+            for offset in range(unroll):
+                sums = tuple(add(first + n * unroll + offset, sums, False))
+            return sums
+
+        sums, done = emit.loop(rounds, unrolled, zeros), rounds * unroll
+        sums = emit.loop(count - done, lambda n, *s: add(first + done + n, s, True), sums)
+        return [total + part for total, part in zip(totals, sums)]
+
+    return emit.loop(emit.covering(end, CHAIN), chain, zeros)
+
+
+def _kept(piece: Piece, rows: Sequence[Point], length: Int) -> tuple[Int, Int]:
+    """How many leading terms all rows keep, and past which none keeps any."""
+    reduction = piece.reduction
+    assert reduction is not None
+    if reduction.support is None:
+        return length, length
+    end = support_end(reduction.support, *reduction.over) if len(reduction.over) == 1 else None
+    lanes = rows[0].lanes
+    if end is None or (lanes is not None and lanes.variable in variables(Position(end))):
+        return NOUGHT, length
+    emit = rows[0].around.emit
+    always, *_ = last, *others = [row.coordinate(end).first for row in rows]
+    for other in others:
+        always, last = emit.least(always, other), emit.most(last, other)
+    return emit.most(emit.least(always, length), 0), emit.most(emit.least(last, length), 0)
+
+
+def contract_at(point: Point, piece: Piece) -> Number:
+    """Without a register tile: for factors that share all their free variables."""
+    value = piece.value
+    assert isinstance(value, Call)
+
+    def step(at: dict[str, Int]) -> list[tuple[Number, Number]]:
+        left, right = map(point.moved(at).value, value.arguments)
+        return [(left, right)]
+
+    return _chains(piece, [point], point.lanes.width if point.lanes else 1, 1, step, 1)[0]
+
+
+class TiledProduct:
+    """Writes whole panels and may write a row twice, so `target` is padded scratch."""
+
+    def __init__(
+        self, product: Product, schedule: Schedule, ranges: Ranges, columns: Dim, target: Place
+    ) -> None:
+        self._product, self._schedule, self._ranges = product, schedule, ranges
+        self._columns, self._target, self._emit = columns, target, target.emit
+        self._panels = self._emit.covering(ranges[product.lanes].count, schedule.width)
+        self._staged: Place | None = None
+        self._unroll = _UNROLL
+
+    def lower(self, point: Point) -> None:
+        if not point.around.cpu.features:
+            self._unroll = 1  # without FMA instructions each term is a call
+        if not self._is_packed(point):
+            lengths = [self._columns, *self._product.reduction.over.values()]
+            layout = Layout(tuple(range(len(lengths))), 0, self._schedule.width)
+            self._staged = point.around.scratch(point.around.format, lengths, layout)
+        each_point(point, {v: self._ranges[v] for v in self._product.batch}, self._runs)
+
+    def _is_packed(self, point: Point) -> bool:
+        right, lanes, panel = self._product.right, self._product.lanes, self._schedule.width
+        if not isinstance(right, Read) or not self._ranges[lanes].start.is_multiple(panel):
+            return False
+        layout = point.around.place(right.source).layout
+        return layout.panel == panel and lane_axis(right.indices, lanes, panel) == layout.blocked
+
+    def _runs(self, point: Point) -> None:
+        """Rows that look up the same panels, as those of one sequence do, are taken together."""
+        emit, variable = self._emit, self._product.runs
+        rows = {v: self._ranges[v] for v in self._product.rows}
+        if variable is None:
+            self._matrix(point, rows)
+            return
+        span = rows[variable]
+
+        def row(n: Int, first: Number) -> Sequence[Number]:
+            following = emit.least(n + 1, span.count - 1)
+            here, there = (point.moved({variable: span.start + each}) for each in (n, following))
+            goes_on = emit.numeric(n + 1) < emit.numeric(span.count)
+            for key in self._product.keys:
+                goes_on &= here.value(key).equals(there.value(key))
+
+            def run(_: Number) -> list[Number]:
+                start = emit.integer(first)
+                self._matrix(here, {**rows, variable: Range(span.start + start, n + 1 - start)})
+                return [emit.numeric(n + 1)]
+
+            return emit.when(emit.integer(goes_on ^ 1), run, [first])
+
+        emit.loop(span.count, row, [emit.literal(0, "i64")])
+
+    def _staged_indices(self) -> list[Index]:
+        return [
+            Index.of(variable) for variable in (self._product.lanes, *self._product.reduction.over)
+        ]
+
+    def _stage(self, point: Point, staged: Place) -> None:
+        """Copies the right factor's share of this tile into panels."""
+        lanes, write = self._product.lanes, self._staged_indices()
+        columns = self._ranges[lanes]
+
+        def copy(at: Point) -> None:
+            source = at.moved({lanes: at.at[lanes] + columns.start})
+            at.write(staged, write, source.value(self._product.right))
+
+        ranges = {
+            **whole_ranges(point, self._product.reduction),
+            lanes: Range(NOUGHT, columns.count),
+        }
+        each_element(point, ranges, staged, write, 16, copy)
+
+    def _matrix(self, point: Point, rows: Ranges) -> None:
+        emit, tall, sweep = self._emit, self._schedule.rows, self._schedule.sweep
+        if self._staged is not None:
+            self._stage(point, self._staged)
+        count = Int.product(span.count for span in rows.values())
+
+        def tiles(first: Int, height: int, breadth: int) -> None:
+            self._tiles(point, rows, count, first, height, breadth)
+
+        with emit.fence():
+            # A tile of half the height and twice the breadth takes the last few rows.
+            short = tall // 2
+            blocks = emit.quotient(count + (tall - short - 1), tall)
+            emit.loop(blocks, lambda n: tiles(n * tall, tall, 1))
+            several = emit.least(count - blocks * tall, count - 1)
+            emit.when(several, lambda: tiles(blocks * tall, short, 2))
+            emit.when(emit.least(count, Int.of(2) - count), lambda: tiles(NOUGHT, 1, sweep))
+
+    def _tiles(
+        self, point: Point, ranges: Ranges, count: Int, first: Int, height: int, breadth: int
+    ) -> None:
+        """One block of rows against all panels. Past the last row or panel it repeats that one."""
+        emit, lanes, panel = self._emit, self._product.lanes, self._schedule.width
+        rows = []
+        for n in range(height):
+            flat = emit.least(first + n, count - 1) if n else first
+            places = emit.unflatten(flat, [span.count for span in ranges.values()])
+            rows.append(point.moved({v: s.start + i for (v, s), i in zip(ranges.items(), places)}))
+        breadth = min(breadth, self._panels.constant or breadth)
+
+        def tile(number: Int) -> None:
+            panels = [number * breadth + n for n in range(breadth)]
+            if not self._panels.is_multiple(breadth):
+                panels[1:] = [emit.least(each, self._panels - 1) for each in panels[1:]]
+            self._tile(point, rows, [each * panel for each in panels], Lanes(lanes, panel))
+
+        emit.loop(emit.covering(self._panels, breadth), tile)
+
+    def _tile(self, point: Point, rows: list[Point], columns: list[Int], lanes: Lanes) -> None:
+        product, start = self._product, self._ranges[lanes.variable].start
+
+        def panel(at: dict[str, Int], column: Int) -> Number:
+            if self._staged is None:
+                return _along(point.moved(at), lanes, start + column).value(product.right)
+            local = _along(point.moved(at), lanes, column)
+            return self._staged.load(local.coordinates(self._staged_indices()), lanes)
+
+        def step(at: dict[str, Int]) -> list[tuple[Number, Number]]:
+            rights = [panel(at, column) for column in columns]
+            lefts = [row.moved(at).value(product.left) for row in rows]
+            return [(left, right) for left in lefts for right in rights]
+
+        sums = iter(_chains(product.piece, rows, lanes.width, len(columns), step, self._unroll))
+        for row in rows:
+            for column in columns:
+                _along(row, lanes, start + column).write(
+                    self._target, product.piece.write, next(sums)
+                )
+
+
+def _along(point: Point, lanes: Lanes, first: Int) -> Point:
+    return Point(point.around, {**point.at, lanes.variable: first}, lanes)

@@ -1,0 +1,217 @@
+"""Lowers a group to a kernel, each task of which is one tile."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from xdsl.ir import Block, SSAValue
+
+from presk.analysis.nests import Nest, Product, factor_sources
+from presk.dialects.core.index_form import Index, Piece, Position, Read, variables
+from presk.dialects.core.reductions import CheckOp
+from presk.dialects.core.structure import yielded
+from presk.dialects.core.types import tensor_of
+from presk.dialects.kernel.instructions import INDEX
+from presk.dialects.kernel.program import FunctionOp, LaunchOp
+from presk.dialects.kernel.types import value_type
+from presk.dialects.realize import GroupOp, stored_format
+from presk.dialects.syntax import origin_of
+from presk.numerics.buffers import SCRATCH_ALIGNMENT, Buffer, Launch
+from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
+from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.contraction import TiledProduct
+from presk.passes.realize_to_kernel.emitter import Emitter, remove_unused
+from presk.passes.realize_to_kernel.host import Host, Stored, stored_shape
+from presk.passes.realize_to_kernel.integers import NOUGHT, Int
+from presk.passes.realize_to_kernel.limits import find_limits, tile_axis
+from presk.passes.realize_to_kernel.loops import Range, each_point
+from presk.passes.realize_to_kernel.nests import lower_check, lower_piece
+from presk.passes.realize_to_kernel.places import Place, strides_of
+from presk.passes.realize_to_kernel.points import Point, Surroundings
+from presk.support.diagnostics import UsageError
+from presk.support.dims import Dim
+
+_LIMIT_STEP = 16
+"""Limits are rounded up to whole vectors, which are faster than masked ones."""
+
+
+class GroupKernel:
+    def __init__(self, host: Host, group: GroupOp) -> None:
+        self._host, self._group = host, group
+        self._nests = [Nest(op) for op in group.nests]
+        self._outputs = dict(zip(yielded(group.block), group.results))
+        self._block = Block(arg_types=[value_type(*INDEX)] * 2)
+        self._arguments: dict[SSAValue, SSAValue] = {}
+        self._emit = Emitter(self._block, lambda name: self._argument(host.dim(name)))
+        self._places: dict[Hashable, Place] = {}
+        self._limits = find_limits(self._nests, self._outputs)
+        self._ends: dict[Index, Int] = {}
+        first = self._nests[0]
+        self._axes = [first.domain[label] for label in first.op.schedule.data.tiled]
+
+    def lower(self) -> FunctionOp:
+        """Makes the kernel, and launches it in the host."""
+        for nest in self._nests:
+            if not nest.op.schedule.data.width:
+                raise UsageError(
+                    "a nest has no schedule: run realize-fuse and realize-layout first"
+                )
+            with self._emit.fence():
+                self._lower(nest)
+        remove_unused(self._block)
+        name, emit = self._host.name_kernel(self._group.kind.data), self._host.emit
+        tasks = emit.index(Int.product(self._tile_counts(emit)))
+        emit.effect(LaunchOp.make(self._description(name), [tasks, *self._arguments]))
+        return FunctionOp.make(name, self._block)
+
+    def _argument(self, value: SSAValue) -> SSAValue:
+        if value not in self._arguments:
+            self._arguments[value] = self._block.insert_arg(value.type, len(self._block.args))
+        return self._arguments[value]
+
+    # Tiles
+
+    def _tile_counts(self, emit: Emitter) -> list[Int]:
+        return [
+            emit.covering(emit.dim(extent), tile) if tile else emit.least(emit.dim(extent), 1)
+            for extent, tile in zip(self._axes, self._group.tiles.data)
+        ]
+
+    @cached_property
+    def _tile(self) -> list[Range]:
+        emit, ranges = self._emit, []
+        numbers = emit.unflatten(Int.of(self._block.args[0]), self._tile_counts(emit))
+        for number, extent, tile in zip(numbers, self._axes, self._group.tiles.data):
+            length = emit.dim(extent)
+            if not tile:
+                ranges.append(Range(NOUGHT, length))
+            elif length.is_multiple(tile):
+                ranges.append(Range(number * tile, Int.of(tile)))
+            else:
+                ranges.append(Range(number * tile, emit.least(length - number * tile, tile)))
+        return ranges
+
+    def _ranges(self, point: Point, nest: Nest, piece: Piece) -> dict[str, Range]:
+        emit, ranges = self._emit, {}
+        for variable, extent in piece.domain.items():
+            length = emit.dim(extent)
+            if (end := self._limits[nest].get(variable)) is not None:
+                length = emit.least(self._furthest(point, end), length)
+            ranges[variable] = Range(NOUGHT, length)
+        return ranges | dict(zip(nest.op.schedule.data.tiled, self._tile))
+
+    def _furthest(self, point: Point, end: Index) -> Int:
+        if end not in self._ends:
+            emit, used = self._emit, variables(Position(end))
+            ranges = {tile_axis(n): r for n, r in enumerate(self._tile) if tile_axis(n) in used}
+
+            def further(at: Point, best: Number) -> list[Number]:
+                return [best.apply("max", emit.numeric(at.coordinate(end).first))]
+
+            (best,) = each_point(point, ranges, further, [emit.literal(0, "i64")])
+            self._ends[end] = emit.covering(emit.integer(best), _LIMIT_STEP) * _LIMIT_STEP
+        return self._ends[end]
+
+    # Memory
+
+    def _place(self, value: Hashable) -> Place:
+        if value not in self._places:
+            assert isinstance(value, SSAValue)
+            self._places[value] = self._reach(self._host.stored[value])
+        return self._places[value]
+
+    def _reach(self, stored: Stored) -> Place:
+        lengths = [self._emit.dim(length) for length in stored.shape]
+        return Place(
+            self._emit, self._argument(stored.pointer), stored.format, lengths, stored.layout
+        )
+
+    def _scratch(
+        self, format: str, shape: Sequence[Dim], layout: Layout, origin: Sequence[Int] = ()
+    ) -> Place:
+        emit, kind = self._emit, {"i8": "mask", "i32": "idx"}.get(format, "real")
+        shared = self._host.declare(Buffer("", "scratch", kind, format, tuple(shape), layout))
+        lengths = [emit.dim(length) for length in shape]
+        _, size = strides_of(emit, lengths, layout, STORAGE_BYTES[format])
+        stride = emit.covering(size, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        own = emit.moved(self._argument(shared.pointer), stride * Int.of(self._block.args[1]))
+        return Place(emit, own, format, lengths, layout, origin)
+
+    def _tile_length(self, nest: Nest, variable: str | None, whole: Dim) -> tuple[Int, Dim]:
+        """Where the tile starts along a variable, and the most that it covers."""
+        tiled = nest.op.schedule.data.tiled
+        if (
+            variable
+            and variable in tiled
+            and (tile := self._group.tiles.data[tiled.index(variable)])
+        ):
+            return self._tile[tiled.index(variable)].start, Dim.of(tile)
+        return NOUGHT, whole
+
+    def _own_tile(self, nest: Nest) -> Place:
+        """Scratch for the nest's result. A contraction's has whole panels along its last axis."""
+        tensor, schedule = tensor_of(nest.op.result), nest.op.schedule.data
+        written = [*nest.written, None]
+        spans = [self._tile_length(nest, v, n) for v, n in zip(written, stored_shape(tensor))]
+        origin, shape, layout = [start for start, _ in spans], [n for _, n in spans], ROW_MAJOR
+        if schedule.lanes:
+            axis, panel = nest.written.index(schedule.lanes), schedule.width
+            known = shape[axis].constant
+            shape[axis] += panel if known is None else -known % panel
+            layout = Layout((*(n for n in range(len(shape)) if n != axis), axis))
+        return self._scratch(stored_format(tensor.kind, nest.op.format.data), shape, layout, origin)
+
+    # Nests
+
+    def _lower(self, nest: Nest) -> None:
+        op, schedule, tensor = nest.op, nest.op.schedule.data, tensor_of(nest.op.result)
+        around = Surroundings(
+            self._emit, self._place, self._scratch, op.format.data, self._host.cpu
+        )
+        point, first = Point(around, {}), nest.pieces[0]
+        if isinstance(op.root, CheckOp):
+            flag = Buffer(
+                op.root.message.data, "check", "mask", "i8", (), origin=origin_of(op.root)
+            )
+            stored = self._host.declare(flag)
+            self._places[op.result] = self._reach(stored)
+            if op.result in self._outputs:
+                self._host.stored[self._outputs[op.result]] = stored
+            lower_check(point, first, self._places[op.result])
+            return
+        output = self._outputs.get(op.result)
+        kept = None if output is None else self._reach(self._host.destination(output))
+        target = self._own_tile(nest) if kept is None or schedule.lanes else kept
+        self._places[op.result] = target
+        if not schedule.lanes:
+            for piece in nest.pieces:
+                lower_piece(
+                    point, piece, self._ranges(point, nest, piece), tensor, target, schedule.width
+                )
+            return
+        if nest.kind != "contract" or not (product := Product.along(first, schedule.lanes)):
+            raise UsageError(f'{op.root.name} cannot have panels along "{schedule.lanes}"')
+        ranges = self._ranges(point, nest, first)
+        _, columns = self._tile_length(nest, product.lanes, nest.domain[product.lanes])
+        TiledProduct(product, schedule, ranges, columns, target).lower(point)
+        if kept is not None:
+            with self._emit.fence():
+                copy = replace(first, value=Read(op.result, first.write), reduction=None)
+                lower_piece(point, copy, ranges, tensor, kept, min(schedule.width, 16))
+
+    def _description(self, name: str) -> Launch:
+        products = [nest for nest in self._nests if nest.kind == "contract"]
+        members = [*products, *(nest for nest in self._nests if nest not in products)]
+        origins = (origin_of(op) for nest in members for op in reversed(list(nest.op.block.ops)))
+        work = [(Dim.of(2), *nest.pieces[0].extents.values()) for nest in products]
+        sources = {source for nest in products for source in factor_sources(nest)}
+        weights = [
+            (Dim.of(STORAGE_BYTES[stored.format]), *stored.shape)
+            for value, stored in self._host.stored.items()
+            if value in sources and stored.role == "parameter"
+        ]
+        return Launch(
+            name, tuple(dict.fromkeys(filter(None, origins))), tuple(work), tuple(weights)
+        )

@@ -1,0 +1,81 @@
+"""Loops over the part of a domain that one tile covers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from presk.analysis.nests import lane_axis
+from presk.dialects.core.index_form import Index
+from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.integers import Int
+from presk.passes.realize_to_kernel.places import Lanes, Place
+from presk.passes.realize_to_kernel.points import Point
+
+
+@dataclass(frozen=True)
+class Range:
+    start: Int
+    count: Int
+
+
+Ranges = Mapping[str, Range]
+Visit = Callable[..., Sequence[Number] | None]
+"""Of a point and the carried values; gives the next ones."""
+
+
+def each_point(
+    point: Point, ranges: Ranges, visit: Visit, carried: Sequence[Number] = ()
+) -> Sequence[Number]:
+    """Row-major, one element at a time."""
+    if not ranges:
+        return visit(point, *carried) or ()
+    (variable, outer), *inner = ranges.items()
+
+    def step(n: Int, *values: Number) -> Sequence[Number]:
+        return each_point(point.moved({variable: outer.start + n}), dict(inner), visit, values)
+
+    return point.around.emit.loop(outer.count, step, carried)
+
+
+def each_vector(
+    point: Point,
+    variable: str,
+    along: Range,
+    width: int,
+    visit: Visit,
+    carried: Sequence[Number] = (),
+) -> Sequence[Number]:
+    """Whole vectors, then one that is partly live."""
+    emit = point.around.emit
+    whole = emit.quotient(along.count, width)
+
+    def at(number: Int, live: Int | None) -> Point:
+        place = {**point.at, variable: along.start + number * width}
+        return Point(point.around, place, Lanes(variable, width, live))
+
+    carried = emit.loop(whole, lambda n, *values: visit(at(n, None), *values), carried)
+    rest = along.count - whole * width
+    return emit.when(rest, lambda *values: visit(at(whole, rest), *values), carried)
+
+
+def each_element(
+    point: Point, ranges: Ranges, target: Place, write: Sequence[Index], width: int, visit: Visit
+) -> None:
+    """In vectors along the variable that steps through `target`'s memory, if there is one."""
+    axis, panel = target.contiguous_axis(), target.layout.panel
+    for variable, along in ranges.items():
+        lanes = min(width, panel or width, 1 << ((along.count.constant or width) - 1).bit_length())
+        alignment = lanes if panel else 1
+        if (
+            lanes > 1
+            and axis is not None
+            and lane_axis(write, variable, alignment) == axis
+            and along.start.is_multiple(alignment)
+        ):
+            break
+    else:
+        each_point(point, ranges, visit)
+        return
+    outer = {other: span for other, span in ranges.items() if other != variable}
+    each_point(point, outer, lambda row: each_vector(row, variable, along, lanes, visit))

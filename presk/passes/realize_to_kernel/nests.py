@@ -1,0 +1,59 @@
+"""Lowers one nest, for one tile, by the kind of its index form."""
+
+from __future__ import annotations
+
+from presk.dialects.core.index_form import Index, Piece
+from presk.dialects.core.types import Tensor
+from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.contraction import contract_at
+from presk.passes.realize_to_kernel.integers import NOUGHT
+from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element, each_point
+from presk.passes.realize_to_kernel.places import Place
+from presk.passes.realize_to_kernel.points import Point
+from presk.passes.realize_to_kernel.reductions import reduce_row, whole_ranges
+
+
+def lower_piece(
+    point: Point, piece: Piece, ranges: Ranges, result: Tensor, target: Place, width: int
+) -> None:
+    kind = piece.reduction and piece.reduction.kind
+    if kind == "scatter":
+        _scatter(point, piece, ranges, result, target, width)
+    elif kind in (None, "contract"):
+
+        def element(at: Point) -> None:
+            at.write(target, piece.write, contract_at(at, piece) if kind else at.value(piece.value))
+
+        each_element(
+            point, ranges, target, piece.write, 1 if result.kind == "key" else width, element
+        )
+    else:
+        each_point(point, ranges, lambda at: at.write(target, piece.write, reduce_row(at, piece)))
+
+
+def lower_check(point: Point, piece: Piece, flag: Place) -> None:
+    """The flag stays set, since a loop may come here again."""
+    failed = reduce_row(point, piece)
+    point.around.emit.when(point.around.emit.integer(failed), lambda: flag.store([], failed))
+
+
+def _scatter(
+    point: Point, piece: Piece, ranges: Ranges, result: Tensor, target: Place, width: int
+) -> None:
+    assert piece.reduction is not None
+    emit = point.around.emit
+    axis = next(n for n, index in enumerate(piece.write) if index.terms and not index.variable)
+    every = [Index.of("#") if n == axis else index for n, index in enumerate(piece.write)]
+    cleared = {**ranges, "#": Range(NOUGHT, emit.dim(result.lengths[axis]))}
+    zero = emit.literal(0, point.around.format)
+    each_element(point, cleared, target, every, width, lambda at: at.write(target, every, zero))
+
+    def add(at: Point) -> None:
+        with emit.fence():
+            before: Number = target.load(at.coordinates(piece.write), at.lanes)
+        at.write(target, piece.write, before + at.value(piece.value))
+
+    def source(at: Point) -> None:
+        each_element(at, ranges, target, piece.write, width, add)
+
+    each_point(point, whole_ranges(point, piece.reduction), source)

@@ -1,0 +1,155 @@
+"""Reductions other than contractions, in the standard order.
+
+Element i of a row goes to lane i mod 16, and the lanes fold pairwise, whatever the machine's own
+vectors are. A sum of a whole tensor adds up such sums of blocks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from presk.analysis.forms import support_end
+from presk.dialects.core.index_form import Index, Piece, Reduction
+from presk.numerics import elementary
+from presk.numerics.layouts import ROW_MAJOR
+from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.emitter import lanes_of
+from presk.passes.realize_to_kernel.integers import NOUGHT, Int
+from presk.passes.realize_to_kernel.loops import Range, each_element, each_point, each_vector
+from presk.passes.realize_to_kernel.places import Place
+from presk.passes.realize_to_kernel.points import Point
+
+LANES = 16
+BLOCK = 4096
+_FLAT = "#"
+
+
+@dataclass(frozen=True)
+class _Monoid:
+    unit: float
+    combine: Callable[[Number, Number], Number]
+
+
+_MONOIDS = {
+    "sum": _Monoid(0, Number.__add__),
+    "max": _Monoid(-math.inf, lambda best, x: (best < x).select(x, best)),
+    "any": _Monoid(0, Number.__or__),
+}
+
+
+def whole_ranges(point: Point, reduction: Reduction) -> dict[str, Range]:
+    return {v: Range(NOUGHT, point.around.emit.dim(n)) for v, n in reduction.over.items()}
+
+
+def reduce_row(point: Point, piece: Piece) -> Number:
+    assert piece.reduction is not None
+    if piece.reduction.kind in _MONOIDS:
+        return _fold(point, piece, piece.reduction)
+    return (_argmax if piece.reduction.kind == "argmax" else _draw)(point, piece, piece.reduction)
+
+
+def _fold(point: Point, piece: Piece, reduction: Reduction) -> Number:
+    emit, monoid = point.around.emit, _MONOIDS[reduction.kind]
+    unit = emit.literal(monoid.unit, "i1" if reduction.kind == "any" else point.around.format)
+    variable, count, term = _row(point, piece, reduction, unit)
+
+    def step(at: Point, total: Number) -> list[Number]:
+        assert at.lanes is not None
+        value = term(at)
+        for live in at.lanes.mask(emit):
+            value = emit.number(live).select(value, unit)
+        return [monoid.combine(total, value)]
+
+    def fold(span: Range) -> Number:
+        (total,) = each_vector(point, variable, span, LANES, step, [emit.spread(unit, LANES)])
+        while (half := lanes_of(total) // 2) >= 1:
+            low, high = (emit.shuffle(range(n, n + half), total) for n in (0, half))
+            total = monoid.combine(low, high)
+        return total
+
+    if piece.write or reduction.kind != "sum":
+        return fold(Range(NOUGHT, count))
+
+    def block(n: Int, total: Number) -> list[Number]:
+        return [total + fold(Range(n * BLOCK, emit.least(count - n * BLOCK, BLOCK)))]
+
+    return emit.loop(emit.covering(count, BLOCK), block, [unit])[0]
+
+
+def _row(
+    point: Point, piece: Piece, reduction: Reduction, unit: Number
+) -> tuple[str, Int, Callable[[Point], Number]]:
+    """The terms as one row: its variable, its length, and the term at a point of it."""
+    emit, ranges = point.around.emit, whole_ranges(point, reduction)
+
+    def term(at: Point) -> Number:
+        value = at.value(piece.value)
+        return (
+            value if reduction.support is None else at.value(reduction.support).select(value, unit)
+        )
+
+    if not ranges:
+        return _FLAT, Int.of(1), term
+    if len(ranges) == 1:
+        ((variable, span),) = ranges.items()
+        if (end := support_end(reduction.support, variable)) is None:
+            return variable, span.count, term
+        kept = emit.most(emit.least(point.coordinate(end).first, span.count), 0)
+        return variable, kept, lambda at: at.value(piece.value)
+
+    # Several axes count as one, row-major. Laying the terms out makes that a plain row.
+    format = "i8" if unit.format == "i1" else unit.format
+    terms = point.around.scratch(format, list(reduction.over.values()), ROW_MAJOR)
+    write, count = [Index.of(v) for v in ranges], Int.product(r.count for r in ranges.values())
+    each_element(point, ranges, terms, write, LANES, lambda at: at.write(terms, write, term(at)))
+    flat = Place(emit, terms.pointer, format, [count], ROW_MAJOR)
+
+    def laid_out(at: Point) -> Number:
+        with emit.fence():
+            value = flat.load(at.coordinates([Index.of(_FLAT)]), at.lanes)
+        return value > 0 if format == "i8" else value
+
+    return _FLAT, count, laid_out
+
+
+def _place_in_row(at: Point, reduction: Reduction) -> Number:
+    return at.around.emit.numeric(sum((at.at[v] for v in reduction.over), NOUGHT), "i32")
+
+
+def _argmax(point: Point, piece: Piece, reduction: Reduction) -> Number:
+    emit = point.around.emit
+
+    def step(at: Point, best: Number, place: Number) -> list[Number]:
+        wins = best <= (value := at.value(piece.value))
+        return [wins.select(value, best), wins.select(_place_in_row(at, reduction), place)]
+
+    start = [emit.literal(-math.inf, point.around.format), emit.literal(0, "i32")]
+    return each_point(point, whole_ranges(point, reduction), step, start)[1]
+
+
+def _draw(point: Point, piece: Piece, reduction: Reduction) -> Number:
+    """In binary64 and in order: the first index whose running probability passes the seed."""
+    assert reduction.seed is not None
+    emit, ranges = point.around.emit, whole_ranges(point, reduction)
+    zero, uniform = emit.literal(0, "f64"), point.value(reduction.seed)
+
+    def logit(at: Point) -> Number:
+        return at.value(piece.value).convert("f64")
+
+    larger = _MONOIDS["max"].combine
+    (top,) = each_point(point, ranges, lambda at, m: [larger(m, logit(at))], [zero.like(-math.inf)])
+
+    def weight(at: Point) -> Number:
+        return elementary.exp(logit(at) - top)
+
+    (total,) = each_point(point, ranges, lambda at, z: [z + weight(at)], [zero])
+
+    def step(at: Point, running: Number, chosen: Number) -> list[Number]:
+        return [
+            running + weight(at) / total,
+            (uniform < running).select(chosen, _place_in_row(at, reduction)),
+        ]
+
+    return each_point(point, ranges, step, [zero, emit.literal(0, "i32")])[1]

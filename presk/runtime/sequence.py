@@ -1,0 +1,112 @@
+"""One sequence of a cached step: its state, and how far it has come."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+
+import numpy as np
+
+from presk.runtime.arena import aligned_zeros, padded
+from presk.runtime.executable import Arrays, Executable
+from presk.support import step
+from presk.support.diagnostics import error
+from presk.support.dims import Dim
+from presk.support.memory import require_memory
+
+PIECE = 576
+"""Positions that one run takes. It bounds the arena, and how long Ctrl-C waits."""
+
+_PAST_STEP = 64
+"""The past is rounded up to this, so that few shapes need a plan."""
+_RESERVED = 8192
+"""The first capacity. State costs memory only where it has been written."""
+
+
+class Sequence:
+    """`fixed` has the arguments without a time axis, `dims` any dimensions but the step's own."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        fixed: Arrays,
+        window: int | None = None,
+        dims: Mapping[str, int] | None = None,
+    ) -> None:
+        self._bound, self._artifact = executable.bind(fixed), executable.artifact
+        self._dims = {**(dims or {}), step.SEQUENCES: 1}
+        inputs = self._artifact.with_role("input")
+        self._timed = {b.name for b in inputs if Dim.of(step.ROWS) in b.shape[:1]}
+        self._lock = threading.Lock()
+        self.length = 0
+        bound = dict(self._artifact.dims)[step.PAST]
+        limits = [] if bound is None else [int(bound.evaluate(self._dims))]
+        self._longest_past = min(limits, default=None)
+        self.limit = min([*limits, *([] if window is None else [window])], default=None)
+        self._fed: list[dict[str, np.ndarray]] = []
+        """The inputs so far, as long as the state may have to be made again at a larger size."""
+        self._allocate(min(_RESERVED, self.limit or _RESERVED))
+
+    def _allocate(self, capacity: int) -> None:
+        self._capacity = self._dims[step.CAPACITY] = padded(capacity, _PAST_STEP)
+        states = self._artifact.with_role("state")
+        self._state = {b.name: aligned_zeros(b.size(self._dims), sparse=True) for b in states}
+        self._position_bytes = sum(map(len, self._state.values())) // self._capacity
+
+    def feed(self, inputs: Arrays, every: bool = False) -> list[np.ndarray]:
+        """Results have time as their first axis: the last position, or all.
+
+        So have `inputs`, but for those without a time axis, on which the state must not depend.
+        """
+        arrays = {name: np.array(value) for name, value in inputs.items() if name in self._timed}
+        others = {name: value for name, value in inputs.items() if name not in self._timed}
+        count = min(map(len, arrays.values()), default=0)
+        if count == 0:
+            raise error("E7001", "there is nothing to feed")
+        with self._lock:
+            end = self.length + count
+            if self.limit is not None and end > self.limit:
+                raise error("E7001", f"{end} positions do not fit in the context of {self.limit}")
+            require_memory(end * self._position_bytes, f"the cache of {end} positions")
+            if end > self._capacity:
+                self._grow(end, others)
+            results = self._advance(arrays, others, self.length, count, every)
+            if self.limit is None or self._capacity < self.limit:
+                self._fed.append(arrays)
+            self.length = end
+            return results
+
+    def _grow(self, end: int, others: Arrays) -> None:
+        """Runs the past again, which gives the same bits and needs no second copy of the state."""
+        before = self._capacity, self._state
+        try:
+            self._allocate(min(8 * end, self.limit or 8 * end))
+            if self._fed:
+                past = {
+                    name: np.concatenate([fed[name] for fed in self._fed]) for name in self._fed[0]
+                }
+                self._advance(past, others, 0, self.length, every=False)
+        except BaseException:
+            self._capacity, self._state = before
+            self._dims[step.CAPACITY] = self._capacity
+            raise
+
+    def _advance(
+        self, inputs: Arrays, others: Arrays, start: int, count: int, every: bool
+    ) -> list[np.ndarray]:
+        pieces = []
+        for first in range(0, count, PIECE):
+            rows = min(PIECE, count - first)
+            picked = rows if every else int(first + rows == count)
+            past = min(
+                padded(start + first + rows, _PAST_STEP), self._longest_past or self._capacity
+            )
+            arguments = {name: array[first : first + rows] for name, array in inputs.items()}
+            arguments[step.SLOTS] = np.zeros(rows, np.int32)
+            arguments[step.POSITIONS] = np.arange(
+                start + first, start + first + rows, dtype=np.int32
+            )
+            arguments[step.PICKS] = np.arange(rows - picked, rows, dtype=np.int32)
+            dims = {**self._dims, step.ROWS: rows, step.PICKED: picked, step.PAST: past}
+            pieces.append(self._bound.run({**others, **arguments, **self._state}, dims))
+        return pieces[0] if len(pieces) == 1 else [np.concatenate(parts) for parts in zip(*pieces)]

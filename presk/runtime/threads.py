@@ -1,0 +1,110 @@
+"""The threads that run kernels. They spin in machine code during a run, and sleep between runs."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from presk.runtime.arena import aligned_zeros
+from presk.support.diagnostics import UsageError
+
+if TYPE_CHECKING:
+    from presk.runtime.jit import Library
+
+MAX_THREADS = 1024
+
+# Words of the pool, as presk/targets/llvm/pool.ll lays it out.
+_WORKERS, _COUNTERS, _RUNNING, _STOP = range(4)
+_FIELD_BYTES, _SHARED_FIELDS = 128, 3
+
+
+def default_threads() -> int:
+    """`PRESK_THREADS`, or else the cores that this process may use."""
+    if text := os.environ.get("PRESK_THREADS"):
+        if not (
+            text.isascii() and text.isdigit() and len(text) < 9 and 1 <= int(text) <= MAX_THREADS
+        ):
+            raise UsageError(f"PRESK_THREADS is `{text}`; it must be from 1 to {MAX_THREADS}")
+        return int(text)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, _container_cores(), MAX_THREADS)
+
+
+def _container_cores() -> int:
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as file:
+            quota, period = map(int, file.read().split())
+    except (OSError, ValueError):  # no quota
+        return MAX_THREADS
+    return max(-(-quota // period), 1)
+
+
+class Pool:
+    """Hold `lock` for a run. Every library has the same worker, so any one can supply it."""
+
+    def __init__(self, threads: int, library: Library) -> None:
+        self.lock = threading.Lock()
+        self._library = library
+        self._words = aligned_zeros(_FIELD_BYTES * (_SHARED_FIELDS + threads)).view(np.int64)
+        self._words[_WORKERS] = threads
+        self._address = self._words.ctypes.data
+        self._alarms = [threading.Event() for _ in range(threads - 1)]
+        self._threads = [
+            threading.Thread(target=self._serve, args=(n + 1, alarm), name="presk", daemon=True)
+            for n, alarm in enumerate(self._alarms)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def _serve(self, worker: int, alarm: threading.Event) -> None:
+        while alarm.wait() and not self._words[_STOP]:
+            alarm.clear()
+            self._library.work(self._address, worker)
+            if self._words[_STOP]:
+                return
+
+    def run(self, library: Library, table: int, counters: int = 0) -> None:
+        self._words[_COUNTERS] = counters
+        try:
+            self._words[_RUNNING] = 1
+            for alarm in self._alarms:
+                if not alarm.is_set():
+                    alarm.set()
+            library.run(self._address, table)
+        finally:
+            self._words[_RUNNING] = 0
+
+    def stop(self) -> None:
+        self._words[_STOP] = 1
+        for alarm in self._alarms:
+            alarm.set()
+        for thread in self._threads:
+            thread.join()
+
+
+_pools: dict[int, Pool] = {}
+_pools_lock = threading.Lock()
+
+
+def pool_of(threads: int, library: Library) -> Pool:
+    if threads not in _pools:
+        with _pools_lock:
+            if threads not in _pools:
+                _pools[threads] = Pool(threads, library)
+    return _pools[threads]
+
+
+@atexit.register
+def _stop_pools() -> None:
+    """A worker must leave its code before the interpreter unloads it."""
+    for pool in _pools.values():
+        pool.stop()
+    _pools.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pools.clear)  # a child has none of the threads

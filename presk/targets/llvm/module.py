@@ -1,0 +1,45 @@
+"""The LLVM module of a Kernel program: its kernels, its host function and the thread pool."""
+
+from __future__ import annotations
+
+import platform
+import re
+from importlib.resources import files
+
+from xdsl.dialects.builtin import ModuleOp
+
+from presk.dialects.kernel.program import FunctionOp, only_host
+from presk.numerics.cpus import CPUS, Cpu
+from presk.targets.llvm.function import FunctionWriter, kernel_symbol
+
+
+def _attributes(cpu: Cpu) -> str:
+    if not cpu.features:
+        return "nounwind"
+    wide = "avx512f" in cpu.features
+    features = ",".join(f"+{feature}" for feature in cpu.features)
+    return (
+        f'nounwind "target-cpu"="x86-64-v{4 if wide else 3}" "target-features"="{features}" '
+        f'"prefer-vector-width"="{512 if wide else 256}"'
+    )
+
+
+def _pool() -> str:
+    text = files(__package__).joinpath("pool.ll").read_text("utf-8")
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return re.sub(r".*@llvm\.x86\.sse2\.pause.*\n", "", text)
+    return text
+
+
+def emit_llvm(module: ModuleOp) -> str:
+    """`presk_run(pool, table)` runs the entry. The table holds its dimensions, then its buffers."""
+    host, declarations = only_host(module), set[str]()
+    parts = []
+    for kernel in (op for op in module.ops if isinstance(op, FunctionOp)):
+        head = (
+            f"internal void {kernel_symbol(kernel.kernel.data)}(ptr %table, i64 %task, i64 %worker)"
+        )
+        parts.append(FunctionWriter(declarations).kernel(head, kernel))
+    parts.append(FunctionWriter(declarations).host("void @presk_run(ptr %pool, ptr %table)", host))
+    attributes = f"attributes #0 = {{ {_attributes(CPUS[host.cpu.data])} }}\n"
+    return "\n".join([*parts, _pool(), *sorted(declarations), attributes])
