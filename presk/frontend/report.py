@@ -1,0 +1,91 @@
+"""How the phases of the front end raise and collect diagnostics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from presk.support.diagnostics import Diagnostic, Label, PreskError
+from presk.support.source import Place
+
+MAX_ERRORS = 200
+
+
+class Fault(Exception):
+    """One diagnostic. Raised, it gives up the declaration or the body at hand."""
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        at: Place | None,
+        label: str = "",
+        *,
+        also: Sequence[tuple[Place, str]] = (),
+        notes: Iterable[str] = (),
+        help: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        places = [] if at is None else [(at, label), *also]
+        labels = tuple(Label(place.span, text) for place, text in places)
+        self.diagnostic = Diagnostic(code, message, labels, tuple(notes), help)
+
+    def recoded(self, code: str) -> Fault:
+        self.diagnostic = replace(self.diagnostic, code=code)
+        return self
+
+
+class Report:
+    """The diagnostics of one run, in the order found and without repeats."""
+
+    def __init__(self) -> None:
+        self._found: dict[Diagnostic, None] = {}
+        self._errors = 0
+
+    @property
+    def diagnostics(self) -> tuple[Diagnostic, ...]:
+        return tuple(self._found)
+
+    def add(self, fault: Fault | Diagnostic) -> None:
+        diagnostic = fault.diagnostic if isinstance(fault, Fault) else fault
+        if diagnostic in self._found:
+            return
+        self._errors += diagnostic.severity == "error"
+        if self._errors == MAX_ERRORS:
+            notes = (*diagnostic.notes, f"checking stops after {MAX_ERRORS} errors")
+            raise PreskError([*self._found, replace(diagnostic, notes=notes)])
+        self._found[diagnostic] = None
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        try:
+            yield
+        except Fault as fault:
+            self.add(fault)
+
+    def end_phase(self) -> None:
+        if self._errors:
+            raise self.failure()
+
+    def failure(self) -> PreskError:
+        return PreskError(self._found)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    """The help line that offers the known name closest to a misspelled one."""
+    from difflib import get_close_matches
+
+    by_case = {other.casefold(): other for other in known if other != name}
+    wanted = name.casefold()
+    swapped = [other for other in by_case if sorted(other) == sorted(wanted)]
+    close = get_close_matches(wanted[:100], by_case, n=1) or swapped
+    return f"did you mean `{by_case[close[0]]}`?" if close else None
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
