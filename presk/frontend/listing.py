@@ -69,6 +69,12 @@ def elaborated(program: Program) -> str:
     return _text(line for file in program.files for line in _declarations(program, file))
 
 
+def signatures(program: Program) -> Iterator[tuple[str, str]]:
+    """Each function's full name, and its elaborated header under that name."""
+    for function in program.functions:
+        yield function.name, _signature(function, function.name)
+
+
 def _declarations(program: Program, file: File) -> Iterator[str]:
     yield f"-- {file.path}"
     for name, value in file.constants.items():
@@ -95,13 +101,13 @@ def _parameters(owner: Module | Function) -> str:
     return names and f"{{{names} : dim}}"
 
 
-def _signature(function: Function) -> str:
+def _signature(function: Function, name: str | None = None) -> str:
     formals = ", ".join(
         f"{formal.name} : {formal.type}"
         + (f" = {formal.default.at.text}" if formal.default else "")
         for formal in function.formals[function.module is not None :]
     )
-    header = f"fn {function.syntax.name.text}{_parameters(function)}({formals})"
+    header = f"fn {name or function.syntax.name.text}{_parameters(function)}({formals})"
     return f"{header} -> {function.result or '?'}" + " uses Rand" * function.uses_rand
 
 
