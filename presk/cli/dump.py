@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
     from presk.driver.compilation import Compilation
     from presk.models import Target
+
+T = TypeVar("T")
 
 _OF_THE_SOURCE = ("source", "tokens", "ast", "elab", "presk")
 _OF_AN_ENTRY = ("core", "core-after-ad", "step", "realize", "kernel", "llvm")
@@ -61,7 +63,7 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
     elif stage in ("tokens", "ast"):
         from presk.frontend import listing
 
-        print(getattr(listing, stage)(target.path))
+        sys.stdout.write(getattr(listing, stage)(target.path))
     else:
         for text in _listings(stage, target, flags):
             print(text.rstrip("\n"))
@@ -101,9 +103,11 @@ def _listings(stage: str, target: Target, flags: dict[str, Any]) -> list[str]:
     print_diagnostics(whole.warnings)
     chosen = _Choice(flags["module"], flags["function"])
     if stage == "elab":
-        from presk.frontend.listing import elaborated
+        from presk.frontend.listing import elaborated, signatures
 
-        return [elaborated(whole.program, chosen.includes if chosen else None)]
+        if not chosen:
+            return [elaborated(whole.program)]
+        return chosen.some([text for n, text in signatures(whole.program) if chosen.includes(n)])
     if stage == "presk":
         return [str(_declarations(whole.presk, chosen))]
     if chosen and flags["entry"] is not None:
@@ -113,8 +117,7 @@ def _listings(stage: str, target: Target, flags: dict[str, Any]) -> list[str]:
             raise UsageError(f"--stage {stage} needs --entry")
         if flags["weights"] is not None:
             raise UsageError("--weights needs --entry")
-        if not (compilations := whole.each_function(chosen.includes if chosen else None)):
-            raise UsageError(f"{target.path} has no function{chosen} that can be an entry")
+        compilations = chosen.some(whole.each_function(chosen.includes if chosen else None))
         return [_listing(stage, each) for each in compilations]
     return [_listing(stage, _with_weights(whole, target, stage))]
 
@@ -132,6 +135,11 @@ class _Choice:
         named = "" if self._function is None else f" `{self._function}`"
         return named + ("" if self._module is None else f" in a module `{self._module}`")
 
+    def some(self, found: list[T]) -> list[T]:
+        if not found:
+            raise UsageError(f"the program has no function{self} to print at this stage")
+        return found
+
     def includes(self, name: str) -> bool:
         in_module = self._module in (None, name.partition(".")[0])
         return in_module and self._function in (None, name, name.rpartition(".")[2])
@@ -145,9 +153,9 @@ def _declarations(module: ModuleOp, chosen: _Choice) -> ModuleOp:
     if not chosen:
         return module
     named = (op for op in module.ops if isinstance(op, FunctionDefinitionOp | ModuleDefinitionOp))
-    if not (kept := [op.clone() for op in named if chosen.includes(op.header.data.name)]):
-        raise UsageError(f"the program has no function{chosen}")
-    return ModuleOp(kept)
+    return ModuleOp(
+        chosen.some([op.clone() for op in named if chosen.includes(op.header.data.name)])
+    )
 
 
 def _with_weights(compilation: Compilation, target: Target, stage: str) -> Compilation:

@@ -6,11 +6,12 @@ import argparse
 import dataclasses
 import re
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
-from io import StringIO
+from io import BytesIO, StringIO
 from pathlib import Path
 from typing import IO, ClassVar, NoReturn
 
@@ -93,7 +94,10 @@ class Optimizer(xDSLOptMain):
                 raise UsageError("consts= needs Presk source: in IR the constants are substituted")
         elif self.args.input_file is None or self.args.split_input_file:
             raise UsageError("Presk source is read from a file, and as a whole")
-        return stream, extension
+        else:
+            return stream, extension
+        with stream:
+            return BytesIO(stream.read().removeprefix(BOM_UTF8)), extension
 
     def _read_source(self, _stream: IO[bytes]) -> ModuleOp:
         with self._as_diagnostic():

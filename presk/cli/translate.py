@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,7 @@ def parse_module(text: bytes, name: str) -> ModuleOp:
     context.load_dialect(Builtin)
     for dialect, place in universe.DIALECTS.items():
         context.register_dialect(dialect, partial(universe.resolve, place))
-    module = Parser(context, text, name).parse_module()
+    module = Parser(context, text.removeprefix(BOM_UTF8), name).parse_module()
     module.verify()
     return module
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
     from xdsl.passes import ModulePass
 
+    from presk.frontend.program import Program
     from presk.passes.presk_to_core.entries import Lowered
     from presk.runtime.artifact import Artifact
     from presk.support.signature import Signature
@@ -44,7 +45,7 @@ class Compilation:
         return compilations
 
     @cached_property
-    def program(self) -> Any:
+    def program(self) -> Program:
         """The checked source."""
         from presk.frontend import check_program
 

@@ -147,8 +147,11 @@ class Inliner:
         frame = Frame(caller.entry, callee.header.data.name, dims)
         if all(a == PREFIX or caller.resolve(a.length) is not None for a in bindings.prefix):
             frame.prefix = caller.axes(bindings.prefix, span_of(op))
-        result = self._block(callee.block, arguments, frame, ChainMap(), build.block)
         frame.require_declared(callee.header.data.dims, span_of(op))
+        known = len(dims)
+        result = self._block(callee.block, arguments, frame, ChainMap(), build.block)
+        if len(frame.dims) > known:
+            frame.require_declared(callee.header.data.dims, span_of(op))
         return result
 
     def _fold(
