@@ -17,7 +17,7 @@ _SHARED = {"vocab_size": VOCAB, "bos_token_id": None, "eos_token_id": None}
 _GPT2 = {"n_positions": CONTEXT, "n_embd": 39, "n_head": 3, "n_layer": 2, "n_inner": 141}
 _LLAMA = {
     "max_position_embeddings": CONTEXT,
-    "hidden_size": 43,
+    "hidden_size": 42,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
     "head_dim": 10,

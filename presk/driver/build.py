@@ -22,9 +22,8 @@ from presk.runtime.artifact import Artifact
 from presk.runtime.cache import DiskCache, key_of
 from presk.support.diagnostics import Diagnostic, Label, NotCausalError
 from presk.support.signature import Signature
+from presk.support.source import MAX_SOURCE_BYTES
 from presk.support.spans import Span
-
-_MAX_SOURCE_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -145,7 +144,7 @@ def _digest(data: bytes) -> str:
 def _file_digest(path: str) -> str | None:
     """None for a pipe, which can be read only once, and for what the front end will refuse."""
     try:
-        if os.path.isfile(path) and os.path.getsize(path) <= _MAX_SOURCE_BYTES:
+        if os.path.isfile(path) and os.path.getsize(path) <= MAX_SOURCE_BYTES:
             return _digest(Path(path).read_bytes())
     except OSError:
         pass

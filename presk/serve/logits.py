@@ -13,7 +13,6 @@ from presk.driver.options import Options
 from presk.models import Target
 from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
-from presk.runtime.threads import default_threads
 from presk.runtime.weights import Weights, file_identity
 from presk.serve.sampling import Sampling
 from presk.serve.source import Settings, Source
@@ -107,7 +106,7 @@ class LogitsSource(Source):
         if cached:
             options = replace(options, cached=True, dims=(*options.dims, (self._batch, 1)))
         artifact = self.build(self.target.path, options).artifact
-        executable = Executable(artifact, self.settings.threads or default_threads())
+        executable = Executable(artifact, self.settings.threads)
         return _Loaded(executable, {**self._weights.packed(artifact), **self._injected})
 
     def _open_weights(self) -> Weights:
@@ -127,11 +126,11 @@ class LogitsSource(Source):
         return self._weights.arrays() | {k: np.float64(v) for k, v in self._injected.items()}
 
     def _interpreter(self) -> Callable[[np.ndarray], np.ndarray]:
-        from presk.dialects.core.structure import functions
+        from presk.dialects.core.structure import only_function
         from presk.driver.compilation import Compilation
         from presk.interp import run_function, to_float64
 
-        (function,) = functions(Compilation(self.target.path, self._options).core)
+        function = only_function(Compilation(self.target.path, self._options).core)
         fixed, bits = self._plain_arguments(), self.settings.bits or 256
         return lambda ids: to_float64(
             run_function(function, {**fixed, self._ids.name: ids}, self._dims(ids), bits)[0]

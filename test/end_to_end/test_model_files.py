@@ -61,12 +61,12 @@ def refusal(cli):
         ({"rope_parameters": {"rope_type": "yarn"}}, '`rope_parameters.rope_type` = "yarn"'),
         ({"quantization_config": {"bits": 4}}, "`quantization_config`"),
         ({"num_key_value_heads": 4}, "`num_key_value_heads` = 4 does not divide"),
-        ({"hidden_size": "43"}, '`hidden_size` = "43" must be an integer'),
+        ({"hidden_size": "42"}, '`hidden_size` = "42" must be an integer'),
         ({"num_hidden_layers": 2}, "`model.layers.2.input_layernorm.weight` is no part"),
         ({"num_hidden_layers": 2**31 - 1}, "`layers.3.input_layernorm.weight` is missing"),
         (
             {"intermediate_size": 134},
-            "has the shape [133, 43], but config.json calls for [134, 43]",
+            "has the shape [133, 42], but config.json calls for [134, 42]",
         ),
     ],
 )
@@ -79,8 +79,8 @@ def test_a_config_is_refused_by_the_field_or_tensor_at_fault(folder, refusal, fi
     ("changes", "words"),
     [
         ({UP: None}, "`layers.1.mlp.up_proj.weight` is missing"),
-        ({UP: np.zeros((43, 133), np.float32)}, f"`{UP}` has the shape [43, 133]"),
-        ({UP: np.zeros((133, 43), np.int8)}, f"`{UP}` is stored as I8"),
+        ({UP: np.zeros((42, 133), np.float32)}, f"`{UP}` has the shape [42, 133]"),
+        ({UP: np.zeros((133, 42), np.int8)}, f"`{UP}` is stored as I8"),
         ({"model.extra": np.zeros(1, np.float32)}, "`model.extra` is no part of the model"),
     ],
 )
@@ -178,7 +178,7 @@ def test_changed_weights_are_packed_again_even_with_the_old_time(folder):
     before, path = presk.load(folder)([[1, 2]]), folder / "model.safetensors"
     stat = path.stat()
     data = bytearray(path.read_bytes())
-    data[-43 * 4 :] = (2 * np.frombuffer(data[-43 * 4 :], np.float32)).tobytes()  # the last gain
+    data[-42 * 4 :] = (2 * np.frombuffer(data[-42 * 4 :], np.float32)).tobytes()  # the last gain
     path.write_bytes(data)
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert np.array_equal(presk.load(folder)([[1, 2]]), 2 * before)
@@ -228,7 +228,7 @@ def test_a_changed_copy_of_the_source_runs_on_the_models_weights(cli, folder, tm
     copy.write_text(source.replace("down : nn.Projection", "down : nn.Linear"), "utf-8")
     assert "has no parameter `blocks.mlp.down.b`" in refusal(copy, "--weights", folder)
     copy.write_text(source.replace("HIDDEN = 133", "HIDDEN = 128"), "utf-8")
-    words = "`blocks.mlp.gate.w` is [3, 43, 128] in the program, but [3, 43, 133] in"
+    words = "`blocks.mlp.gate.w` is [3, 42, 128] in the program, but [3, 42, 133] in"
     assert words in refusal(copy, "--weights", folder)
 
 
