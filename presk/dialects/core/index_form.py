@@ -58,6 +58,13 @@ class Literal:
 
     value: Fraction | bool
 
+    def __eq__(self, other: object) -> bool:
+        """Python has `False == 0`, and these are literals of different kinds."""
+        if not isinstance(other, Literal):
+            return False
+        same_kind = isinstance(self.value, bool) == isinstance(other.value, bool)
+        return same_kind and self.value == other.value
+
 
 @dataclass(frozen=True)
 class Position:
