@@ -105,7 +105,9 @@ class _Report:
     def lines(self) -> Iterator[str]:
         diagnostic, labels = self.diagnostic, self.diagnostic.labels
         title = f"[{diagnostic.code}] {diagnostic.severity.capitalize()}:"
-        yield f"{self.paint(title, diagnostic.severity)} {diagnostic.message}"
+        # Without labels the first line is the whole report, so the help joins it.
+        advice = f"; {diagnostic.help}" if diagnostic.help and not labels else ""
+        yield f"{self.paint(title, diagnostic.severity)} {diagnostic.message}{advice}"
         if not labels:
             return
         gutter = len(str(max(map(self.last_line, labels)))) + 2
