@@ -117,7 +117,8 @@ def _demand_entry(target: Target) -> str:
     from presk.passes.presk_to_core.program import Program as Declarations
 
     program = Declarations(Compilation(target.path, Options(consts=target.consts)).presk)
-    message = f"--entry is required; functions: {', '.join(program.entry_names()) or 'none'}"
+    names = [function.header.data.name for function in program.functions("main")]
+    message = f"--entry is required; functions: {', '.join(names) or 'none'}"
     if program.configs("training"):
         message += "; the file's training run is for `presk train`, which is not implemented yet"
     raise UsageError(message)
