@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
-_FOLDS: dict[str, Callable[..., float]] = {
+_FOLDS: dict[str, Callable] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,

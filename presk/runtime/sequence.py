@@ -42,7 +42,8 @@ class Sequence:
         bound = dict(self._artifact.dims)[step.PAST]
         limits = [] if bound is None else [int(bound.evaluate(self._dims))]
         self._longest_past = min(limits, default=None)
-        self.limit = min([*limits, *([] if window is None else [window])], default=None)
+        limits += [] if window is None else [window]
+        self.limit = min(limits) if limits else None
         self._fed: list[dict[str, np.ndarray]] = []
         """The inputs so far, as long as the state may have to be made again at a larger size."""
         self._allocate(min(_RESERVED, self.limit or _RESERVED))

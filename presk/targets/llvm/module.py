@@ -25,7 +25,7 @@ def _attributes(cpu: Cpu) -> str:
 
 
 def _pool() -> str:
-    text = files(__package__).joinpath("pool.ll").read_text("utf-8")
+    text = files("presk.targets.llvm").joinpath("pool.ll").read_text("utf-8")
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return re.sub(r".*@llvm\.x86\.sse2\.pause.*\n", "", text)
     return text

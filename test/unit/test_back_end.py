@@ -1,0 +1,208 @@
+"""The back end on Core alone: the standard order of sums, the edges of tiles, and the runtime."""
+
+import os
+import threading
+from fractions import Fraction
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from core_cases import parse
+from native_core import executable, lowered
+from numpy_machine import NumpyMachine
+
+from presk.numerics.cpus import CPUS
+from presk.numerics.rounding import nearest
+from presk.numerics.storage import FLOATS, convert
+from presk.runtime import arena
+from presk.runtime.cpu import missing_features
+from presk.runtime.weights import Weights
+from presk.support.diagnostics import PreskError
+from presk.targets.llvm import compile_artifact
+
+LEVELS = [name for name, cpu in CPUS.items() if not missing_features(cpu)]
+
+
+def draw(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def chained_product(x, w):
+    total = np.zeros((len(x), w.shape[1]), np.float32)
+    for start in range(0, len(w), 128):
+        chain = np.zeros_like(total)
+        for k in range(start, min(start + 128, len(w))):
+            factors = np.broadcast_arrays(x[:, k, None], w[k])
+            chain = NumpyMachine().instruction("fma", "f32", *factors, chain)
+        total += chain
+    return total
+
+
+def laned_sum(row):
+    lanes = np.zeros(16, np.float32)
+    for start in range(0, len(row), 16):
+        lanes[: len(row) - start] += row[start : start + 16]
+    while len(lanes) > 1:
+        lanes = lanes[: len(lanes) // 2] + lanes[len(lanes) // 2 :]
+    return lanes[0]
+
+
+@pytest.mark.parametrize("chip", LEVELS)
+@pytest.mark.parametrize("stored", [None, "f32", "bf16", "f16"])
+def test_a_product_is_a_running_sum_of_fused_chains(chip, stored):
+    module = parse("""x: real<N, 301>, w: real<301, 83> |
+        %y = contract %x, %w "ak,kn->an" : real<N, 83>""")
+    w = draw(301, 83)
+    w[0, :3] = 3e-6, 0, 6e4  # a subnormal f16, and a large one
+    w = convert(convert(w, FLOATS[stored or "f32"]), FLOATS["f32"])
+    run = executable(module, chip=chip, weights=(("w", stored),) if stored else ())
+    arguments = {"w": w} | Weights({"w": w}).packed(run.artifact)
+    x = draw(151, 301, seed=1)
+    expected = chained_product(x, w)
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 8, 11, 144, 145, 151):
+        (y,) = run.run({**arguments, "x": x[:rows]}, {"N": rows})
+        np.testing.assert_array_equal(y, expected[:rows])
+
+
+@pytest.mark.parametrize(
+    ("x", "z", "y"),
+    [("kja", "njk", "na"), ("akj", "kjn", "an"), ("akj", "akj", "a"), ("kj", "jk", "")],
+)
+def test_summed_axes_count_row_major_whatever_the_operands_order(x, z, y):
+    lengths = {"a": 7, "n": 19, "k": 5, "j": 61}
+
+    def shape(labels):
+        return ", ".join("N" if label == "k" else str(lengths[label]) for label in labels)
+
+    module = parse(f"""x: real<{shape(x)}>, z: real<{shape(z)}> |
+        %y = contract %x, %z "{x},{z}->{y}" : real<{shape(y)}>""")
+    left, right = draw(*map(lengths.get, x)), draw(*map(lengths.get, z), seed=1)
+    (actual,) = executable(module).run({"x": left, "z": right}, {"N": 5})
+    rows, columns = x.replace("kj", ""), z.replace("kj", "").replace("jk", "")
+    expected = chained_product(
+        np.einsum(f"{x}->{rows}kj", left).reshape(-1, 305),
+        np.einsum(f"{z}->kj{columns}", right).reshape(305, -1),
+    )
+    expected = {"na": expected.T, "an": expected, "a": expected.diagonal(), "": expected[0, 0]}
+    np.testing.assert_array_equal(actual, expected[y])
+
+
+@pytest.mark.parametrize("chip", LEVELS)
+def test_sums_go_by_lanes_and_a_whole_tensor_by_blocks(chip):
+    module = parse("""x: real<3, N, 5> |
+        %rows = sum %x "abc->ac" : real<3, 5>
+        %planes = sum %x "abc->a" : real<3>
+        %whole = sum %x "abc->" : real<>
+        yield %rows, %planes, %whole""")
+    run = executable(module, chip=chip)
+    for length in (0, 1, 15, 16, 17, 700):
+        x = draw(3, length, 5)
+        rows, planes, whole = run.run({"x": x}, {"N": length})
+        assert rows.tolist() == [[laned_sum(row) for row in plane.T] for plane in x]
+        assert planes.tolist() == [laned_sum(plane.ravel()) for plane in x]
+        blocks = (laned_sum(x.ravel()[n : n + 4096]) for n in range(0, x.size, 4096))
+        assert whole == sum(blocks, np.float32(0))
+
+
+ATTENTION = """q: real<2, N, 24>, k: real<2, N, 24>, v: real<2, N, 20> |
+    %i = positions "->a" : idx<N><N>
+    %m = map le %i, %i "b,a->ab" : mask<N, N>
+    %s = contract %q, %k "htd,hsd->hts" : real<2, N, N>
+    %p = softmax %s, %m "hts,ts->htu" : real<2, N, N>
+    %y = contract %p, %v "hts,hsd->htd" : real<2, N, 20>"""
+
+
+def test_attention_has_one_result_however_it_is_fused_tiled_or_threaded():
+    module, length = parse(ATTENTION), 141
+    q, k, v = (draw(2, length, width, seed=n) for n, width in enumerate((24, 24, 20)))
+    scores = np.where(np.tri(length, dtype=bool), q.astype(float) @ k.swapaxes(1, 2), -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    results = [
+        executable(module, threads, chip=chip).run({"q": q, "k": k, "v": v}, {"N": length})[0]
+        for threads, chip in enumerate([*LEVELS, "unfused"], 1)
+    ]
+    np.testing.assert_allclose(results[0], weights / weights.sum(-1, keepdims=True) @ v, atol=2e-5)
+    assert len({result.tobytes() for result in results}) == 1
+
+    k[:, 130:], v[:, 130:] = np.nan, np.nan
+    (spoiled,) = executable(module).run({"q": q, "k": k, "v": v}, {"N": length})
+    np.testing.assert_array_equal(spoiled[:, :130], results[0][:, :130])
+
+
+def test_avx512_code_is_generated_on_any_x86_machine():
+    if os.uname().machine != "x86_64":
+        pytest.skip("LLVM is asked for this machine's architecture only")
+    wide, shaped = (
+        compile_artifact(lowered(parse(ATTENTION), chip=chip))
+        for chip in ("avx512", "avx512-shaped")
+    )
+    assert wide.buffers == shaped.buffers
+    assert len(wide.code) < len(shaped.code)
+
+
+GATHER = 'w: real<4, 3>, t: idx<4><N> | %y = gather %w, %t "vd,t->td" : real<N, 3>'
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"t": np.array([0, 4])}, "index 4"),
+        ({"t": np.array([0, -1])}, "index -1"),
+        ({"t": np.array([0, 2**32])}, "index 4294967296"),
+        ({"t": np.array([0.0, 1.0])}, "must hold integers"),
+        ({"t": np.array([0])}, r"shape \[1\], not \[2\]"),
+        ({"w": None}, "`w` is missing"),
+    ],
+)
+def test_arguments_are_checked_before_machine_code_trusts_them(change, message):
+    arguments = {"w": draw(4, 3), "t": np.array([0, 1])} | change
+    with pytest.raises(PreskError, match=message):
+        executable(parse(GATHER)).run(arguments, {"N": 2})
+
+
+def test_a_run_past_the_machines_memory_is_refused_with_both_numbers():
+    module = parse('x: real<> | %y = broadcast %x "->ab" : real<N, N>')
+    with pytest.raises(PreskError, match=r"needs 400,000,000,000,\d+ bytes .* this machine has"):
+        executable(module).run({"x": 1.0}, {"N": 10**7})
+
+
+def test_python_threads_and_a_forked_child_share_an_executable():
+    run = executable(parse('x: real<N> | %y = map add %x, %x "a,a->a" : real<N>'), threads=3)
+    wrong = []
+
+    def doubles(length):
+        x = draw(length, seed=length)
+        return np.array_equal(run.run({"x": x}, {"N": length})[0], x + x)
+
+    def work(first):
+        wrong.extend(n for n in range(first, 90_000, 3001) if not doubles(n))
+
+    threads = [threading.Thread(target=work, args=(n,)) for n in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not wrong
+    if (child := os.fork()) == 0:
+        os._exit(0 if doubles(50_000) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_buffers_share_memory_only_while_their_lifetimes_are_apart():
+    rng = np.random.default_rng(0)
+    sizes = rng.integers(1, 5000, 60).tolist()
+    lifetimes = [(first, first + int(rng.integers(6))) for first in rng.integers(0, 40, 60)]
+    offsets, total = arena.place(sizes, lifetimes)
+    assert max(map(sum, zip(offsets, sizes))) <= total < sum(sizes) / 2
+    for moment in range(46):
+        alive = sorted(
+            (o, s) for o, s, (a, b) in zip(offsets, sizes, lifetimes) if a <= moment <= b
+        )
+        assert all(o + s <= following for (o, s), (following, _) in pairwise(alive))
+
+
+def test_a_constant_is_rounded_once():
+    tie = 1 + Fraction(1, 2**24)
+    assert nearest(tie, "f32") == 1
+    assert nearest(tie + Fraction(1, 2**80), "f32") == 1 + 2.0**-23
+    assert nearest(Fraction(10**39), "f32") == np.inf == -nearest(Fraction(-(10**400)), "f64")
