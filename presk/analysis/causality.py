@@ -17,6 +17,7 @@ from xdsl.ir import Operation, SSAValue
 from presk.analysis.forms import compose, is_structural
 from presk.analysis.polyhedra import Conditions
 from presk.dialects.core.base import TensorOp
+from presk.dialects.core.draws import DropoutMaskOp, SampleOp
 from presk.dialects.core.index_form import Index, Piece, Position, Read, walk
 from presk.dialects.core.structure import FunctionOp
 from presk.dialects.core.types import tensor_of
@@ -24,6 +25,9 @@ from presk.dialects.core.views import SliceOp
 from presk.dialects.syntax import span_of
 from presk.support.diagnostics import NotCausalError, error
 from presk.support.dims import Dim
+
+_SPREADS = "spreads the last position over earlier ones"
+_NEW_KEY = "lets a key, which is new for each token, change earlier positions"
 
 
 def not_causal(op: Operation, why: str) -> NotCausalError:
@@ -80,18 +84,23 @@ class Time:
 
 def prove_causal(function: FunctionOp, time: Time) -> None:
     """Raises `NotCausalError` at the first op that breaks causality."""
-    # These read the end of the sequence, so each position has its own version of them.
-    final: set[SSAValue] = set()
+    # Values that each position has its own version of, and why no time axis may come from them.
+    keys = (value for value in function.block.args if tensor_of(value).kind == "key")
+    fleeting: dict[SSAValue, str] = dict.fromkeys(keys, _NEW_KEY)
     for op in function.body.walk():
         for value in (*op.operands, *op.results):
             for length in tensor_of(value).lengths:
                 if time.moves(length) and (length - time.length).constant is None:
                     raise not_causal(op, f"has an axis of {length}, out of step with the input")
-        if time.reads_the_end(op) or final.intersection(op.operands):
-            at_top = isinstance(op, TensorOp) and op.parent is function.block
-            if op.results and (not at_top or time.axes(op.results[0])):
-                raise not_causal(op, "spreads the last position over earlier ones")
-            final.update(op.results)
+        if isinstance(op, SampleOp | DropoutMaskOp) and time.axes(op.result):
+            raise not_causal(op, "draws anew at every position")
+        read = (value for inner in op.walk() for value in inner.operands if value in fleeting)
+        if why := _SPREADS if time.reads_the_end(op) else next(map(fleeting.get, read), None):
+            made = (*op.results, *(value for region in op.regions for value in region.block.args))
+            in_a_layer = time.reads_the_end(op) and op.parent is not function.block
+            if in_a_layer or any(map(time.axes, made)):
+                raise not_causal(op, why)
+            fleeting.update(dict.fromkeys(made, why))
         if isinstance(op, TensorOp) and not time.reads_the_end(op):
             _prove_op(op, time)
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from presk.dialects.core.base import Subscripts, TensorOp, fresh_labels
 from presk.dialects.core.builder import Builder
-from presk.dialects.core.reductions import CheckOp
-from presk.dialects.core.structure import FoldOp, functions
+from presk.dialects.core.structure import FoldOp, functions, yielded
 from presk.dialects.core.views import BroadcastOp, ReshapeOp
+from presk.passes.core.liveness import remove_unused
 from presk.passes.core.rewriting import captured, replace
 
 
@@ -68,6 +68,12 @@ def _skip(fold: FoldOp) -> None:
 def _hoist(fold: FoldOp) -> None:
     """Moves out what is the same in every layer."""
     assert fold.parent is not None
+    for carry, following, initial, result in zip(
+        fold.carries, yielded(fold.block), fold.initial, fold.results
+    ):
+        if following is carry:
+            carry.replace_all_uses_with(initial)
+            result.replace_all_uses_with(initial)
     varying: set[SSAValue] = set(fold.block.args)
     for op in list(fold.block.ops)[:-1]:
         if varying.intersection(captured(op)):
@@ -77,22 +83,9 @@ def _hoist(fold: FoldOp) -> None:
             fold.parent.insert_op_before(op, fold)
 
 
-def _can_fail(op: Operation) -> bool:
-    return any(isinstance(inner, CheckOp) for inner in op.walk())
-
-
-def remove_unused(block: Block) -> None:
-    for op in reversed(list(block.ops)[:-1]):
-        if any(result.first_use for result in op.results) or _can_fail(op):
-            for region in op.regions:
-                remove_unused(region.block)
-        else:
-            block.erase_op(op)
-
-
 @dataclass(frozen=True)
 class SimplifyPass(ModulePass):
-    """Core to Core: shares equal ops, moves invariants out of folds, and drops unused ops.
+    """Core to Core: shares equal ops, moves invariants out of folds, and drops what is unused.
 
     Changes no bit.
     """

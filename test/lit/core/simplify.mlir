@@ -64,3 +64,24 @@ core.function "merges" [](input "x" %x: !core.real<2, 3, 4>) {
 // CHECK-LABEL: core.function "merges"
 // CHECK-NOT: %inner
 // CHECK: %all = core.reshape %x
+
+// -----
+
+// A carry that only feeds itself goes, and one that never changes is read from outside.
+core.function "carries" [](
+    input "x" %x: !core.real<2>, input "k" %k: !core.key<>, input "c" %c: !core.real<2>,
+    parameter "w" %w: !core.real<3, 2>, parameter "idle" %idle: !core.real<3>) {
+  %y, %key, %same, %all = core.fold 3 carry(%h = %x, %old = %k, %kept = %c) layer(%own = %w, %i = %idle) {
+    %new = core.split_key %old "->" part<0> : !core.key<>
+    %gain = core.map add %own, %kept "a,a->a" : !core.real<2>
+    %next = core.map mul %h, %gain "a,a->a" : !core.real<2>
+    core.yield %next, %new, %kept, %gain
+  }
+  core.yield %y, %same
+}
+// CHECK-LABEL: core.function "carries"
+// CHECK: %y = core.fold 3 carry(%h = %x) layer(%own = %w) {
+// CHECK-NEXT: %gain = core.map add %own, %c
+// CHECK-NEXT: %next = core.map mul
+// CHECK-NEXT: core.yield %next{{$}}
+// CHECK: core.yield %y, %c

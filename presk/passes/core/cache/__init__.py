@@ -11,7 +11,7 @@ from xdsl.passes import ModulePass
 from presk.analysis.causality import Time, prove_causal
 from presk.dialects.core.structure import functions
 from presk.passes.core.cache.step import build_step
-from presk.passes.core.simplify import remove_unused
+from presk.passes.core.liveness import remove_unused
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from presk.dialects.core.structure import Argument, FunctionOp, Interface, Yield
 from presk.dialects.core.types import Axis, Tensor, tensor_of
 from presk.dialects.syntax import origin_of
 from presk.passes.core.cache.rows import ROW, Rows, Scope, move_axis
+from presk.passes.core.liveness import remove_unused
 from presk.passes.core.rewriting import captured
-from presk.passes.core.simplify import remove_unused
 from presk.support import step
 from presk.support.dims import Dim
 
