@@ -40,9 +40,11 @@ $(BIN)/python:
 
 $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e .
+	$(BIN)/python -m compileall -q presk
 	touch $@
 
 # The CPU build of PyTorch is enough, and much smaller: name its index in PIP_EXTRA_INDEX_URL.
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[$*]'
+	$(BIN)/python -m compileall -q presk
 	touch $@

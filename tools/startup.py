@@ -7,6 +7,7 @@ page cache for all, and transformers is kept from asking the hub. The contenders
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 from statistics import median
 
@@ -108,6 +110,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="generated while memory is watched")
     parser.add_argument("--json", type=Path, help="also write every round to this file")
     options = parser.parse_args()
+    compileall.compile_dir(str(files("presk")), quiet=1)  # as pip does when it installs
     results = {}
     for model in options.models:
         runs = measure(model, options.rounds, options.threads, options.tokens)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -55,6 +56,8 @@ def command(program: str, **flags: Any) -> None:
 
     A model is a Hugging Face id, or a folder with config.json and safetensors.
     """
+    # Nothing here calls NumPy's BLAS, whose threads would spin on the workers' cores as they start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from presk.models import resolve
     from presk.serve.sampling import Sampling
     from presk.serve.server import Server, Stopping

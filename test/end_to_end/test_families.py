@@ -153,7 +153,7 @@ def test_the_code_does_not_grow_with_the_layers(family, tmp_path, monkeypatch):
 
 def test_a_narrow_checkpoint_is_packed_narrow_and_once(tmp_path, monkeypatch):
     monkeypatch.setenv("PRESK_CACHE", str(tmp_path / "cache"))
-    folder = random_model(tmp_path, "llama", torch.bfloat16, vocab_size=20011, hidden_size=128)
+    folder = random_model(tmp_path, "llama", torch.bfloat16, vocab_size=20011, hidden_size=126)
     model = presk.load(folder)
     model.sequence()
     model([[1]])
