@@ -1,4 +1,4 @@
-"""Measures this machine's limits with two small kernels: fused multiply-adds, and reading memory."""
+"""Measures this machine's limits with two small kernels: multiply-adds, and reading memory."""
 
 from __future__ import annotations
 

@@ -33,9 +33,8 @@ def report(title: str, executable: Executable, rounds: list, dims: dict, limits:
     seconds = float(np.median([each[0] for each in rounds]))
     cycles, calls = np.median([each[1] for each in rounds], axis=0).T
     times = cycles / limits[2]
-    print(
-        f"\n{title}: {seconds * 1e3:.2f} ms, {seconds * 1e3 - times.sum() * 1e3:.2f} of them outside kernels"
-    )
+    outside = seconds - times.sum()
+    print(f"\n{title}: {seconds * 1e3:.2f} ms, {outside * 1e3:.2f} of them outside kernels")
     print(
         f"{'kernel':12}{'calls':>6}{'ms':>9}{'time':>7}{'GFLOP/s':>9}{'GB/s':>7}{'peak':>6}  source"
     )
@@ -95,9 +94,7 @@ def main() -> None:
         peaks.bytes_per_second(options.threads),
         peaks.cycles_per_second(),
     )
-    print(
-        f"Peaks on {options.threads} threads: {limits[0] / 1e9:.0f} GFLOP/s, {limits[1] / 1e9:.1f} GB/s"
-    )
+    print(f"Peaks: {limits[0] / 1e9:.0f} GFLOP/s, {limits[1] / 1e9:.1f} GB/s")
     dims = {
         step.PICKED: 1,
         step.SEQUENCES: 1,
