@@ -41,6 +41,7 @@ class ProgramSource(Source):
         chip = honour(self._clauses, settings)
         self._options = replace(options, realize=settings.realize or "f32", chip=chip)
         self._weights: Weights | None = None
+        self._recompute: Callable[[], Run]
         self._by_position: dict[str, np.ndarray] = {}
         bound = self._generator.context.bound
         if not self._dims.keys() >= set(bound.variables):
@@ -184,31 +185,32 @@ class ProgramSource(Source):
         options = replace(
             options, weights=tuple(f for f in formats if f[0] not in self._by_position)
         )
-        recomputed = cache(lambda: self._recomputed(options, numbers))
+        self._recompute = cache(lambda: self._recomputed(options, numbers))
         is_full = self.window is not None and length >= self.window
         wanted = self.settings.cache and self._generator.time is not None
         step = None
         if wanted and (not is_full or "cache" in self._clauses):
             step = self._cached(options, numbers)
         if step is None or is_full:
-            if self.settings.cache and is_full:
-                self._note_full_window()
-            return recomputed()
+            if wanted and is_full:
+                self._note_window("is full")
+            return self._recompute()
         self.cached = True
 
         def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:
-            if self.window is None or len(context) <= self.window:
-                return step(context, key)
-            if len(context) == self.window + 1:
-                self._note_full_window()
-            return recomputed()(context, key)
+            fits = self.window is None or len(context) <= self.window
+            return (step if fits else self._recompute())(context, key)
 
         return run
 
-    def _note_full_window(self) -> None:
-        self.settings.note(
-            f"the window of {self.window} tokens is full: recomputing it for each token"
-        )
+    def expect(self, longest: int | None) -> None:
+        if self.cached and self.window is not None and (longest is None or longest > self.window):
+            self._note_window("will fill")
+            self._recompute()
+
+    def _note_window(self, state: str) -> None:
+        then = "a full window is recomputed for each token"
+        self.settings.note(f"the window of {self.window} tokens {state}, and {then}")
 
     def _loaded(self, options: Options) -> tuple[Any, dict[str, np.ndarray]]:
         from presk.runtime.executable import Executable

@@ -143,6 +143,7 @@ class Server:
             count = max(source.limit - len(prompt), 1)
         elif count is None and (self.tokenizer is None or not ends):
             count = DEFAULT_TOKENS
+        source.expect(None if count is None else len(prompt) + count - 1)
         return Generation(prompt, islice(tokens, count), ends, stopping.texts, self.tokenizer)
 
     def _require_tokenizer(self, purpose: str) -> Tokenizer:

@@ -54,6 +54,9 @@ class Source(ABC):
     def start(self, prompt: list[int], sampling: Sampling) -> Iterator[int]:
         """Compiles and loads at once; the tokens, without end, are computed as they are taken."""
 
+    def expect(self, longest: int | None) -> None:  # noqa: B027
+        """Told after `start` how long the context may get, to compile now what that will need."""
+
     def describe(self, options: Options) -> Described:
         return self._builder.describe(options)
 

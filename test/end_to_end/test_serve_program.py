@@ -1,6 +1,7 @@
 """`presk serve` on programs with an `inference serve` block, against a loop in NumPy."""
 
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -89,7 +90,7 @@ def folders(tmp_path_factory):
 @pytest.fixture
 def program(cli, folders):
     def make(**variant):
-        folder = folders / keys.expand(abs(hash(tuple(variant.items())))).hex()[:12]
+        folder = folders / f"{zlib.crc32(repr(variant).encode()):x}"
         folder.mkdir(exist_ok=True)
         return Program(cli, folder, **variant)
 
@@ -139,13 +140,95 @@ def test_a_window_takes_a_shorter_prompt_and_then_slides(program, how):
     report = lm.report("--tokens", 20, *how)
     assert report["generated"] == lm.expected(20)
     assert (report["window"], report["cached"]) == (5, not how)
-    assert report["notes"].count("the window of 5 tokens is full") == (not how)
+    assert report["notes"].count("the window of 5 tokens will fill") == (not how)
 
 
 def test_a_window_sees_the_end_of_a_longer_prompt(program):
     lm, prompt = program(window=5), [1, 2, 3, 4, 5, 6, 7]
     report = lm.report("--tokens", 4, "--dim", "T=5", prompt=" ".join(map(str, prompt)))
     assert report["generated"] == lm.expected(4, prompt=prompt)
+    assert not report["cached"] and "the window of 5 tokens is full" in report["notes"]
+
+
+def test_a_window_that_never_overflows_needs_no_note(program):
+    report = program(window=5).report("--tokens", 3)
+    assert report["cached"] and report["notes"] == ""
+
+
+STACKED = """
+dim B
+dim T
+dim V
+type Rows = ℝ[batch: B, seq: T, c: 4]
+
+module Block {
+  param w : ℝ[4, c: 4]  init = xavier_uniform
+  fn apply(both : (Rows, key)) -> (Rows, key) uses Rand =
+    let (x, k) = both
+    let (mine, rest) = split_key(k)
+    let p = softmax(axis seq2, ein[batch, seq, seq2](x * x), where = causal_mask(seq: T))
+    (x + dropout(0.1, mine, ein[batch, seq, c](p * (x · w))), rest)
+  fn last(x : ℝ[batch: B, c: 4]) -> ℝ[batch: B, c: 4] = tanh(x · w)
+}
+
+module Model {
+  param table : ℝ[v: V, c: 4]  init = normal(std = 1.0)
+  use blocks : stack{2}(Block)
+  fn apply(k : key, ids : idx[V][batch: B, seq: T + 1]) -> ℝ[batch: B, v: V] uses Rand =
+    let (h, unused) = blocks.apply((embed(table, ids), k))
+    ein[batch, v](blocks.last(h[seq: -1]) * table)
+}
+
+fn draw(θ : params Model, k : key, ids : idx[V][batch: B, seq: T + 1], n : nat = 2)
+    -> idx[V][batch: B] uses Rand =
+  let (first, second) = split_key(k)
+  sample(first, Model.apply(θ, second, ids) / real(n))
+
+inference serve {
+  model = Model
+  weights = "saved"
+  cache = kv_cache(axis seq)
+}
+"""
+
+FLAT = """
+dim B
+dim T
+module Model {
+  param table : ℝ[9, c: 4]  init = normal(std = 1.0)
+  param w : ℝ[4 * T, 9]  init = xavier_uniform
+}
+fn pick(θ : params Model, ids : idx[9][batch: B, seq: T]) -> idx[9][batch: B] =
+  argmax(merge(axis seq, axis c, embed(θ.table, ids)) · θ.w)
+inference serve {
+  model = Model
+  weights = "saved"
+}
+"""
+
+
+def initialized(cli, folder, source, *dims):
+    (path := folder / "lm.psk").write_text(source, "utf-8")
+    flags = [flag for dim in ("B=1", "T=3", *dims) for flag in ("--dim", dim)]
+    saved = cli("run", path, "--entry", "Model.init", *flags, "--out", folder / "saved.psk.d")
+    assert saved.code == 0, saved.err
+    return lambda *flags: cli("serve", path, "--tokens", 8, *flags)
+
+
+def test_a_stack_that_carries_a_dropout_key_is_cached(cli, tmp_path):
+    serve = initialized(cli, tmp_path, STACKED, "V=9")
+    report = json.loads(serve("--prompt", "1 2", "--json").out)
+    assert report["cached"] and report["vocab"] == 9 and len(set(report["generated"])) > 2
+    exact = serve("--prompt", "1 2", "--backend", "interp")
+    assert report["generated"] == list(map(int, exact.out.split()))
+
+
+def test_a_model_that_flattens_its_window_needs_all_of_it(cli, tmp_path):
+    serve = initialized(cli, tmp_path, FLAT)
+    assert len((tokens := serve("--prompt", "1 2 3").out).split()) == 8
+    assert tokens == serve("--prompt", "8 1 2 3", "--backend", "interp").out
+    short = serve("--prompt", "1 2")
+    assert short.code == 1 and "reads exactly 3 at once" in short.err
 
 
 def test_a_function_that_is_not_causal_is_recomputed_with_a_note(program):
