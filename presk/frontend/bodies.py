@@ -131,7 +131,7 @@ class Bodies:
                 self.report.add(Fault("E2002", "nothing fixes this type", obstacle.at, help=help))
 
     def _check_default(self, formal: Formal, found: Type, at: Place) -> None:
-        widened = {types.NAT: types.INT, types.F64: types.SCALARS["rat"]}.get(found)
+        widened = {"nat": types.INT, "f64": types.SCALARS["rat"]}.get(str(found))
         if formal.type not in (found, widened):
             message = f"the default of `{formal.name}` must be `{formal.type}`"
             self.report.add(Fault("E2002", message, at, f"this is `{found}`"))

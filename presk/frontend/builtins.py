@@ -63,7 +63,7 @@ class Use:
         return self.c.add("positions", (), type, self.at, "->a", helper=helper)
 
 
-BUILTINS: dict[str, dict[str, Callable[..., Value]]] = {}
+BUILTINS: dict[str, dict[str, Callable[..., Value]]] = {"vjp": {}, "jvp": {}}
 """The rule for each form. A form lists the arguments: `x`, `axis a`, `a: n` or `where = m`."""
 
 
@@ -79,13 +79,12 @@ def builtin(names: str, *forms: str) -> Callable[[Rule], Rule]:
 def call_builtin(c: Checker, name: str, call: ast.Call) -> Value:
     if not BUILTINS[name]:
         help = "`grad(λ x. …)` gives the gradient of a scalar"
-        raise Fault("E2012", f"`{name}` is not implemented", call.callee.at, help=help)
+        raise Fault("E2012", f"`{name}` is not implemented yet", call.callee.at, help=help)
     for form, rule in BUILTINS[name].items():
         parts = form.split(", ")
         if len(parts) == len(call.arguments) and all(map(_fits, parts, call.arguments)):
-            if name == "real" and (
-                length := operators.real_of_dimension(c, call.arguments[0].value, call.at)
-            ):
+            first = call.arguments[0].value
+            if name == "real" and (length := operators.real_of_dimension(c, first, call.at)):
                 return length
             return rule(Use(c, name, call.at), *[_argument(c, a) for a in call.arguments])
     forms = " or ".join(f"`{name}({form})`" for form in BUILTINS[name])
@@ -105,9 +104,6 @@ def _argument(c: Checker, argument: ast.Argument) -> Any:
     if argument.name and argument.form == "length":
         return Axis(argument.name.text, c.dimension(argument.value, "E2001"))
     return c.operand(argument.value)
-
-
-BUILTINS["vjp"], BUILTINS["jvp"] = {}, {}
 
 
 @builtin("exp log sqrt sin cos tanh sigmoid gelu erf relu abs", "x")
@@ -334,7 +330,11 @@ def _dropout(use: Use, rate: Operand, k: Operand, x: Operand) -> Value:
     if type not in (*types.NUMBERS, REAL) or type == types.INT:
         message = "the rate of `dropout` is a number or a real scalar"
         raise Fault("E2002", message, rate.at, f"this is `{type}`")
-    return use.c.add("dropout", [rate.value, use.key(k), x.value], use.tensor(x), use.at)
+    operands = [rate.value, use.key(k), x.value]
+    # Outside training a dropout is absent, so it must not move the numbers of later sites.
+    dropped = use.c.add("dropout", operands, use.tensor(x), use.at, helper=True)
+    dropped.site += ".dropout"
+    return dropped
 
 
 @builtin("split_key", "key")

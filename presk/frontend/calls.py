@@ -164,7 +164,8 @@ def _bind(target: _Target, expr: ast.Call) -> list[int]:
             taken.append(names.index(name))
     formals = enumerate(function.formals)
     if missing := [formal.name for n, formal in formals if n not in taken and not formal.default]:
-        help = "the parameter tree comes first" if hidden > given else None
+        lacks_tree = hidden > given and ast.single_name(expr.arguments[0].value) != "θ"
+        help = "the parameter tree comes first" if lacks_tree else None
         raise fault(f"the call of `{function.name}` lacks {listed(missing)}", expr.at, help)
     return taken[given:]
 

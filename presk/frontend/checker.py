@@ -185,11 +185,12 @@ class Checker(State):
             return self.number(constant, path.at)
         module, tree = self.context.module, self.context.tree
         if (value := self.context.names.get(first.text)) is None:
-            if not (module and tree and self.is_value(first.text)):
+            if not (module and tree and (self.is_value(first.text) or first.text == "θ")):
                 raise self._unbound(path)
             if first.text in module.uses and not fields:
                 return Value("module", (), module.uses[first.text].tree, path.at, "")
-            value = self.field(Operand(tree, first.at), first, first.at)
+            is_field = self.is_value(first.text)
+            value = self.field(Operand(tree, first.at), first, first.at) if is_field else tree
         for name in fields:
             value = self.field(Operand(value, first.at), name, first.at.to(name.at))
         return value

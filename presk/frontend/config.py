@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -43,7 +42,7 @@ def _number(block: _Block, expr: ast.Expr, form: str = "a number") -> float:
         value = float(expr.text)
     else:
         value = block.constant(expr, form)
-    if not 0 <= value < 2**1023 or math.isnan(value):
+    if not 0 <= value < 2**1023:
         raise _expected(f"{form} that is finite and not negative", expr)
     return float(value)
 
@@ -192,7 +191,7 @@ def _optimizer(block: _Block, expr: ast.Expr) -> str:
     return name
 
 
-_BUDGET = dict.fromkeys(("rel_error", "abs_error", "kl", "top1"), _number)
+_BUDGET: Mapping[str, Reader] = dict.fromkeys(("rel_error", "abs_error", "kl", "top1"), _number)
 _PRECISION = _clause("|", {"budget": _BUDGET, "quantize": {"_": _name, "calibration": _path}})
 _PARALLEL: Constructors = {
     "data_parallel": {"replicas": _replicas},
@@ -265,7 +264,12 @@ class _Block:
             if name not in self.places:
                 self.report.add(_wrong(f"{self.title} needs the field `{name}`", block.at))
         with self.report.catching():
-            getattr(self, f"_finish_{block.kind}")()
+            if block.kind == "optimizer":
+                self._finish_optimizer()
+            elif block.kind == "training":
+                self._finish_training()
+            else:
+                self._finish_inference()
         self.scope.file.configs.append(Config(block.kind, block.name.text, self.fields, block.at))
 
     def _read(self, item: ast.Field | ast.Checkpoint) -> None:
@@ -299,7 +303,8 @@ class _Block:
         self.fields = _ADAMW | self.fields | {"schedule": schedule, "warmup": warmup}
 
     def _finish_training(self) -> None:
-        fields = self.fields = {"epochs": 1} | self.fields
+        fields = self.fields
+        fields.setdefault("epochs", 1)
         fields.update(fields.get("data", {}))
         if "model" not in fields or "objective" not in fields:
             return

@@ -119,9 +119,8 @@ class _Contraction(NamedTuple):
         readers = Counter(output + [name for factor in factors for name in set(factor.names)])
         if len(factors) == 1:
             only = self.trimmed(factors[0], self.lengths)
-            return self.step(
-                "sum" if len(only.names) > len(output) else "broadcast", [only], output
-            ).value
+            op = "sum" if len(only.names) > len(output) else "broadcast"
+            return self.step(op, [only], output).value
         shared = {name for name, count in readers.items() if count > 1}
         total, *others = (self.trimmed(factor, shared) for factor in factors)
         readers.subtract(total.names)

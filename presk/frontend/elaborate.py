@@ -31,8 +31,7 @@ def elaborate(program: Program, consts: Mapping[str, int | float], report: Repor
     for name in consts:
         if name not in declared:
             message = f"`--const {name}` names no constant of the file or its imports"
-            help = did_you_mean(name, declared)
-            report.add(Fault("E1011", message + (f"; {help}" if help else ""), None, help=help))
+            report.add(Fault("E1011", message, None, help=did_you_mean(name, declared)))
     groups = graphs.components(program.modules, Module.used_modules)
     for fault in graphs.cycles(groups, Module.used_modules, "use"):
         report.add(fault)

@@ -114,7 +114,8 @@ def _signature(function: Function, name: str | None = None) -> str:
 def _fields(config: Config, indent: str) -> Iterator[str]:
     for name, value in config.fields.items():
         if value is not None:
-            yield f"{indent}{name} = {value.name if isinstance(value, Module | Function) else value}"
+            shown = value.name if isinstance(value, Module | Function) else value
+            yield f"{indent}{name} = {shown}"
 
 
 def summary(program: Program) -> str:

@@ -88,7 +88,7 @@ def _is_long(a: Tensor, b: Tensor) -> bool:
 
 
 def align(c: Checker, long: Tensor, short: Tensor) -> tuple[Tensor, str] | None:
-    """The result's shape, and the labels of `short` among those of `long`; None if it does not fit."""
+    """The result's shape and the labels of `short` among those of `long`, if it fits."""
     first = len(long.axes) - len(short.axes)
     if first < 0 or short.prefix not in (None, long.prefix):
         return None
@@ -167,8 +167,8 @@ def power(c: Checker, expr: ast.Power) -> Value:
             raise Fault("E2002", message, exponent.at, f"this is `{type}`", help=help)
         c.unlowerable.append(Fault("E5001", message, exponent.at))
     if (type := c.known(x)) in NUMBERS:
-        times = c.add("literal", (), NAT, at, helper=True, value=n)
-        return c.add("arithmetic", [x.value, times], type, at, operation="pow")
+        count = c.add("literal", (), NAT, at, helper=True, value=n)
+        return c.add("arithmetic", [x.value, count], type, at, operation="pow")
     tensor = c.tensor(x, "`^`")
     shape, result = labels(tensor), x.value
 
@@ -202,7 +202,7 @@ def ascription(c: Checker, expr: ast.Ascription) -> Value:
 
 
 def real_of_dimension(c: Checker, expr: ast.Expr, at: Place) -> Value | None:
-    """`real(T)`, `real(2*T + 1)`; None unless the expression is made of dimensions and constants."""
+    """`real(T)`, `real(2*T + 1)`; None for anything but a form in dimensions and constants."""
     pending, is_symbolic = [expr], False
     while pending:
         match part := pending.pop():

@@ -53,7 +53,7 @@ class Unifier:
             self.solutions.popitem()
 
     def shorten(self) -> None:
-        """Resolves every solution, so that no chain is walked again. Nothing can be undone after."""
+        """Resolves every solution, so that no chain is walked again. No `undo` may follow."""
         for key, solution in reversed(list(self.solutions.items())):
             self.solutions[key] = (self.dim if isinstance(key, str) else self.resolve)(solution)
 

@@ -114,7 +114,8 @@ class _Report:
         bar = " " * gutter + self.draw("|")
         for n, file in enumerate(dict.fromkeys(label.span.file for label in labels)):
             group = [label for label in labels if label.span.file == file]
-            yield f"{' ' * gutter}{self.draw('|-[' if n else ',-[')} {group[0].span} {self.draw(']')}"
+            opening = " " * gutter + self.draw("|-[" if n else ",-[")
+            yield f"{opening} {group[0].span} {self.draw(']')}"
             yield bar
             for number, text in self.rows(sorted(group, key=lambda label: label.span.start)):
                 yield f"{self.draw(f'{number:>{gutter - 1}} |')} {text}"
