@@ -66,6 +66,11 @@ class NumpyMachine:
         with np.errstate(all="ignore"):
             return INSTRUCTIONS[name](*operands).astype(DTYPES[format])
 
+    def repeat(self, times, step, state):
+        for _ in range(times):
+            state = step(*state)
+        return state
+
 
 def number(values, format):
     return Number(NumpyMachine(), np.array(values, DTYPES[format], ndmin=1), format)

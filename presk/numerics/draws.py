@@ -16,13 +16,18 @@ def block(key: Sequence[Number], counter: Number) -> list[Number]:
     constants = [key[0].like(word) for word in CHACHA_CONSTANTS]
     zero = key[0].like(0)
     initial = [*constants, *key, _low_word(counter), _low_word(counter >> 32), zero, zero]
-    state = list(initial)
-    for a, b, c, d in (_COLUMNS + _DIAGONALS) * CHACHA_DOUBLE_ROUNDS:
+    state = zero.machine.repeat(CHACHA_DOUBLE_ROUNDS, _double_round, initial)
+    return [word + start for word, start in zip(state, initial)]
+
+
+def _double_round(*words: Number) -> list[Number]:
+    state = list(words)
+    for a, b, c, d in _COLUMNS + _DIAGONALS:
         for total, term, mixed, turn in ((a, b, d, 16), (c, d, b, 12), (a, b, d, 8), (c, d, b, 7)):
             state[total] += state[term]
             word = state[mixed] ^ state[total]
             state[mixed] = word << turn | word >> (32 - turn)
-    return [word + start for word, start in zip(state, initial)]
+    return state
 
 
 def uniform(key: Sequence[Number], index: Number) -> Number:

@@ -6,6 +6,7 @@ wrapping integer instruction, so every executor that follows a recipe gives the 
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,6 +27,12 @@ class Machine(Protocol):
         (false on NaN; signed) and `select`. `convert` keeps the value (a float to an integer
         truncates and must be in range; `i1` is 0 or 1), `bitcast` the bits.
         """
+
+    def repeat(
+        self, times: int, step: Callable[..., Sequence[Number]], state: Sequence[Number]
+    ) -> Sequence[Number]:
+        """`step`, a function of the numbers in `state` alone, applied `times` times."""
+        ...
 
 
 @dataclass(frozen=True, eq=False)

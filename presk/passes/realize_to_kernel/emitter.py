@@ -110,6 +110,17 @@ class Emitter:
 
         return self.loop(self.least(count, 1), fenced, carried)
 
+    def repeat(
+        self, times: int, step: Callable[..., Sequence[Number]], state: Sequence[Number]
+    ) -> Sequence[Number]:
+        """A loop that is placed as a pure op is."""
+        state = [self.spread(each, max(map(lanes_of, state))) for each in state]
+        scopes = self._scopes
+        self._scopes = scopes[: 1 + max(self.rank(each.handle)[0] for each in state)]
+        state = self.loop(Int.of(times), lambda _, *values: step(*values), state)
+        self._scopes = scopes
+        return state
+
     # Numbers
 
     def number(self, value: SSAValue) -> Number:
