@@ -7,6 +7,7 @@ import math
 import flint
 
 from presk.interp.reals import Real, arb, precision
+from presk.support.decimals import placed
 
 _LARGEST_EXACT_EXPONENT = 100_000
 
@@ -20,7 +21,7 @@ def format_real(value: Real | float, digits: int = 12) -> str:
         return "0"
     mantissa, exponent = map(int, real.man_exp())
     figures, power = _significant(abs(mantissa), exponent, digits)
-    return "-" * (mantissa < 0) + _placed(figures.rstrip("0"), power, digits)
+    return "-" * (mantissa < 0) + placed(figures.rstrip("0"), power, digits)
 
 
 def _significant(mantissa: int, exponent: int, digits: int) -> tuple[str, int]:
@@ -45,11 +46,3 @@ def _scaled(mantissa: int, exponent: int, shift: int, digits: int) -> flint.fmpz
     quotient, rest = divmod(above, below)
     # Python refuses to print very long integers; flint does not.
     return flint.fmpz(quotient + (2 * rest + quotient % 2 > below))
-
-
-def _placed(figures: str, power: int, digits: int) -> str:
-    if not -5 <= power <= digits:
-        return f"{figures[0]}.{figures[1:]}".rstrip(".") + f"e{power}"
-    if power < 0:
-        return "0." + "0" * (-power - 1) + figures
-    return f"{figures[: power + 1].ljust(power + 1, '0')}.{figures[power + 1 :]}".rstrip(".")

@@ -59,6 +59,11 @@ def _cdf(r: Reals, x: Array) -> Array:
     return r.div(r.erfc(r.div(r.neg(x), r.sqrt(r.number(2)))), r.number(2))
 
 
+def _gelu(r: Reals, x: Array) -> Array:
+    """0 at −∞, which is its limit."""
+    return r.mul(r.where(r.eq(x, r.number(-math.inf)), r.number(0), x), _cdf(r, x))
+
+
 def _pdf(r: Reals, x: Array) -> Array:
     bell = r.exp(r.mul(r.mul(x, x), r.number(Fraction(-1, 2))))
     return r.div(bell, r.sqrt(r.mul(r.number(2), r.pi())))
@@ -112,7 +117,7 @@ _ROWS = (
     _real(
         "gelu",
         elementary.gelu,
-        lambda r, x: r.mul(x, _cdf(r, x)),
+        _gelu,
         lambda ct, y, x: ct * (x.call("normal_cdf") + x * x.call("normal_pdf")),
     ),
     # Slopes with an irrational factor, which no exact constant of Core could hold.

@@ -66,14 +66,15 @@ class SumOp(ReductionOp):
 
 @irdl_op_definition
 class MaximumOp(ReductionOp):
-    """The largest element; −∞ of none."""
+    """The largest element; −∞ of none. As in `argmax`, a NaN never wins."""
 
     name = "core.maximum"
     REDUCER: ClassVar = "max"
 
     def meaning(self, at: Evaluation) -> Array:
-        lowest = at.reals.number(-math.inf)
-        return at.reals.max.reduce(at.rows(0), -1, where=self.kept(at), initial=lowest)
+        r, rows = at.reals, at.rows(0)
+        kept = self.kept(at) & r.eq(rows, rows)
+        return r.max.reduce(rows, -1, where=kept, initial=r.number(-math.inf))
 
     def adjoint(self, back: Pullback, operand: int) -> Term:
         """Equal maxima share the cotangent."""

@@ -1,0 +1,42 @@
+"""A few seeds of `tools/fuzz.py`, and checks that its generator and its judge have teeth."""
+
+import re
+
+import numpy as np
+import pytest
+from agreement import Reference, runnable_cpus
+from core_cases import parse
+from fuzz import check_seed
+from random_programs import generate
+
+from presk.dialects.core.structure import only_function
+
+SEEDS = range(16)
+BUILTINS = """exp log sqrt sin cos tanh sigmoid gelu relu abs max min clamp sum mean softmax matmul
+    real embed one_hot cross_entropy argmax sample positions causal_mask split merge concat
+    split_heads merge_heads dropout split_key grad ein stack"""
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_native_agrees_with_the_reference(seed, tmp_path, monkeypatch):
+    monkeypatch.delenv("PRESK_VERIFY")  # each stage is verified when it is parsed back
+    cpus = runnable_cpus()
+    pair = [cpus[seed % len(cpus)], cpus[(seed + 1) % len(cpus)]]
+    assert check_seed(seed, tmp_path, [("f32", "f64")[seed // 4 % 2]], pair) == "agrees"
+
+
+def test_the_generator_uses_every_builtin_and_repeats_itself():
+    sources = "".join(generate(seed).source for seed in range(200))
+    assert set(BUILTINS.split()) <= set(re.findall(r"\w+(?=[(\[{])", sources))
+    assert generate(3) == generate(3) != generate(4)
+
+
+def test_a_sum_is_judged_by_its_terms():
+    function = only_function(parse('x: real<3> | %y = sum %x "a->" : real<>'))
+    cancelling, plain = (Reference(function, {"x": [x, 1, -x]}, {"N": 0}) for x in (1e8, 0))
+    cancelling.check([np.array(0.0)], "f32")
+    for reference, realize, found in ((cancelling, "f64", 0), (plain, "f32", 1.0001)):
+        with pytest.raises(AssertionError, match="result 0"):
+            reference.check([np.array(found)], realize)
+    with pytest.raises(AssertionError, match="nan"):
+        plain.check([np.array(np.nan)], "f32")

@@ -1,0 +1,141 @@
+"""Compiles random programs and compares them with the reference interpreter.
+
+    python tools/fuzz.py --seeds 0..500      # every realization, level of CPU and thread count
+    python tools/fuzz.py --seeds 17 --show   # print that program
+
+A failure prints its seed and keeps its source in build/fuzz/.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from agreement import BANDS, Reference, UnjudgeableError, check_same_bits, runnable_cpus
+from random_programs import ENTRY, Program, generate
+from xdsl.context import Context
+from xdsl.dialects.builtin import Builtin, ModuleOp
+from xdsl.parser import Parser
+
+from presk import universe
+from presk.dialects.core.structure import only_function
+from presk.driver.compilation import Compilation
+from presk.driver.options import Options
+from presk.runtime.executable import Executable
+from presk.support.diagnostics import PreskError
+from presk.support.signature import Signature
+
+THREADS = (1, 2, 5)
+STAGES = ("presk", "flat", "core", "realize", "kernel")
+
+
+def draw_arguments(signature: Signature, dims: Mapping[str, int], seed: int) -> dict[str, Any]:
+    """Reals that `f32` holds exactly, and masks that keep something in every row and column."""
+    rng, arguments = np.random.default_rng(seed), {}
+    for spec in signature.arguments:
+        shape = spec.shape(dims)
+        if spec.kind == "real":
+            drawn = np.asarray(rng.normal(size=shape), np.float32)
+        elif spec.kind == "idx":
+            drawn = rng.integers(max(int(spec.bound.evaluate(dims)), 1), size=shape)
+        elif spec.kind == "mask":
+            drawn = (rng.random(shape) < 0.6) | (np.indices(shape) == 0).any(0)
+        else:
+            drawn = rng.bytes(32)
+        arguments[spec.name] = drawn
+    return arguments
+
+
+def check_round_trip(module: ModuleOp) -> None:
+    context = Context()
+    for dialect in (Builtin, *map(universe.resolve, universe.DIALECTS.values())):
+        context.load_dialect(dialect)
+    parsed = Parser(context, text := str(module)).parse_module()
+    parsed.verify()
+    assert str(parsed) == text and parsed.is_structurally_equivalent(module), "IR changed in print"
+
+
+def compilation_of(program: Program, seed: int, folder: Path) -> Compilation:
+    """The seed also decides on dropout, and on which dimensions are fixed when compiling."""
+    (path := folder / f"seed{seed}.psk").write_text(program.source, encoding="utf-8")
+    fixed = tuple(item for n, item in enumerate(program.dims.items()) if (seed + n) % 4 == 0)
+    return Compilation(path, Options(ENTRY, dims=fixed, training=seed % 5 > 0))
+
+
+def check_seed(seed: int, folder: Path, realizations: Sequence[str], cpus: Sequence[str]) -> str:
+    """Raises on a fault. Returns `agrees`, or why the reference could not judge the values."""
+    program = generate(seed)
+    compilation, dims = compilation_of(program, seed, folder), program.dims
+    try:
+        signature = compilation.signature
+        signature.check_dims(dims)
+    except PreskError as failure:
+        if failure.diagnostics[0].code != "E7003":
+            raise
+        return "is undefined at its dimensions"
+    large = {**program.large_dims, **dict(compilation.options.dims)}
+    calls = [(draw_arguments(signature, each, seed), each) for each in (dims, large)]
+    try:
+        reference, outcome = Reference(only_function(compilation.core), *calls[0]), "agrees"
+    except UnjudgeableError as reason:
+        reference, outcome = None, f"has equal bits, but {reason}"
+    for realize in realizations:
+        runs: list[dict[str, list[np.ndarray]]] = [{} for _ in calls]
+        for n, chip in enumerate(cpus):
+            remat = ("store", "recompute")[(seed + n) % 2]
+            variant = compilation.with_options(realize=realize, chip=chip, remat=remat)
+            if (realize, chip) == (realizations[0], cpus[0]):
+                for stage in STAGES:
+                    check_round_trip(getattr(variant, stage))
+            for threads in THREADS:
+                executable = Executable(variant.artifact, threads)
+                for call, results in zip(calls, runs):
+                    results[f"{realize} {chip} {remat} ×{threads}"] = executable.run(*call)
+        if reference:
+            reference.check(next(iter(runs[0].values())), realize)
+        for results in runs:
+            check_same_bits(results)
+    return outcome
+
+
+def _seeds(text: str) -> range:
+    first, _, end = text.partition("..")
+    return range(int(first), int(end or int(first) + 1))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    chips = [*runnable_cpus(), "unfused"]
+    parser.add_argument("--seeds", type=_seeds, default=range(100), metavar="N[..END]")
+    parser.add_argument("--realize", nargs="+", choices=list(BANDS), default=list(BANDS))
+    parser.add_argument("--cpus", nargs="+", choices=chips, default=chips)
+    parser.add_argument("--show", action="store_true", help="print the programs and run nothing")
+    options = parser.parse_args()
+    if options.show:
+        for program in map(generate, options.seeds):
+            print(f"-- at {program.dims} and {program.large_dims}\n{program.source}")
+        return 0
+    (folder := Path("build/fuzz")).mkdir(parents=True, exist_ok=True)
+    outcomes: Counter[str] = Counter()
+    for seed in options.seeds:
+        try:
+            outcomes[check_seed(seed, folder, options.realize, options.cpus)] += 1
+            (folder / f"seed{seed}.psk").unlink()
+        except Exception:
+            outcomes["FAILS"] += 1
+            print(f"seed {seed}:", traceback.format_exc(limit=-3), flush=True)
+    for outcome, count in outcomes.most_common():
+        print(f"{count:6} × {outcome}")
+    return int("FAILS" in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
