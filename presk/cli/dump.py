@@ -52,11 +52,13 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
 
     `source` is a model's Presk text, to copy and change. `core` holds each `grad` as written, and
     `core-after-ad` its derivative; `step` is the function with its derived cache. Without --entry,
-    these three and `realize` print each function of the file.
+    the stages `core`, `core-after-ad` and `realize` print each function of the file.
     """
     from presk.models import resolve
 
     stage = _checked_stage(stage, form)
+    if stage in ("source", "tokens", "ast") and _Choice(flags["module"], flags["function"]):
+        raise UsageError(f"--stage {stage} prints all of a file, without --module or --function")
     target = resolve(program, flags["weights"], flags["consts"])
     if stage == "source":
         sys.stdout.write(target.source())
@@ -113,7 +115,7 @@ def _listings(stage: str, target: Target, flags: dict[str, Any]) -> list[str]:
     if chosen and flags["entry"] is not None:
         raise UsageError("give --entry, or --module and --function, but not both")
     if chosen or whole.options.entry is None:
-        if stage in ("kernel", "llvm"):
+        if stage in ("step", "kernel", "llvm"):
             raise UsageError(f"--stage {stage} needs --entry")
         if flags["weights"] is not None:
             raise UsageError("--weights needs --entry")

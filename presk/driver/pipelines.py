@@ -72,7 +72,7 @@ class LowerPass(ModulePass):
     to: str = "kernel"
     dims: tuple[str, ...] = ()
     consts: tuple[str, ...] = ()
-    prefix_rank: int | None = None
+    prefix_rank: int | None = 1
     training: bool = False
     greedy: bool = False
     scores: bool = False

@@ -216,7 +216,7 @@ class ProgramSource(Source):
         from presk.runtime.executable import Executable
         from presk.runtime.threads import default_threads
 
-        artifact = self.build(self.target.path, options).artifact
+        artifact = self.build(options).artifact
         executable = Executable(artifact, self.settings.threads or default_threads())
         return executable, self._open_weights().packed(artifact)
 

@@ -5,10 +5,11 @@ import pytest
 
 from presk.dialects.core.structure import only_function
 from presk.driver.compilation import Compilation
-from presk.driver.options import Options
 from presk.interp import run_function, to_float64
+from presk.runtime.arena import aligned_zeros
 from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
+from presk.support import step
 from presk.support.diagnostics import NotCausalError, PreskError
 from presk.support.seeded import draw_inputs
 
@@ -114,6 +115,10 @@ fn shaken(k : key, x : Rows) -> Rows uses Rand =
 fn counted(ids : idx[16][seq: T]) -> ℝ[seq: T] =
   let value = real(ids) + real(positions(seq: T))
   ein[seq](level() * value)
+
+fn batched(ids : idx[16][batch: 2, seq: T]) -> ℝ[batch: 2, seq: T] =
+  let value = real(ids) + real(positions(seq: T))
+  ein[batch, seq](level() * value)
 """
 
 LENGTH = 21
@@ -215,8 +220,25 @@ def test_two_prompts_go_on_alike_with_and_without_the_cache(program):
         sequence.feed({"ids": prompt})
     assert [s.feed({"ids": np.array([12])})[0].item() for s in sequences] == [9, 8]
     assert [both.uncached(np.append(prompt, 12))[-1] for prompt in prompts] == [9, 8]
-    # Padded on the right, as in a batch with the longer prompt.
-    assert both.uncached(np.array([3, 12, 15, 15]))[1] == 8
+
+
+def test_two_prompts_go_on_alike_in_one_batch(program):
+    padded = np.array([[3, 6, 9, 12], [3, 12, 15, 15]])
+    whole = Executable(program.with_options(entry="batched").artifact, 1)
+    assert whole.run({"ids": padded}, {"T": 4})[0][[0, 1], [3, 1]].tolist() == [9, 8]
+
+    # One table holds the rows of both sequences, in any order.
+    artifact = program.with_options(entry="counted", cached=True).artifact
+    dims = {step.SEQUENCES: 2, step.CAPACITY: 64, step.PAST: 64, step.PICKED: 2}
+    state = {b.name: aligned_zeros(b.size(dims)) for b in artifact.with_role("state")}
+
+    def feed(*rows):
+        table = dict(zip((step.SLOTS, step.POSITIONS, "ids"), np.array(rows).T))
+        arguments = {**state, **table, step.PICKS: np.array([0, 1])}
+        return Executable(artifact, 2).run(arguments, {**dims, step.ROWS: len(rows)})[0]
+
+    feed((0, 0, 3), (1, 0, 3), (0, 1, 6), (0, 2, 9))
+    assert feed((0, 3, 12), (1, 1, 12)).tolist() == [9, 8]
 
 
 def test_the_step_stops_at_the_declared_bound(program):

@@ -1,5 +1,6 @@
 """`presk dump`, `presk-opt` and `presk-translate`: what they print, and how they refuse."""
 
+import numpy as np
 import pytest
 
 from presk.cli import opt, translate
@@ -53,9 +54,19 @@ def test_dump_prints_each_stage(cli, source, flags, present, absent):
     assert present in outcome.out and absent not in outcome.out
 
 
+def test_dump_takes_dimensions_and_floats_from_the_weights(cli, tmp_path):
+    (path := tmp_path / "table.psk").write_text(
+        "dim N\nmodule M {\n  param w : ℝ[N, 3]\n  fn apply(x : ℝ[N]) -> ℝ[3] = x · w\n}", "utf-8"
+    )
+    np.savez(weights := tmp_path / "w.npz", w=np.ones((17, 3)))
+    outcome = cli("dump", path, "--stage", "realize", "--entry", "M.apply", "--weights", weights)
+    assert "<17, 3>" in outcome.out and "bf16" in outcome.out
+
+
 @pytest.mark.parametrize(
     ("flags", "code", "message"),
     [
+        ("ast --module Mix", 2, "without --module"),
         ("kernel", 2, "needs --entry"),
         ("network", 2, "--stage network is not implemented"),
         ("core --format latex", 2, "--format latex is not implemented"),

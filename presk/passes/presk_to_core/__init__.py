@@ -30,7 +30,7 @@ class PreskToCorePass(ModulePass):
     name = "presk-to-core"
     entry: str | None = None
     dims: tuple[str, ...] = ()
-    prefix_rank: int | None = None
+    prefix_rank: int | None = 1
     training: bool = False
     greedy: bool = False
     scores: bool = False
