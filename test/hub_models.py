@@ -26,6 +26,8 @@ _LLAMA = {
 }
 
 transformers.logging.disable_progress_bar()
+# PyTorch's threads spin, which makes it many times slower beside other tests.
+torch.set_num_threads(1)
 
 
 def random_model(folder, family, dtype=torch.float32, shard_size="1GB", **fields):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import io
 import os
@@ -53,6 +54,8 @@ def presk() -> None:
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     """Runs `presk` and exits."""
+    # A compilation makes millions of objects that mostly live on; collecting rarely saves a tenth.
+    gc.set_threshold(50_000, 20, 100)
     sys.exit(run(presk, "presk", argv))
 
 

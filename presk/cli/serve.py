@@ -121,7 +121,7 @@ def _document(server: Server, generation: Generation) -> dict[str, Any]:
     text = None if server.tokenizer is None else "".join(generation.text())
     if text is None:
         list(generation.ids())
-    compiled = [built for built in source.builds if built.compiled]
+    compiled = [built for built in source.builds.values() if built.compiled]
     return {
         "model": source.name,
         "weights": source.weights,
@@ -134,7 +134,7 @@ def _document(server: Server, generation: Generation) -> dict[str, Any]:
         "text": text,
         "compilations": len(compiled),
         "compiled_kernels": sum(built.artifact.kernels for built in compiled),
-        "compile_s": sum(built.seconds for built in source.builds),
+        "compile_s": sum(built.seconds for built in source.builds.values()),
         "prefill_s": generation.prefill_seconds,
         "decode_s": generation.decode_seconds,
         "compute_s": generation.prefill_seconds + generation.decode_seconds,
@@ -146,7 +146,7 @@ def _summary(source: Source, generation: Generation) -> str:
         source.name if source.weights == source.name else f"{source.name} from {source.weights}"
     )
     context = "whole context" if source.window is None else f"context window {source.window}"
-    builds, count = source.builds, len(generation.generated)
+    builds, count = source.builds.values(), len(generation.generated)
     how = "compiled" if any(built.compiled for built in builds) else "loaded"
     lengths = f"{len(builds)} length{'s' * (len(builds) != 1)}"
     kernels = f"{sum(built.artifact.kernels for built in builds)} kernels"

@@ -105,7 +105,7 @@ class LogitsSource(Source):
         options = replace(self._options, weights=self._weights.formats(self._options.realize))
         if cached:
             options = replace(options, cached=True, dims=(*options.dims, (self._batch, 1)))
-        artifact = self.build(self.target.path, options).artifact
+        artifact = self.build(options).artifact
         executable = Executable(artifact, self.settings.threads)
         return _Loaded(executable, {**self._weights.packed(artifact), **self._injected})
 

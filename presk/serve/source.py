@@ -47,7 +47,7 @@ class Source(ABC):
 
     def __init__(self, target: Target, settings: Settings) -> None:
         self.target, self.settings = target, settings
-        self.builds: list[Built] = []
+        self.builds: dict[Options, Built] = {}
         self._builder = Builder(target.path)
 
     @abstractmethod
@@ -60,7 +60,7 @@ class Source(ABC):
     def describe(self, options: Options) -> Described:
         return self._builder.describe(options)
 
-    def build(self, path: str, options: Options) -> Built:
-        builder = self._builder if path == self._builder.path else Builder(path)
-        self.builds.append(built := builder.build(options))
-        return built
+    def build(self, options: Options) -> Built:
+        if options not in self.builds:
+            self.builds[options] = self._builder.build(options)
+        return self.builds[options]

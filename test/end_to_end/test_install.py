@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def call(*command, cwd, **environment):
-    inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PRESK_VERIFY")}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "PRESK"))}
     done = subprocess.run(
         command, cwd=cwd, env=inherited | environment, capture_output=True, encoding="utf-8"
     )

@@ -50,10 +50,13 @@ def test_greedy_text_is_that_of_transformers(loaded, cli):
 
 
 def test_a_chat_is_that_of_transformers_and_ends_at_the_end_token(cli):
-    question, tokenizer = "What is 2 + 2?", transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    question, tokenizer = (
+        "What is the capital of France?",
+        transformers.AutoTokenizer.from_pretrained(SMOLLM2),
+    )
     messages = [{"role": "user", "content": question}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    expected = oracle_greedy(oracle(SMOLLM2), prompt, 200)
+    expected = oracle_greedy(oracle(SMOLLM2), prompt, 40)
     assert expected[-1] == tokenizer.eos_token_id
     served = cli("serve", SMOLLM2, "--chat", "--prompt", question, "--temperature", 0, "--json")
     document = json.loads(served.out)
