@@ -14,10 +14,8 @@ class Cpu:
     features: tuple[str, ...]
     """What a machine needs to run the code, as LLVM names it."""
     vector_bytes: int
-    panel_vectors: int
-    """The width of a contraction's register tile, in vectors."""
     rows: int
-    """Its height. With its operands, the tile fills the vector registers."""
+    """The height of a contraction's register tile, which is two vectors wide."""
     converts_halves: bool
 
     @property
@@ -31,11 +29,11 @@ class Cpu:
 CPUS = {
     cpu.name: cpu
     for cpu in (
-        Cpu("avx512", _AVX512, 64, 4, 6, converts_halves=True),
-        Cpu("avx2", _AVX2, 32, 2, 6, converts_halves=True),
-        Cpu("portable", (), 16, 2, 4, converts_halves=False),
+        Cpu("avx512", _AVX512, 64, 8, converts_halves=True),
+        Cpu("avx2", _AVX2, 32, 6, converts_halves=True),
+        Cpu("portable", (), 16, 4, converts_halves=False),
         # AVX-512's tiles and layouts in AVX2's instructions, to test them where it is missing.
-        Cpu("avx512-shaped", _AVX2, 64, 4, 6, converts_halves=True),
+        Cpu("avx512-shaped", _AVX2, 64, 8, converts_halves=True),
     )
 }
 """The first that a machine has is its own."""

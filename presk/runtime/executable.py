@@ -56,6 +56,8 @@ class Executable:
             raise UsageError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads}")
         self.counters: np.ndarray | None = None
         """If set, `int64[launches, 2]`: runs add each launch's cycles and calls."""
+        self.spare: dict[str, dict[str, np.ndarray]] = {}
+        """The state of the last sequence that ended."""
         self._library = Library(artifact.code)
         self._own, self._results, self._checks = (
             self._with_role(*roles) for roles in (("temporary", "scratch"), ("result",), ("check",))

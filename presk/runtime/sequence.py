@@ -37,6 +37,7 @@ class Sequence:
         self._dims = {**(dims or {}), step.SEQUENCES: 1}
         inputs = self._artifact.with_role("input")
         self._timed = {b.name for b in inputs if Dim.of(step.ROWS) in b.shape[:1]}
+        self._spare = executable.spare
         self._lock = threading.Lock()
         self.length = 0
         bound = dict(self._artifact.dims)[step.PAST]
@@ -48,10 +49,19 @@ class Sequence:
         """The inputs so far, as long as the state may have to be made again at a larger size."""
         self._allocate(min(_RESERVED, self.limit or _RESERVED))
 
+    def __del__(self) -> None:
+        """The next sequence takes over pages that are already mapped. It reads only its own."""
+        if hasattr(self, "_state"):
+            self._spare["state"] = self._state
+
     def _allocate(self, capacity: int) -> None:
         self._capacity = self._dims[step.CAPACITY] = padded(capacity, _PAST_STEP)
         states = self._artifact.with_role("state")
-        self._state = {b.name: aligned_zeros(b.size(self._dims), sparse=True) for b in states}
+        sizes = {buffer.name: buffer.size(self._dims) for buffer in states}
+        spare = self._spare.pop("state", {})
+        if {name: len(array) for name, array in spare.items()} != sizes:
+            spare = {name: aligned_zeros(size, sparse=True) for name, size in sizes.items()}
+        self._state = spare
         self._position_bytes = sum(map(len, self._state.values())) // self._capacity
 
     def feed(self, inputs: Arrays, every: bool = False) -> list[np.ndarray]:

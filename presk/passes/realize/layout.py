@@ -34,7 +34,9 @@ _GUESSED_LENGTH = 256
 _LINE = 64
 """A cut axis starts each tile at a multiple of this, so that vectors do not straddle panels."""
 
-PRODUCT_ROWS = 144
+_MAX_SWEEP = 6
+"""Their running sums fill the registers of AVX2."""
+_PRODUCT_ROWS = 144
 """Rows that meet a panel while it is in the cache."""
 _ATTENTION_ROWS = 24
 """Few, since a causal tile works as far as its last row does."""
@@ -87,10 +89,10 @@ class _Layouts:
     def schedule(self, group: GroupOp) -> None:
         nests, cpu = [Nest(op) for op in group.nests], self._cpu
         vector = cpu.vector_bytes // STORAGE_BYTES[nests[0].op.format.data]
-        panel = vector * cpu.panel_vectors
+        panel = 2 * vector
         products = {n: p for n in nests if n.kind == "contract" and (p := self._product(n, panel))}
         if products:
-            row_budget = _ATTENTION_ROWS if group.kind.data == "attention" else PRODUCT_ROWS
+            row_budget = _ATTENTION_ROWS if group.kind.data == "attention" else _PRODUCT_ROWS
             tiles = _product_tiles(products, panel, cpu, row_budget)
         else:
             tiles = _plain_tiles(nests)
@@ -98,19 +100,25 @@ class _Layouts:
             tiled = "".join(nest.op.schedule.data.tiled[axis] for axis in tiles)
             schedule = Schedule(tiled, min(2 * vector, 16))
             if product := products.get(nest):
-                sweep = _sweep(nest.domain[product.lanes], panel, cpu.panel_vectors)
+                tile = (
+                    list(tiles.values())[tiled.index(product.lanes)]
+                    if product.lanes in tiled
+                    else 0
+                )
+                panels = -(-(tile or _length(nest.domain[product.lanes])) // panel)
+                sweep = panels if panels <= _MAX_SWEEP else 4
                 schedule = Schedule(tiled, panel, product.lanes, cpu.rows, sweep)
             nest.op.schedule = ScheduleAttr(schedule)
         group.tiles = TilesAttr(tuple(tiles.values()))
 
 
-def _sweep(columns: Dim, panel: int, panel_vectors: int) -> int:
-    """Enough running sums to hide an addition's latency, in tasks that two threads share evenly."""
+def _sweep(columns: Dim, panel: int) -> int:
+    """The panels of a task. Each is a stream from memory, and more of them read faster; but two
+    threads should get equal shares.
+    """
     panels = -(-_length(columns) // panel)
-    choices = [vectors // panel_vectors for vectors in (8, 6, 4) if vectors % panel_vectors == 0]
-    if panels <= choices[0]:
-        return panels
-    return next((sweep for sweep in choices if panels % (2 * sweep) == 0), choices[0])
+    sweeps = range(1, min(panels, _MAX_SWEEP) + 1)
+    return min(sweeps, key=lambda sweep: -(-panels // (2 * sweep)) * (sweep + 0.5))
 
 
 def _cut(extent: Dim, wanted: int) -> int:
@@ -127,7 +135,7 @@ def _product_tiles(
     for other, own in products.items():
         if own.lanes in (labels := other.op.schedule.data.tiled):
             extent = other.domain[own.lanes]
-            sweep = _sweep(extent, panel, cpu.panel_vectors)
+            sweep = _sweep(extent, panel)
             columns[labels.index(own.lanes)] = _cut(extent, sweep * panel)
     rows: dict[int, int] = {}
     for label in reversed(product.rows):

@@ -6,13 +6,15 @@ of its own, so no tile shape changes a bit.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from presk.analysis.forms import support_end
 from presk.analysis.nests import Product, lane_axis
 from presk.dialects.core.index_form import Call, Index, Piece, Position, Read, variables
+from presk.dialects.kernel.instructions import PrefetchOp
 from presk.dialects.realize import Schedule
-from presk.numerics.layouts import Layout
+from presk.numerics.layouts import STORAGE_BYTES, Layout
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element, each_point
@@ -23,13 +25,22 @@ from presk.support.dims import Dim
 
 CHAIN = 128
 _UNROLL = 4
+_CACHE_LINE = 64
 
 Step = Callable[[dict[str, Int]], list[tuple[Number, Number]]]
 """The two factors of each running sum, at the given summed indices."""
+Round = Callable[[Int], None]
+"""Adds to each round of the unrolled loop, given its number."""
 
 
 def _chains(
-    piece: Piece, rows: Sequence[Point], width: int, per_row: int, step: Step, unroll: int
+    piece: Piece,
+    rows: Sequence[Point],
+    width: int,
+    per_row: int,
+    step: Step,
+    unroll: int,
+    each_round: Round | None = None,
 ) -> Sequence[Number]:
     """The results of a register tile, row by row."""
     reduction = piece.reduction
@@ -54,6 +65,8 @@ def _chains(
         rounds = NOUGHT if always == 0 else emit.quotient(sure, unroll)
 
         def unrolled(n: Int, *sums: Number) -> Sequence[Number]:
+            if each_round is not None:
+                each_round(number * (CHAIN // unroll) + n)
             for offset in range(unroll):
                 sums = tuple(add(first + n * unroll + offset, sums, False))
             return sums
@@ -103,6 +116,7 @@ class TiledProduct:
         self._product, self._schedule, self._ranges = product, schedule, ranges
         self._columns, self._target, self._emit = columns, target, target.emit
         self._panels = self._emit.covering(ranges[product.lanes].count, schedule.width)
+        self._lanes = Lanes(product.lanes, schedule.width)
         self._staged: Place | None = None
         self._unroll = _UNROLL
 
@@ -172,60 +186,102 @@ class TiledProduct:
         if self._staged is not None:
             self._stage(point, self._staged)
         count = Int.product(span.count for span in rows.values())
+        # A tile of half the height and twice the breadth takes the last few rows.
+        short = tall // 2
+        blocks = emit.quotient(count + (tall - short - 1), tall)
 
-        def tiles(first: Int, height: int, breadth: int) -> None:
-            self._tiles(point, rows, count, first, height, breadth)
+        def block(first: Int, height: int) -> list[Point]:
+            """Past the last row it repeats that one."""
+            points = []
+            for n in range(height):
+                flat = emit.least(first + n, count - 1) if n else first
+                places = emit.unflatten(flat, [span.count for span in rows.values()])
+                at = {v: span.start + place for (v, span), place in zip(rows.items(), places)}
+                points.append(point.moved(at))
+            return points
 
         with emit.fence():
-            # A tile of half the height and twice the breadth takes the last few rows.
-            short = tall // 2
-            blocks = emit.quotient(count + (tall - short - 1), tall)
-            emit.loop(blocks, lambda n: tiles(n * tall, tall, 1))
+            emit.loop(blocks, lambda n: self._tiles(point, block(n * tall, tall), 1, (n, blocks)))
             several = emit.least(count - blocks * tall, count - 1)
-            emit.when(several, lambda: tiles(blocks * tall, short, 2))
-            emit.when(emit.least(count, Int.of(2) - count), lambda: tiles(NOUGHT, 1, sweep))
+            emit.when(several, lambda: self._tiles(point, block(blocks * tall, short), 2))
+            single = emit.least(count, Int.of(2) - count)
+            emit.when(single, lambda: self._tiles(point, block(NOUGHT, 1), sweep))
 
     def _tiles(
-        self, point: Point, ranges: Ranges, count: Int, first: Int, height: int, breadth: int
+        self, point: Point, rows: list[Point], breadth: int, block: tuple[Int, Int] | None = None
     ) -> None:
-        """One block of rows against all panels. Past the last row or panel it repeats that one."""
-        emit, lanes, panel = self._emit, self._product.lanes, self._schedule.width
-        rows = []
-        for n in range(height):
-            flat = emit.least(first + n, count - 1) if n else first
-            places = emit.unflatten(flat, [span.count for span in ranges.values()])
-            rows.append(point.moved({v: s.start + i for (v, s), i in zip(ranges.items(), places)}))
+        """Some rows against all panels. `block` says which of how many such blocks they are."""
+        emit = self._emit
         breadth = min(breadth, self._panels.constant or breadth)
 
         def tile(number: Int) -> None:
             panels = [number * breadth + n for n in range(breadth)]
             if not self._panels.is_multiple(breadth):
                 panels[1:] = [emit.least(each, self._panels - 1) for each in panels[1:]]
-            self._tile(point, rows, [each * panel for each in panels], Lanes(lanes, panel))
+            ahead = block and self._fetch_ahead(point, block[0] * self._panels + number, block[1])
+            self._tile(point, rows, [each * self._lanes.width for each in panels], ahead)
 
         emit.loop(emit.covering(self._panels, breadth), tile)
 
-    def _tile(self, point: Point, rows: list[Point], columns: list[Int], lanes: Lanes) -> None:
-        product, start = self._product, self._ranges[lanes.variable].start
+    def _fetch_ahead(self, point: Point, tile: Int, blocks: Int) -> Round | None:
+        """While blocks of rows reuse these panels, memory is idle: it fetches the next task's."""
+        product, emit, panel = self._product, self._emit, self._lanes.width
+        if self._staged is not None or product.runs or product.reduction.support:
+            return None
+        assert isinstance(product.right, Read)
+        place, summed = point.around.place(product.right.source), product.reduction.over
+        beyond = self._along(point.moved(dict.fromkeys(summed, NOUGHT)), self._panels * panel)
+        first = place.offset([each.first for each in beyond.coordinates(product.right.indices)])
+        rounds = emit.quotient(Int.product(map(emit.dim, summed.values())), self._unroll)
+        round_bytes = self._unroll * panel * STORAGE_BYTES[place.format]
+        stride = emit.least(emit.quotient(blocks + (round_bytes - 1), blocks), _CACHE_LINE)
 
-        def panel(at: dict[str, Int], column: Int) -> Number:
-            if self._staged is None:
-                return _along(point.moved(at), lanes, start + column).value(product.right)
-            local = _along(point.moved(at), lanes, column)
-            return self._staged.load(local.coordinates(self._staged_indices()), lanes)
+        def fetch(number: Int) -> None:
+            offset = first + (tile * rounds + number) * stride
+            pointer, displacement = emit.address(place.pointer, offset)
+            emit.effect(PrefetchOp.make((displacement,), [pointer], None))
+
+        return fetch
+
+    def _tile(
+        self, point: Point, rows: list[Point], columns: list[Int], each_round: Round | None
+    ) -> None:
+        product, width = self._product, self._lanes.width
+        paired = self._paired(point)
+
+        def panel(at: Point, column: Int) -> Number:
+            if self._staged is not None:
+                local = Point(at.around, {**at.at, product.lanes: column}, self._lanes)
+                return self._staged.load(local.coordinates(self._staged_indices()), self._lanes)
+            if paired is None:
+                return self._along(at, column).value(product.right)
+            assert isinstance(product.right, Read)
+            coordinates = self._along(at, column).coordinates(product.right.indices)
+            words = self._emit.reinterpret(paired.load(coordinates, self._lanes), "i32", width // 2)
+            even, odd = (words << 16).bitcast("f32"), (words & 0xFFFF0000).bitcast("f32")
+            return self._emit.shuffle(range(width), even, odd)
 
         def step(at: dict[str, Int]) -> list[tuple[Number, Number]]:
-            rights = [panel(at, column) for column in columns]
+            rights = [panel(point.moved(at), column) for column in columns]
             lefts = [row.moved(at).value(product.left) for row in rows]
             return [(left, right) for left in lefts for right in rights]
 
-        sums = iter(_chains(product.piece, rows, lanes.width, len(columns), step, self._unroll))
-        for row in rows:
-            for column in columns:
-                _along(row, lanes, start + column).write(
-                    self._target, product.piece.write, next(sums)
-                )
+        sums = _chains(product.piece, rows, width, len(columns), step, self._unroll, each_round)
+        for total, (row, column) in zip(sums, itertools.product(rows, columns)):
+            if paired is not None:
+                order = [n // 2 + n % 2 * width // 2 for n in range(width)]
+                total = self._emit.shuffle(order, total)
+            self._along(row, column).write(self._target, product.piece.write, total)
 
+    def _paired(self, point: Point) -> Place | None:
+        """Packed `bf16`, which widens in one instruction a vector: even columns first, then odd."""
+        if self._staged is not None or point.around.format != "f32":
+            return None
+        assert isinstance(self._product.right, Read)
+        place = point.around.place(self._product.right.source)
+        return place if place.format == "bf16" else None
 
-def _along(point: Point, lanes: Lanes, first: Int) -> Point:
-    return Point(point.around, {**point.at, lanes.variable: first}, lanes)
+    def _along(self, point: Point, column: Int) -> Point:
+        """With lanes from a column of this tile."""
+        first = self._ranges[self._lanes.variable].start + column
+        return Point(point.around, {**point.at, self._lanes.variable: first}, self._lanes)

@@ -15,9 +15,9 @@ core.function "f" [N](input "x" %x: !core.real<N, 40>, parameter "w" %w: !core.r
 // CHECK-SAME: #realize.storage<f32 order [0, 2, 1] blocked 2 panel 16>,
 // CHECK-SAME: #realize.storage<f32 order [0, 1] blocked 0 panel 16>
 // CHECK-SAME: cpu = #core.text<"avx2">
-// CHECK:      realize.group nest tiles<144, 0>
+// CHECK:      realize.group nest tiles<144, 32>
 // CHECK-NEXT: realize.nest f32 <tiled "an" width 16 lanes "n" rows 6
 // CHECK:      realize.nest f32 <tiled "av" width 16 lanes "v" rows 6
 
-// WIDE:       blocked 2 panel 64
-// WIDE:       realize.nest f32 <tiled "an" width 64 lanes "n" rows 6
+// WIDE:       blocked 2 panel 32
+// WIDE:       realize.nest f32 <tiled "an" width 32 lanes "n" rows 8
