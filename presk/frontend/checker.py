@@ -42,7 +42,7 @@ class _Waiting:
     value: Value
     name: str
     context: Context
-    obstacle: Undetermined | None = None
+    obstacle: Undetermined | Fault | None = None
     seen: list[Type] | None = None
 
 
@@ -253,7 +253,9 @@ class Checker(State):
             function.value.details["body"] = self.body
             at = function.syntax.body.at
             self.unify(closure.result, self.body.result.type, at, "the result of the `λ`")
-        except Undetermined as obstacle:
+        except (Undetermined, Fault) as obstacle:
+            if isinstance(obstacle, Fault) and not self._may_be_mended(obstacle, closure):
+                raise
             self.unifier.undo(mark)
             for log, size in zip(logs, sizes):
                 del log[size:]
@@ -264,8 +266,15 @@ class Checker(State):
             self.body = outer
         return True
 
+    def _may_be_mended(self, fault: Fault, closure: Closure) -> bool:
+        """Whether the axes that were missed may be within a `...` that is still to be solved."""
+        prefixes = types.prefixes(*map(self.unifier.resolve, closure.parameters))
+        is_open = any(prefix is not types.RIGID for prefix in prefixes)
+        return is_open and fault.diagnostic.code in ("E2003", "E2008")
+
     def _watched(self, function: _Waiting) -> list[Type]:
-        unknown = [function.obstacle.unknown] if function.obstacle else []
+        obstacle = function.obstacle
+        unknown = [obstacle.unknown] if isinstance(obstacle, Undetermined) else []
         return [self.unifier.resolve(type) for type in (function.value.type, *unknown)]
 
     def resume_lambdas(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import TypeVar
 
 from presk.frontend import graphs, types
@@ -50,6 +51,7 @@ class _Elaborator:
         self.program, self.file, self.consts, self.report = program, file, consts, report
         self.scope = Scope(program, file)
         self.declared: dict[tuple[object, str], ast.Name] = {}
+        self.advice = cache(self._advice)
 
     def all(self, kind: type[D]) -> list[D]:
         return [d for d in self.file.declarations if isinstance(d, kind)]
@@ -189,6 +191,10 @@ class _Elaborator:
                 return self.file.imports[alias.text].constants.get(name.text)
         return None
 
+    def _advice(self, implicit: str) -> str:
+        known = [*self.file.dims, *self.file.constants] if len(implicit) > 2 else []
+        return did_you_mean(implicit, known) or f"declare it: `dim {implicit}`"
+
     def top_level_function(self, written: ast.Function) -> None:
         self.file.functions[written.name.text] = self.function(written, None)
 
@@ -197,9 +203,7 @@ class _Elaborator:
         dims = self.type_parameters(written.parameters)
 
         def implicit(dim: ast.Name) -> str:
-            known = [*scope.dims, *self.file.dims, *self.file.constants]
-            help = did_you_mean(dim.text, known) if len(dim.text) > 2 else None
-            help = help or f"declare it: `dim {dim.text}`"
+            help = self.advice(dim.text)
             message = f"`{dim.text}` is not declared, and is taken as a dimension of `{name}`"
             self.report.add(Fault("W0001", message, dim.at, "an implicit dimension", help=help))
             dims[dim.text] = self.program.new_variable(dim.text)

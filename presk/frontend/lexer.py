@@ -72,6 +72,13 @@ def tokenize(source: Source, report: Report) -> list[Token]:
                 continue
             at, text = _just_after(tokens, source), "\n"
         tokens.append(Token(kind, text, at))
+    # CR ends no line, so in a file with only those the first comment would hide all the rest.
+    rest = source.text[position:].strip()
+    if "\n" not in source.text and "\r" in rest:
+        start = source.text.index("--", position)
+        message, help = "the lines of this file end with CR alone", "save it with LF or CRLF"
+        at = Place(source, start, start + 2)
+        report.add(Fault("E0010", message, at, "this comment would never end", help=help))
     end = _just_after(tokens, source)
     if not tokens or tokens[-1].kind != "NL":
         tokens.append(Token("NL", "\n", end))

@@ -147,6 +147,11 @@ def test_what_is_no_source_gets_a_code(cli, data, report):
     assert cli("check", saved('import "a.psk" as a', "b.psk")).err.startswith("[E1002]")
 
 
+def test_lines_that_end_with_cr_alone_are_not_taken_for_one_comment(cli):
+    done = cli("check", saved(GPT2.read_bytes().replace(b"\n", b"\r")))
+    assert done.code == 1 and "CR alone" in done.err
+
+
 def test_check_imports_no_compiler():
     command = [sys.executable, "-X", "importtime", "-m", "presk", "check", GPT2]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr

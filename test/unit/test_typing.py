@@ -209,6 +209,10 @@ let g = λ a. a; (g(x), g(v))            E2003
 λ a. scale.apply(p, x, a)               (f64) -> ℝ[t: T, 4]
 grad(λ a. sum(a * a))(x)                ℝ[t: T, c: 4]
 grad(λ q. sum(Net.apply(q, x)))(θ)      params Net
+grad(λ a. sum(same(a, a) * x))(x)       ℝ[t: T, c: 4]
+grad(λ a. sum(axis c, same(a, a)))(v)   ℝ[c: 4]
+grad(λ a. sum(axis d, same(a, a)))(v)   E2008
+λ a. sum(axis c, same(a, a))            E2008
 grad(λ a. rows(a))(x)                   E2003
 grad(λ (a, b). s)                       E2002
 grad(λ a. real(a))(e)                   E2002
