@@ -226,4 +226,4 @@ def parse_bindings(
 
 def print_body(printer: Printer, region: Region) -> None:
     printer.print_string(" ")
-    printer.print_region(region, print_entry_block_args=False)
+    printer.print_region(region, print_entry_block_args=False, print_empty_block=False)
