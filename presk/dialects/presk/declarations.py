@@ -243,7 +243,8 @@ class FunctionDefinitionOp(IRDLOperation):
 
     @property
     def formals(self) -> list[tuple[str, Number | None]]:
-        return [(*formal, None)[:2] for formal in cast(Any, self.formal_list.data)]
+        listed = cast(Any, self.formal_list.data)
+        return [(name, default[0] if default else None) for name, *default in listed]
 
     def verify_(self) -> None:
         listed = self.formal_list.data
