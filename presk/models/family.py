@@ -53,10 +53,21 @@ class Architecture:
     """What a checkpoint may put before each name."""
     unused: str
     """A pattern for the tensors that are no parameters: buffers, and heads of other tasks."""
+    old_names: tuple[tuple[str, str], ...] = ()
+    """How a name may end in an older checkpoint, and how it ends in `weights`."""
+    is_encoder: bool = False
+    """Whether `forward` gives hidden states, not the logits of the next token."""
 
     @property
     def layers(self) -> int:
         return int(self.constants["LAYERS"])
+
+    def plain_name(self, stored: str) -> str:
+        """The name in `weights` of a checkpoint's tensor."""
+        for old, new in self.old_names:
+            if stored.endswith(old):
+                stored = stored.removesuffix(old) + new
+        return stored.removeprefix(self.prefix)
 
     def source(self) -> str:
         text = self.file.read_text("utf-8")

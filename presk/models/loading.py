@@ -48,7 +48,7 @@ class _Tensors:
         self._model, self._architecture, self._checkpoint = model, architecture, checkpoint
         self._stored_names: dict[str, str] = {}
         for stored in checkpoint.names:
-            twin = self._stored_names.setdefault(stored.removeprefix(architecture.prefix), stored)
+            twin = self._stored_names.setdefault(architecture.plain_name(stored), stored)
             if twin != stored:
                 raise UsageError(f"{model} has both `{twin}` and `{stored}`")
         self._used: set[str] = set()

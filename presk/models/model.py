@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from presk.io.hub import Repository, read_json
-from presk.models import gpt2, llama
+from presk.models import bert, gpt2, llama
 from presk.models.config import Config
 from presk.models.family import Architecture
 from presk.support.diagnostics import UsageError
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from presk.runtime.weights import Weights
     from presk.support.signature import Formal
 
-FAMILIES = {"gpt2": gpt2.architecture, "llama": llama.architecture}
+FAMILIES = {"bert": bert.architecture, "gpt2": gpt2.architecture, "llama": llama.architecture}
 
 
 class Model:

@@ -53,7 +53,7 @@ def refusal(cli):
     [
         (
             {"model_type": "mamba"},
-            '`model_type` = "mamba" is not implemented; presk has gpt2, llama',
+            '`model_type` = "mamba" is not implemented; presk has bert, gpt2, llama',
         ),
         ({"model_type": None}, "`model_type` is missing"),
         ({"sliding_window": 4}, "`sliding_window` = 4 is unknown"),
