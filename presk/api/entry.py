@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,19 +14,24 @@ from presk.driver.build import Builder
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
 from presk.io.values import atoms
-from presk.support.diagnostics import Diagnostic, Label
+from presk.support.diagnostics import Diagnostic, Label, PreskError
+from presk.support.memory import require_memory
 from presk.support.seeded import Values, initialize
 from presk.support.signature import NumberSpec, Signature, leaves
 from presk.support.spans import Origin
 
 if TYPE_CHECKING:
+    from presk.driver.blame import Blame
     from presk.interp import Certificate
     from presk.runtime.weights import Weights
 
 DEFAULT_BITS = 256
+_REAL_BYTES = 96
+"""What an exact real takes besides its significand."""
+_PIECE = 1 << 16
 
 Dims = Mapping[str, int]
-Culprit = tuple[str | None, Origin | None]
+Culprit = tuple[str, Origin | None]
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,15 @@ class Entry:
         """Compiles. `weights` are arguments that every later run has."""
         self._weights = weights
 
+    def admit(self, dims: Dims) -> None:
+        """Raises unless the entry has a meaning at `dims`, and fits the machine there."""
+        self.signature.check_dims(dims)
+        if self.signature.kind != "initializer":
+            self._check_size(dims)
+
     def run(self, values: Values, dims: Dims) -> Outcome:
+        """`dims` have been admitted."""
         signature = self.signature
-        signature.check_dims(dims)
         if signature.kind == "initializer":
             drawn = initialize(signature.result, values["key"], dims)
             return Outcome([self.realized(array) for array in drawn])
@@ -69,8 +81,11 @@ class Entry:
         return replace(outcome, values=results)
 
     def realized(self, reals: np.ndarray) -> np.ndarray:
-        """Binary64 numbers as this backend would hold them."""
-        return reals
+        """Machine numbers in the float that this backend returns."""
+        return reals.astype(np.float64, copy=False)
+
+    def _check_size(self, dims: Dims) -> None:
+        raise NotImplementedError
 
     def _compute(self, values: Values, dims: Dims) -> Outcome:
         """The tensors of the result."""
@@ -91,7 +106,7 @@ class Entry:
         operation, origin = culprit or (None, None)
         if origin is None:
             return Diagnostic("W0005", message + "".join(f": {note}" for note in notes))
-        maker = f"`{operation}` at {origin.site}" if operation else origin.site
+        maker = f"`{operation}` at {origin.site}"
         label = Label(origin.span, "this made the first one")
         return Diagnostic("W0005", f"{message}, first made by {maker}", (label,), notes)
 
@@ -110,6 +125,11 @@ class Interpreted(Entry):
     def prepare(self, weights: Weights | None = None, dims: Dims | None = None) -> None:
         super().prepare(weights, dims)
         self._function: Any = self._compilation.core.ops.first
+
+    def _check_size(self, dims: Dims) -> None:
+        tensors = [*self.signature.arguments, *leaves(self.signature.result)]
+        elements = sum(math.prod(tensor.shape(dims)) for tensor in tensors)
+        require_memory(elements * (_REAL_BYTES + self._bits // 8), "the reference interpreter")
 
     def _compute(self, values: Values, dims: Dims) -> Outcome:
         from presk.interp import certify_function, run_function
@@ -163,19 +183,30 @@ class Native(Entry):
             self._packed = weights.packed(artifact, dims)
 
     def realized(self, reals: np.ndarray) -> np.ndarray:
-        return reals.astype(np.float32) if self._options.realize == "f32" else reals
+        return reals.astype("f4" if self._options.realize == "f32" else "f8", copy=False)
+
+    def _check_size(self, dims: Dims) -> None:
+        self._executable.plan(dims)
 
     def _compute(self, values: Values, dims: Dims) -> Outcome:
         arguments = values | {name: np.frombuffer(values[name], "<i4") for name in self._keys}
         results = self._executable.run(arguments | self._packed, dims)
         warning = None
         if not all(all_finite(x) for kind, x in zip(self._kinds, results) if kind == "real"):
-            from presk.driver.blame import first_non_finite
-
             arguments = self._with_weights(arguments)
-            origin = first_non_finite(self._builder.path, self._options, arguments, dims)
-            warning = self._not_finite((None, origin), arguments)
+            try:
+                culprit = self._blame.culprit(arguments, dims)
+            except PreskError:
+                # The source may be gone by now, and the result is still good to return.
+                culprit = None
+            warning = self._not_finite(culprit, arguments)
         return Outcome([_from_storage(kind, x) for kind, x in zip(self._kinds, results)], warning)
+
+    @cached_property
+    def _blame(self) -> Blame:
+        from presk.driver.blame import Blame
+
+        return Blame(self._builder.path, self._options, self._threads)
 
 
 class Program:
@@ -203,7 +234,9 @@ class Program:
 
 
 def all_finite(array: np.ndarray) -> bool:
-    return bool(np.isfinite(array).all())
+    """In pieces whose flags stay in the cache."""
+    flat = array.reshape(-1)
+    return all(np.isfinite(flat[at : at + _PIECE]).all() for at in range(0, flat.size, _PIECE))
 
 
 def _from_storage(kind: str, array: np.ndarray) -> Any:

@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,13 +14,15 @@ from presk.api.entry import Entry, Program
 from presk.api.keywords import choose, constants, natural, refuse_others, thread_count
 from presk.api.trees import bind_call, python_value
 from presk.driver.options import Options
-from presk.io.values import atoms
+from presk.io.values import atoms, is_tree
 from presk.models import resolve
 from presk.support.diagnostics import Diagnostic, PreskError, UsageError, error
 from presk.support.keys import MAX_SEED
 from presk.support.seeded import Values, draw_inputs
 from presk.support.shapes import bind_shapes, open_prefix, prefix_rank
-from presk.support.signature import Signature
+
+if TYPE_CHECKING:
+    from presk.models.model import Model
 
 _REMEMBERED_SHAPES = 4096
 
@@ -53,7 +55,7 @@ def compile(
     options = Options(
         entry, tuple(_dims(dims).items()), consts=target.consts, remat=remat, realize=realize
     )
-    return Function(Program(target.path, options, backend, threads))
+    return Function(Program(target.path, options, backend, threads), target.model)
 
 
 class Function:
@@ -63,8 +65,8 @@ class Function:
     32 bytes. Arguments go by position or by name, and those with a default may be left out.
     """
 
-    def __init__(self, program: Program) -> None:
-        self._program, self._compiling = program, threading.Lock()
+    def __init__(self, program: Program, model: Model | None = None) -> None:
+        self._program, self._model, self._compiling = program, model, threading.Lock()
         self._entries: dict[int, Entry] = {}
         self._bindings: dict[Any, tuple[Entry, dict[str, int]]] = {}
         first = self._entry(1)
@@ -88,7 +90,7 @@ class Function:
         return python_value(entry.signature.result, iter(outcome.values))
 
     def inputs(self, seed: int = 0, dims: Mapping[str, int] | None = None) -> tuple[Any, ...]:
-        """The arguments that `presk run --seed` would draw, in the function's own float type.
+        """The arguments that `presk run --seed` would use, in the function's own float type.
 
         `dims` gives the dimensions that `compile` left open; other names are the axes of `...`.
         """
@@ -102,13 +104,16 @@ class Function:
         prefix = [value for name, value in given.items() if name not in declared]
         entry = self._entry(max(len(prefix), 1))
         given |= zip((dimension.name for dimension in open_prefix(entry.signature)), prefix)
-        _require_dims(entry.signature, given, "give it in dims=, here or to `compile`")
-        values = draw_inputs(entry.signature, natural("seed", seed, 0, MAX_SEED), given)
+        _admit(entry, given, "give it in dims=, here or to `compile`")
+        formals, values = entry.signature.formals, {}
+        if self._model is not None and formals and is_tree(formals[0].spec):
+            values = self._model.weights(formals[0]).arrays()
+        values |= draw_inputs(entry.signature, natural("seed", seed, 0, MAX_SEED), given, values)
         return tuple(
             python_value(
                 formal.spec, (_realized(entry, values, a.name) for a in atoms(formal.spec))
             )
-            for formal in entry.signature.formals
+            for formal in formals
         )
 
     def __repr__(self) -> str:
@@ -120,7 +125,7 @@ class Function:
         entry = self._entry(1 if rank is None else rank)
         pairs = [(s, shapes[s.name]) for s in entry.signature.arguments if s.name in shapes]
         dims = bind_shapes(pairs, {}, "E7001")
-        _require_dims(entry.signature, dims, "no argument fixes it: give it to `compile` in dims=")
+        _admit(entry, dims, "no argument fixes it: give it to `compile` in dims=")
         return entry, dims
 
     def _entry(self, rank: int) -> Entry:
@@ -134,16 +139,17 @@ class Function:
 
 
 def _realized(entry: Entry, values: Values, name: str) -> Any:
-    is_real = isinstance(value := values[name], np.ndarray) and value.dtype == np.float64
+    is_real = isinstance(value := values[name], np.ndarray) and value.dtype.kind == "f"
     return entry.realized(value) if is_real else value
 
 
-def _require_dims(signature: Signature, dims: Mapping[str, int], advice: str) -> None:
+def _admit(entry: Entry, dims: Mapping[str, int], advice: str) -> None:
+    signature = entry.signature
     for name in signature.run_time_dims:
         if name not in dims:
             what = "`...`" if name.startswith("$") else f"the dimension `{name}`"
             raise error("E7001", f"{what} of `{signature.entry}` has no value; {advice}")
-    signature.check_dims(dims)
+    entry.admit(dims)
 
 
 def _warn(diagnostic: Diagnostic, category: type[Warning], stacklevel: int) -> None:

@@ -17,6 +17,11 @@ _MEMORY_PER_ELEMENT = 128
 _FORMATS = {"float32": "f32", "float64": "f64"}
 
 
+def require_printable(tensors: list[TensorSpec], dims: Mapping[str, int]) -> None:
+    count = sum(math.prod(length or 1 for length in tensor.shape(dims)) for tensor in tensors)
+    require_memory(count * _MEMORY_PER_ELEMENT, f"printing {count:,} numbers, which --out saves,")
+
+
 class Printer:
     """Each method takes one value per atom of its `spec`."""
 
@@ -83,8 +88,7 @@ class Printer:
 
     def _elements(self, spec: TensorSpec, value: np.ndarray) -> list[Any]:
         """Row-major; reals as text."""
-        count = math.prod(length or 1 for length in value.shape)
-        require_memory(count * _MEMORY_PER_ELEMENT, f"printing `{spec.name}` (--out saves it)")
+        require_printable([spec], self._dims)
         elements = value.ravel().tolist()
         if spec.kind != "real":
             return elements

@@ -12,7 +12,7 @@ import click
 from presk.cli import options as shared
 from presk.driver.options import Options, Pairs
 from presk.support.diagnostics import Diagnostic, UsageError, error
-from presk.support.signature import Formal, Signature, TensorSpec
+from presk.support.signature import Formal, Signature, TensorSpec, leaves
 
 if TYPE_CHECKING:
     from presk.api.entry import Entry, Outcome, Program
@@ -151,6 +151,7 @@ class _Run:
         return self._entry.signature
 
     def evaluate(self) -> Outcome:
+        from presk.cli.printing import require_printable
         from presk.io.results import check_destination
         from presk.support.seeded import draw_inputs
 
@@ -158,8 +159,11 @@ class _Run:
             check_destination(self._flags.out, self.signature.result)
         supplied = self._load_weights()
         self.signature.check_dims(self._dims)
-        self._values |= draw_inputs(self.signature, self._flags.seed, self._dims, supplied)
         self._entry.prepare(self._weights, self._dims)
+        self._entry.admit(self._dims)
+        if self._flags.out is None:
+            require_printable(leaves(self.signature.result), self._dims)
+        self._values |= draw_inputs(self.signature, self._flags.seed, self._dims, supplied)
         return self._entry.run(self._values, self._dims)
 
     def _load_weights(self) -> set[str]:
@@ -234,8 +238,9 @@ class _Run:
 
         if self._flags.result_only:
             return []
-        values = self._values | (self._weights.arrays() if self._weights else {})
-        return [(f, [values[a.name] for a in atoms(f.spec)]) for f in self.signature.formals]
+        # A model's weights would fill gigabytes.
+        formals = self.signature.formals[self._weights is not None :]
+        return [(f, [self._values[a.name] for a in atoms(f.spec)]) for f in formals]
 
     def _save(self, path: str, outcome: Outcome) -> None:
         from presk.api.trees import python_value

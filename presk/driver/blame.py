@@ -18,11 +18,12 @@ from presk.dialects.syntax import origin_of
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
 from presk.driver.pipelines import stage_passes
+from presk.interp.evaluate import name_of
 from presk.runtime.executable import CheckFailed, Executable
 from presk.support.spans import Origin
 from presk.targets.llvm import compile_artifact
 
-_MESSAGE = "made a number that is not finite"
+_MESSAGE = " made a number that is not finite"
 
 
 def _add_checks(module: ModuleOp) -> None:
@@ -46,20 +47,36 @@ def _add_checks(module: ModuleOp) -> None:
         for operand in (value for value in op.operands if tensor_of(value).kind == "real"):
             inherited = spoiled.get(operand) or is_spoiled(build, operand)
             excused = build.map("where", inherited, yes, excused)
-        build.op(CheckOp, [excused], "->", message=_MESSAGE)
+        build.op(CheckOp, [excused], "->", message=name_of(op) + _MESSAGE)
+
+
+class Blame:
+    """The entry with a check after each operation, compiled once."""
+
+    def __init__(self, path: str, options: Options, threads: int | None = None) -> None:
+        options = replace(options, cached=False, weights=())
+        module = Compilation(path, options).core
+        _add_checks(module)
+        for each in (*stage_passes("realize", options), *stage_passes("kernel", options)):
+            each.apply(Context(), module)
+        self._executable = Executable(compile_artifact(module), threads)
+
+    def culprit(
+        self, arguments: Mapping[str, Any], dims: Mapping[str, int]
+    ) -> tuple[str, Origin | None] | None:
+        """The operation's name and origin. None if none is at fault, as when an input is."""
+        try:
+            self._executable.run(arguments, dims)
+        except CheckFailed as failure:
+            for check in failure.failed:
+                if check.name.endswith(_MESSAGE):
+                    return check.name.removesuffix(_MESSAGE), check.origin
+        return None
 
 
 def first_non_finite(
     path: str, options: Options, arguments: Mapping[str, Any], dims: Mapping[str, int]
 ) -> Origin | None:
-    """`arguments` are plain arrays. None if no operation is at fault, as when an input is."""
-    options = replace(options, cached=False, weights=())
-    module = Compilation(path, options).core
-    _add_checks(module)
-    for each in (*stage_passes("realize", options), *stage_passes("kernel", options)):
-        each.apply(Context(), module)
-    try:
-        Executable(compile_artifact(module)).run(arguments, dims)
-    except CheckFailed as failure:
-        return next((check.origin for check in failure.failed if check.name == _MESSAGE), None)
-    return None
+    """`arguments` are plain arrays."""
+    culprit = Blame(path, options).culprit(arguments, dims)
+    return culprit and culprit[1]

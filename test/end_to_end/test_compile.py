@@ -144,11 +144,21 @@ def test_keys_and_draws_are_the_same_on_both_backends(program):
 
 
 @BACKENDS
-def test_a_nan_is_returned_with_a_warning(program, backend):
+def test_a_nan_is_returned_with_a_warning(program, backend, monkeypatch):
     line = PROGRAM.splitlines().index("fn logarithm(x : ℝ[n: T]) -> ℝ[n: T] = log(x)") + 1
-    with pytest.warns(RuntimeWarning, match=f"W0005.*p.psk:{line}:"):
-        result = presk.compile(program, "logarithm", backend=backend)([1.0, -1.0])
-    assert result[0] == 0 and np.isnan(result[1])
+    logarithm = presk.compile(program, "logarithm", backend=backend)
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match=f"W0005.*`log`.*p.psk:{line}:"):
+            result = logarithm([1.0, -1.0])
+        assert result[0] == 0 and np.isnan(result[1])
+        monkeypatch.setattr(Compilation, "__init__", lambda *_: pytest.fail("it compiled again"))
+
+
+def test_the_inputs_of_a_model_hold_its_weights(tmp_path):
+    models = pytest.importorskip("hub_models")
+    forward = presk.compile(models.random_model(tmp_path, "llama", models.torch.bfloat16))
+    θ, ids = forward.inputs(dims={"B": 1, "T": 5})
+    assert models.gap(forward(θ, ids), models.oracle_logits(models.oracle(tmp_path), ids)) < 1e-4
 
 
 def test_a_dimension_that_no_argument_has_must_be_given(program):

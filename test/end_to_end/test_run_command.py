@@ -331,7 +331,7 @@ def test_the_first_inf_or_nan_is_blamed_on_its_operation(run, backend):
     np.savez("d.npz", a=[1.0, 0.0, 1.0], b=[0.0, 0.0, 1e300], scale=2.0)
     done = run(f"--entry ratio --data d.npz --backend {backend}")
     assert done.code == 0 and done.out.endswith("[inf, nan, 1]\n")
-    assert "[W0005]" in done.err and f"p.psk:{line}:" in done.err
+    assert "[W0005]" in done.err and "`div`" in done.err and f"p.psk:{line}:" in done.err
     np.savez("d.npz", a=[math.nan])
     assert "`a` already holds one" in run(f"--entry ratio --data d.npz --backend {backend}").err
 
@@ -357,6 +357,8 @@ def test_a_run_without_a_meaning_is_refused(run, backend):
         ("--entry average --dim T=1 --dim X=1", "`X`"),
         ("--entry twice", "`...`"),
         ("--entry twice --dim a=100000000 --dim b=100000000", "this machine has"),
+        ("--entry twice --dim a=100000000000", "the reference interpreter needs"),
+        ("--entry twice --dim a=3000000000 --backend native", "limit"),
         ("--entry third --weights w.npy", "takes no argument"),
     ],
 )
@@ -386,3 +388,19 @@ def test_an_entry_that_cannot_run_is_refused(run, flags, said):
 def test_a_usage_error_is_one_line(run, flags, said):
     done = run(flags)
     assert done.code == 2 and said in done.err and done.err.count("\n") == 1
+
+
+def test_a_model_runs_on_its_own_weights(cli, tmp_path, monkeypatch):
+    models = pytest.importorskip("hub_models")
+    monkeypatch.chdir(tmp_path)
+    folder, ids = models.random_model(tmp_path / "tiny", "gpt2"), models.some_ids(2, 3)
+    expected = models.oracle_logits(models.oracle(folder), ids)
+    np.save("ids.npy", ids)
+    done = cli("run", folder, "--data", "ids.npy", "--out", "logits.npy", "--json")
+    assert list(json.loads(done.out)["inputs"]) == ["ids"]
+    assert np.load("logits.npy").dtype == np.float32
+    assert models.gap(np.load("logits.npy"), expected) < 1e-4
+    Path("copy.psk").write_text(cli("dump", folder, "--stage", "source").out, "utf-8")
+    flags = ("--weights", folder, "--data", "ids.npy", "--samples", 1, "--bits", 80)
+    assert cli("run", "copy.psk", *flags, "--out", "exact.npy").code == 0
+    assert models.gap(np.load("exact.npy"), expected[:1]) < 1e-4
