@@ -119,18 +119,18 @@ def _convert(model: str, precision: str, folder: Path) -> str:
     return str(gguf_file(model, precision, folder))
 
 
-def _process() -> ProcessPoolExecutor:
+def new_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, get_context("spawn"))
 
 
 def race(model: str, options: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
     """Each engine's speeds, round by round."""
     if "llama.cpp" in options.engines:
-        with _process() as process:
+        with new_process() as process:
             job = process.submit(_convert, model, MODELS.get(model, "F32"), options.gguf_folder)
             options.gguf = {model: job.result()}
     with ExitStack() as stack:
-        processes = {engine: stack.enter_context(_process()) for engine in options.engines}
+        processes = {engine: stack.enter_context(new_process()) for engine in options.engines}
 
         def lap(engine: str) -> tuple[dict[str, float], Any]:
             time.sleep(SETTLE_SECONDS)

@@ -91,11 +91,13 @@ def _check_flags(flags: dict[str, Any]) -> None:
         raise UsageError("give either --prompt or --ids")
     if flags["chat"] and flags["ids"] is not None:
         raise UsageError("--chat needs the text of a --prompt, not --ids")
+    if flags["bits"] is not None and flags["backend"] != "interp":
+        _note("--bits is not used: it is the precision of --backend interp")
 
 
 def _parse_ids(flags: dict[str, Any]) -> list[int]:
     is_prompt = flags["ids"] is None
-    words = flags["prompt" if is_prompt else "ids"].replace(",", " ").split()
+    words = flags["prompt" if is_prompt else "ids"].strip().strip("[]").replace(",", " ").split()
     for word in words:
         if not (word.isascii() and word.isdigit() and len(word) <= 20):
             flag = "there is no tokenizer, so --prompt" if is_prompt else "--ids"

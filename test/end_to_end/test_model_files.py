@@ -260,3 +260,36 @@ def test_serving_stops_at_logits_that_are_not_finite(cli, folder, original, tmp_
     outcome = cli("serve", copy, "--weights", original, "--ids", "1")
     assert outcome.code == 1
     assert "log(gate.apply(x))" in outcome.err
+
+
+def test_a_file_keyed_by_leaf_path_replaces_the_models_weights(tmp_path, original):
+    tensors = load_file(original / "model.safetensors")
+    names = {"embedding": "model.embed_tokens", "head": "lm_head", "norm.g": "model.norm"}
+    leaves = {path: tensors[f"{name}.weight"] for path, name in names.items()}
+    for path, name in (
+        ("norm1.g", "input_layernorm"),
+        ("norm2.g", "post_attention_layernorm"),
+        *((f"attention.{p}.w", f"self_attn.{p[0]}_proj") for p in ("query", "key", "value", "out")),
+        *((f"mlp.{p}.w", f"mlp.{p}_proj") for p in ("gate", "up", "down")),
+    ):
+        layers = [tensors[f"model.layers.{n}.{name}.weight"].T for n in range(3)]
+        leaves[f"blocks.{path}"] = np.stack(layers)
+    np.savez(tmp_path / "doubled.npz", **leaves | {"head": 2 * leaves["head"]})
+    doubled = presk.load(original, weights=tmp_path / "doubled.npz")([[1, 2]])
+    assert np.array_equal(doubled, 2 * presk.load(original)([[1, 2]]))
+
+
+def test_a_copy_with_a_serve_block_chooses_its_own_tokens(cli, original, tmp_path):
+    block = """
+fn least(θ : params Llama, ids : idx[VOCAB][batch: B, seq: T]) -> idx[VOCAB][batch: B] =
+  argmax(-forward(θ, ids)[seq: -1])
+inference serve { model = Llama }
+"""
+    copy = tmp_path / "copy.psk"
+    copy.write_text(cli("dump", original, "--stage", "source").out + block, "utf-8")
+    model, context = presk.load(copy, weights=original), [1, 2]
+    for _ in range(3):
+        context.append(int(presk.load(original)([context])[0, -1].argmin()))
+    assert model.generate([1, 2], tokens=3) == context[2:]
+    with pytest.raises(presk.PreskError, match="gives tokens, not logits"):
+        model([[1]])

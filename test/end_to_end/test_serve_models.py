@@ -85,7 +85,7 @@ def test_text_and_ids_stream_what_the_document_holds(cli, serve, folder):
     streamed = cli("serve", folder, "--prompt", "ab", "--tokens", 30)
     assert streamed.out == document["text"] + "\n"
     assert "prompt of 2 tokens, 30 generated, sampled, whole context" in streamed.err
-    ids = cli("serve", folder, "--ids", " ".join(map(str, document["prompt"])), "--tokens", 30)
+    ids = cli("serve", folder, "--ids", json.dumps(document["prompt"]), "--tokens", 30)
     assert ids.out == " ".join(map(str, document["generated"])) + "\n"
 
 
