@@ -26,6 +26,7 @@ lint: $(VENV)/.dev
 # Compiles llama.cpp for this CPU the first time, which takes minutes and a C++ compiler.
 bench: $(VENV)/.bench
 	$(BIN)/python tools/race.py
+	$(BIN)/python tools/race_encoder.py
 	$(BIN)/python tools/startup.py
 
 lock: $(VENV)/.dev $(VENV)/.bench

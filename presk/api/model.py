@@ -1,4 +1,4 @@
-"""`presk.load`: a language model as a Python object."""
+"""`presk.load`: a language model or an encoder as a Python object."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from typing import Any, overload
 
 import numpy as np
 
+from presk.api.encoder import Encoder
 from presk.api.keywords import choose, constants, natural, real, refuse_others, thread_count
+from presk.driver.options import Options
 from presk.models import resolve
 from presk.serve.logits import LogitsSource
 from presk.serve.sampling import Sampling
@@ -39,6 +41,9 @@ def load(
     choose("realize", realize, "f32", "f64")
     threads = thread_count(threads)
     target = resolve(os.fspath(model), _path(weights), constants(consts or {}))
+    if target.encoder is not None:
+        options = Options(consts=target.consts, realize=realize)
+        return Model(Encoder(target, options, threads, _path(tokenizer)))
     settings = Settings(realize=realize, threads=threads, note=warnings.warn, warn=_warn)
     return Model(Server(target, settings, _path(tokenizer)))
 
@@ -49,16 +54,30 @@ class Model:
     certificate: dict[str, Any] | None = None
     """What a budget was measured to cost; there is none without a budget."""
 
-    def __init__(self, server: Server) -> None:
-        self._server, self._starting = server, threading.Lock()
+    def __init__(self, engine: Server | Encoder) -> None:
+        self._engine, self._starting = engine, threading.Lock()
 
-    def __call__(self, ids: Any) -> np.ndarray:
-        """The logits [batch, seq, vocab] for the token ids [batch, seq]."""
+    def __call__(self, ids: Any, mask: Any = None, types: Any = None) -> np.ndarray:
+        """The logits [batch, seq, vocab] for the token ids [batch, seq].
+
+        An encoder gives its last hidden state [batch, seq, model]. Its `mask` is false at padding.
+        """
+        if isinstance(self._engine, Encoder) or mask is not None or types is not None:
+            return self._encoder("a mask or token types").states(ids, mask, types)
         source, ids = self._logits(), _id_array(ids, "[batch, seq]", 2)
         for row in ids.tolist():
             check_tokens(row, source.vocab)
         _check_context(ids.shape[1], source.limit)
         return source.forward(ids)
+
+    def embed(
+        self, texts: Any, mask: Any = None, types: Any = None, *, entry: str | None = None
+    ) -> np.ndarray:
+        """An encoder's vector for a text, or [batch, model] for a list of texts or for token ids.
+
+        It is pooled as the model's files say, or by the function `entry` of its source.
+        """
+        return self._encoder("embeddings").embed(texts, mask, types, entry)
 
     @overload
     def generate(self, prompt: str, **options: Any) -> str: ...
@@ -102,6 +121,17 @@ class Model:
     def sequence(self) -> Context:
         """An empty context, which remembers what it has been fed."""
         return Context(self._logits())
+
+    @property
+    def _server(self) -> Server:
+        if isinstance(self._engine, Encoder):
+            raise UsageError(f"{self._engine.name} is an encoder, and generates no text; use embed")
+        return self._engine
+
+    def _encoder(self, what: str) -> Encoder:
+        if isinstance(self._engine, Server):
+            raise UsageError(f"only an encoder has {what}, and {self._engine.source.name} is none")
+        return self._engine
 
     def _start(self, prompt: list[int], sampling: Sampling, stopping: Stopping) -> Generation:
         with self._starting:

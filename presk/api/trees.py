@@ -48,9 +48,14 @@ def python_value(spec: Spec, values: Iterator[Any]) -> Any:
     return value
 
 
+def argument_value(atom: Atom, value: Any) -> Any:
+    """What the backends take for one tensor or hyperparameter that Python gave."""
+    return convert(atom, _array(atom, value), "E7001")
+
+
 def _flatten(spec: Spec, value: Any, name: str, values: Values) -> None:
     if isinstance(spec, TensorSpec | NumberSpec):
-        values[spec.name] = convert(spec, _array(spec, value), "E7001")
+        values[spec.name] = argument_value(spec, value)
     elif isinstance(spec, TupleSpec):
         if not isinstance(value, tuple | list) or len(value) != len(spec.items):
             raise error("E7001", f"`{name}` must be a tuple of {len(spec.items)}")

@@ -132,14 +132,23 @@ def _download_folder(name: str) -> Path:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in one of a model's JSON files."""
+    if not isinstance(document := _parse(path), dict):
+        raise UsageError(f"{path} must hold a JSON object")
+    return document
+
+
+def read_json_list(path: Path) -> list[Any]:
+    if not isinstance(document := _parse(path), list):
+        raise UsageError(f"{path} must hold a JSON list")
+    return document
+
+
+def _parse(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise UsageError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
-        document = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as failure:
         raise UsageError(f"cannot read {path}: {failure.strerror}") from None
     except (ValueError, RecursionError) as failure:
         raise UsageError(f"{path} is not valid JSON: {failure}") from None
-    if not isinstance(document, dict):
-        raise UsageError(f"{path} must hold a JSON object")
-    return document

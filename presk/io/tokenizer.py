@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from presk.io.hub import MAX_JSON_BYTES
 from presk.support.diagnostics import UsageError
+
+MAX_TEXT_CHARACTERS = 1 << 20
+"""Of a text that will be cut to a few hundred tokens."""
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 8
@@ -49,16 +53,45 @@ class Tokenizer:
         inner.add_special_tokens(list(special))
         return Tokenizer(inner)
 
+    @staticmethod
+    def from_word_pieces(vocabulary: Path, settings: Mapping[str, Any]) -> Tokenizer:
+        """Reads the older form of BERT's tokenizer: `vocab.txt` and `tokenizer_config.json`."""
+        from tokenizers.implementations import BertWordPieceTokenizer
+
+        try:
+            pieces = BertWordPieceTokenizer(
+                str(vocabulary),
+                lowercase=settings.get("do_lower_case", True),
+                strip_accents=settings.get("strip_accents"),
+                handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+            )
+            return Tokenizer(tokenizers.Tokenizer.from_str(pieces.to_str()))
+        except Exception as failure:
+            raise UsageError(f"{vocabulary} is no tokenizer: {failure}") from None
+
     def encode(self, text: str, marked: bool = False) -> list[int]:
         """`marked`: the text has its special tokens already, as one from a chat template does."""
+        return self._encoding(text, "the prompt", special=not marked).ids
+
+    def encode_within(self, text: str, limit: int, side: str) -> tuple[list[int], int]:
+        """The ids, cut on `side` to `limit` with the special tokens kept; and their whole count."""
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise UsageError(f"a text is over the limit of {MAX_TEXT_CHARACTERS} characters")
+        encoding = self._encoding(text, "a text", special=False)
+        special = self._inner.num_special_tokens_to_add(False)
+        length = len(encoding) + special
+        encoding.truncate(max(limit - special, 0), direction=side)
+        return self._inner.post_process(encoding).ids, length
+
+    def _encoding(self, text: str, what: str, special: bool) -> tokenizers.Encoding:
         try:
             text.encode()
         except UnicodeError:
-            raise UsageError("the prompt is not valid UTF-8") from None
+            raise UsageError(f"{what} is not valid UTF-8") from None
         try:
-            return self._inner.encode(text, add_special_tokens=not marked).ids
+            return self._inner.encode(text, add_special_tokens=special)
         except Exception as failure:
-            raise UsageError(f"the tokenizer cannot encode the prompt: {failure}") from None
+            raise UsageError(f"the tokenizer cannot encode {what}: {failure}") from None
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=False)

@@ -13,6 +13,7 @@ from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
     from presk.io.tokenizer import Tokenizer
+    from presk.models.sentences import Sentences
     from presk.runtime.weights import Weights
     from presk.support.signature import Formal
 
@@ -47,7 +48,20 @@ class Model:
         ):
             special = list(self._special_tokens.values()) or ["<|endoftext|>"]
             return Tokenizer.from_merges(words, merges, special)
+        if self.architecture.is_encoder and (words := self._files.fetch("vocab.txt")):
+            return Tokenizer.from_word_pieces(words, self._tokenizer_config)
         return None
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UsageError(f"a text needs a tokenizer, and {self.name} has none")
+        return self.tokenizer
+
+    @cached_property
+    def sentences(self) -> Sentences:
+        from presk.models.sentences import Sentences
+
+        return Sentences(self._files, int(self.architecture.constants["CONTEXT"]))
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

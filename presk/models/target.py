@@ -11,11 +11,13 @@ from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
     from presk.models.model import Model
+    from presk.runtime.weights import Weights
+    from presk.support.signature import Formal
 
 Constants = tuple[tuple[str, int | float], ...]
 
 FORWARD = "forward"
-"""The function of every family that maps parameters and token ids to logits."""
+"""The function of every family that maps parameters and token ids to logits or hidden states."""
 
 _FILE_SUFFIXES = (".psk", ".psk.d", ".safetensors", ".npy", ".npz", ".mlir")
 
@@ -36,6 +38,23 @@ class Target:
     @property
     def is_family(self) -> bool:
         return self.family is not None
+
+    @property
+    def encoder(self) -> Model | None:
+        """The model, if it is an encoder: that of the weights, else that of the source."""
+        model = self.model or self.family
+        return model if model is not None and model.architecture.is_encoder else None
+
+    def weights(self, formal: Formal) -> Weights:
+        """The parameter tree `formal`, from the model or from the file."""
+        if self.model is not None:
+            return self.model.weights(formal)
+        from presk.io.weights import read_weights
+        from presk.runtime.weights import Weights, file_identity
+
+        assert self.weights_file is not None
+        arrays, _ = read_weights(self.weights_file, formal.spec, {})
+        return Weights(arrays, (file_identity(self.weights_file), formal.spec))
 
     def source(self) -> str:
         """The text of `path`; a family's has the model's constants written in."""

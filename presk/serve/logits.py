@@ -13,7 +13,6 @@ from presk.driver.options import Options
 from presk.models import Target
 from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
-from presk.runtime.weights import Weights, file_identity
 from presk.serve.sampling import Sampling
 from presk.serve.source import Settings, Source
 from presk.support.diagnostics import NotCausalError, PreskError, UsageError, error
@@ -54,7 +53,7 @@ class LogitsSource(Source):
         self._injected = signature.injected(
             {n.name: n.default or 0 for n in numbers if isinstance(n, NumberSpec)}
         )
-        self._weights = self._open_weights()
+        self._weights = target.weights(signature.formals[0])
         self._loaded: dict[bool, _Loaded | NotCausalError] = {}
         self._lock = threading.Lock()
 
@@ -108,16 +107,6 @@ class LogitsSource(Source):
         artifact = self.build(options).artifact
         executable = Executable(artifact, self.settings.threads)
         return _Loaded(executable, {**self._weights.packed(artifact), **self._injected})
-
-    def _open_weights(self) -> Weights:
-        formal, path = self._signature.formals[0], self.target.weights_file
-        if self.target.model is not None:
-            return self.target.model.weights(formal)
-        from presk.io.weights import read_weights
-
-        assert path is not None
-        arrays, _ = read_weights(path, formal.spec, {})
-        return Weights(arrays, (file_identity(path), formal.spec))
 
     def _dims(self, ids: np.ndarray) -> dict[str, int]:
         return {self._batch: ids.shape[0], self._time: ids.shape[1]}

@@ -173,6 +173,12 @@ def _check_length(prompt: int, tokens: int | None, limit: int | None) -> None:
 
 
 def _source(target: Target, settings: Settings) -> Source:
+    if target.family is not None and target.family.architecture.is_encoder:
+        name = target.family.name
+        raise UsageError(
+            f"{name} is an encoder, and generates no text; for embeddings use"
+            f' presk run {name} --text "…"'
+        )
     has_model = target.is_family or target.model is not None
     if has_model and not re.search(r"(?m)^\s*inference\s+serve\b", target.source()):
         from presk.serve.logits import LogitsSource
