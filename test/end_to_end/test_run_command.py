@@ -42,6 +42,9 @@ fn ratio(a : ℝ[n: T], b : ℝ[n: T], scale : f64 = 0.5) -> ℝ[n: T] =
 fn attend(m : bool[n: 2], x : ℝ[n: 2]) -> ℝ[n: 2] = softmax(axis n, x, where = m)
 fn average(x : ℝ[n: T]) -> ℝ[] = mean(x)
 fn kinds(k : key, i : idx[9][2], m : bool[n: 1], n : nat = 7, h : f64 = 0.25) = (k, i, m, n + 1, h)
+fn hot(pair : (idx[T][batch: B], bool[batch: B])) =
+  let (i, m) = pair
+  (one_hot(i), m)
 fn third() -> ℝ[] = real(1) / real(3)
 fn lost() -> ℝ[] = (real(1e100) + real(1) / real(3)) - real(1e100)
 fn nothing() -> ℝ[] = sqrt(real(2))^2 - real(2)
@@ -235,6 +238,22 @@ def test_a_file_leaves_the_other_arguments_as_they_were(document):
     assert given["inputs"]["pair"][0]["data"] == IDS
     second = document("--entry loss --data d.npz --from 1")["inputs"]["pair"]
     assert (second[0]["data"], array(second[1]).tolist()) == ([IDS[1]], [[1], [2]])
+
+
+@pytest.mark.parametrize("prefix", ["", "θ."])
+def test_one_file_may_hold_every_argument(run, document, prefix):
+    θ = some_weights()
+    np.savez("d.npz", **{prefix + k: v for k, v in θ.items()}, **{"pair.0": IDS, "pair.1": TARGETS})
+    shown = document("--entry loss --data d.npz")
+    assert array(shown["result"]) == pytest.approx(loss_in_numpy(θ, IDS, TARGETS), rel=1e-14)
+    assert refused(run("--entry loss --data d.npz --weights d.npz"), "E7001", "both supply `θ`")
+    np.savez("d.npz", **{"pair.0": IDS, "y": TARGETS})
+    assert refused(run("--entry loss --data d.npz"), "E9005", "lacks `pair.1`, and has `y`")
+
+
+def test_a_sample_type_fixes_an_index_bound_and_fills_a_mask(run, pack):
+    pack("(idx[3], bool[])", "1 0")
+    assert run("--entry hot --data d.psk.d").out.endswith("[[0, 1, 0]], [batch: 1] [false])\n")
 
 
 def test_the_length_of_a_weight_file_fixes_one_dimension(run, document):
