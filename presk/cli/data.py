@@ -7,10 +7,10 @@ import sys
 
 import click
 
-from presk.io.pskd.formats import NAMED
 from presk.io.pskd.header import read_header
 from presk.io.pskd.types import leaves_of, parse_type
 from presk.io.text import read_text
+from presk.numerics.formats import NAMED
 from presk.support.diagnostics import error
 from presk.support.files import write_atomically
 

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from presk.io.pskd import codes
-from presk.io.pskd.formats import Format
 from presk.io.pskd.samples import PIECE_BYTES, Batch
 from presk.io.pskd.types import Leaf
 from presk.io.text import BOM, lines_of, read_text
+from presk.numerics.formats import Float
 from presk.support.diagnostics import PreskError, error
 
 _REAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -78,7 +78,7 @@ def windows(tokens: np.ndarray, length: int, stride: int) -> Iterator[Batch]:
         yield [rows[start : start + step, :-1], rows[start : start + step, 1:]]
 
 
-def read_rows(path: str, leaves: Sequence[Leaf], stored_as: Format) -> tuple[int, Batch]:
+def read_rows(path: str, leaves: Sequence[Leaf], stored_as: Float) -> tuple[int, Batch]:
     """The samples in a text of one sample a line, and their number."""
     columns = [array("d" if leaf.kind == "real" else "Q") for leaf in leaves]
     places, wanted = [], sum(leaf.size for leaf in leaves)

@@ -17,13 +17,16 @@ SCRATCH_ALIGNMENT = 128
 
 KEY_WORDS = 8
 
+SCALES = "$scales"
+
 
 @dataclass(frozen=True)
 class Buffer:
     """One pointer that the host function takes.
 
     A `parameter` is packed once into its layout. A `scratch` exists once for each worker. A
-    `check` is one byte, set when the run fails with the message `name`.
+    `check` is one byte, set when the run fails with the message `name`: with E7007 if it has
+    `values`, the format that overflowed, and else with E7001.
 
     `kind` is Core's: a mask is stored as `i8`, an index as `i32` below `bound`, a key as its 32
     bytes in a last axis of eight `i32`.
@@ -39,6 +42,12 @@ class Buffer:
     lifetime: tuple[int, ...] = ()
     """The first and last launch that need a temporary or a scratch. Empty: all of them."""
     origin: Origin | None = None
+    values: str = ""
+    """The format of its reals, where that is not `format` itself: `e4m3fn` kept in `bf16`.
+
+    A parameter is rounded to it on loading. For integer weights it is as `int4/pow2`, both in the
+    codes and in the buffer of their scales, whose name ends in `SCALES`.
+    """
 
     def lengths(self, dims: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(int(length.evaluate(dims)) for length in self.shape)

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from presk.io.pskd.formats import NAMED
 from presk.io.pskd.samples import write_samples
 from presk.io.pskd.types import Leaf
+from presk.numerics.formats import NAMED
 
 PAIR = "(ℝ[2], idx[300][1])"
 

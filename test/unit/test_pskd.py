@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from presk.io.pskd import codes
-from presk.io.pskd.formats import F64, NAMED, Format
+from presk.io.pskd.formats import from_descriptor
 from presk.io.pskd.header import read_header
 from presk.io.pskd.samples import read_samples, write_samples
 from presk.io.pskd.types import Leaf, Params, leaves_of, parse_type
+from presk.numerics.formats import F64, NAMED, Float
 from presk.support.diagnostics import PreskError
 
 
@@ -100,11 +101,11 @@ def test_an_index_takes_the_fewest_bytes(file, bound, width):
     ("stored_as", "dtype"),
     [
         (NAMED["bf16"], ml_dtypes.bfloat16),
-        (Format(11, -14, 15, overflow="saturate"), np.float16),
+        (Float(11, -14, 15, overflow="saturate"), np.float16),
         (NAMED["e5m2"], ml_dtypes.float8_e5m2),
         (NAMED["e4m3fn"], ml_dtypes.float8_e4m3fn),
         (NAMED["e2m1"], ml_dtypes.float4_e2m1fn),
-        (Format(4, 0, 2, specials="none", overflow="saturate"), ml_dtypes.float6_e2m3fn),
+        (Float(4, 0, 2, specials="none", overflow="saturate"), ml_dtypes.float6_e2m3fn),
     ],
 )
 def test_every_code_has_the_value_that_ml_dtypes_gives_it(stored_as, dtype):
@@ -119,14 +120,14 @@ def test_every_code_has_the_value_that_ml_dtypes_gives_it(stored_as, dtype):
 
 
 def test_a_described_format_may_be_as_wide_as_binary64():
-    wide = Format(53, -1022, 1023, overflow="saturate")
+    wide = Float(53, -1022, 1023, overflow="saturate")
     values = np.array([[5e-324, -2.5e-310, 0.1, -1.7976931348623157e308, np.inf, -0.0]])
     data, lost = codes.encode(values, wide)
     assert data.tobytes() == values.tobytes() and not lost.any()
 
 
 def test_a_format_without_subnormals_reads_them_as_zero():
-    flushing = Format(3, -14, 15, subnormals=False)
+    flushing = Float(3, -14, 15, subnormals=False)
     assert codes.decode(np.array([[1, 4]], np.uint8), flushing).tolist() == [[0, 2.0**-14]]
     assert codes.encode(np.array([[2.0**-16]]), flushing)[1].all()
 
@@ -146,8 +147,8 @@ def test_writing_never_rounds_and_leaves_the_old_file(file, name, value):
 
 
 def test_formats_print_by_name_or_by_their_fields():
-    assert str(Format.from_descriptor(described(4, -6, 8, 0b01011)[1:])) == "e4m3fn"
-    odd = Format.from_descriptor(described(4, -6, 8, 0b110101)[1:])
+    assert str(from_descriptor(described(4, -6, 8, 0b01011)[1:])) == "e4m3fn"
+    odd = from_descriptor(described(4, -6, 8, 0b110101)[1:])
     assert str(odd) == "float(p=4,emin=-6,emax=8,specials=none,underflow=+0)"
 
 

@@ -12,6 +12,7 @@ KERNEL = Dialect(
     [
         instructions.ConstantOp,
         instructions.ArithOp,
+        instructions.RoundOp,
         instructions.ShuffleOp,
         instructions.OffsetOp,
         instructions.LoadOp,

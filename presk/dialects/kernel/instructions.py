@@ -24,6 +24,7 @@ from presk.dialects.kernel.types import (
     type_of,
     value_type,
 )
+from presk.numerics.formats import Float, Format, Integer, carrier, parse_format
 
 POINTER, INDEX = Value("ptr"), Value("i64")
 
@@ -135,6 +136,47 @@ class ArithOp(Instruction):
             and first.format in _ONLY.get(str(name), FLOATS + INTEGERS)
             and result == (Value("i1", first.lanes) if compares else first)
         )
+
+
+@irdl_op_definition
+class RoundOp(Instruction):
+    """`presk.numerics.conversions.round_to` on every lane: `kernel.round <"u8/sat"> %x : i64`.
+
+    A float format takes `f32` or `f64` to the same type. The others give their code as an `i64`,
+    of a float, of a code, or (`<"i32", add>`, `<"i32", mul>`) of the exact result of two codes.
+    A last operand in `i1` tells the lanes that matter: what happens in the others is not counted.
+    """
+
+    name = "kernel.round"
+    SHAPE: ClassVar = "a format, and a float whose type holds it, or else codes in i64"
+
+    @property
+    def format(self) -> Format:
+        return parse_format(str(self.immediates.data[0]))
+
+    @property
+    def operation(self) -> str | None:
+        return next(map(str, self.immediates.data[1:]), None)
+
+    @property
+    def mask(self) -> SSAValue | None:
+        return self.operands[-1] if type_of(self.operands[-1]).format == "i1" else None
+
+    def accepts(self, given: Immediates, inputs: list[Value], result: Value | None) -> bool:
+        if not given or given[1:] not in ((), ("add",), ("mul",)) or result is None:
+            return False
+        try:
+            format = self.format
+        except ValueError:
+            return False
+        codes, singles, doubles, mask = (Value(f, result.lanes) for f in ("i64", *FLOATS[1:], "i1"))
+        inputs = inputs[:-1] if inputs[-1:] == [mask] else inputs
+        if given[1:] or inputs == [codes]:
+            fitting = result == codes and inputs == [codes] * len(given)
+            return fitting and isinstance(format, Integer)
+        if isinstance(format, Float):
+            return inputs == [result] and result in (doubles, Value(carrier(format), result.lanes))
+        return inputs in ([singles], [doubles]) and result == codes
 
 
 @irdl_op_definition

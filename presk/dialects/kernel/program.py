@@ -257,6 +257,8 @@ class BufferAttr(Data[Buffer]):
             kind = parser.parse_keyword_in(("real", "idx", "mask", "key"))
             format = parser.parse_keyword_in(tuple(STORAGE_BYTES))
             buffer = Buffer(name, role, kind, format, _parse_dims(parser), parse_layout(parser))
+            if parser.parse_optional_keyword("values"):
+                buffer = replace(buffer, values=syntax.parse_name(parser))
             if parser.parse_optional_keyword("below"):
                 buffer = replace(buffer, bound=syntax.parse_dim(parser))
             if parser.parse_optional_keyword("live"):
@@ -273,6 +275,7 @@ class BufferAttr(Data[Buffer]):
                 f"{buffer.role} {syntax.quoted(buffer.name)} {buffer.kind} {buffer.format} "
                 + _format_dims(buffer.shape)
                 + format_layout(buffer.layout)
+                + f" values {syntax.spelled(buffer.values)}" * bool(buffer.values)
                 + f" below {syntax.format_dim(buffer.bound)}" * (buffer.bound != ZERO)
                 + f" live {list(buffer.lifetime)}" * bool(buffer.lifetime)
             )

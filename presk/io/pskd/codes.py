@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from presk.io.pskd.formats import BF16, F32, F64, NAMED, Format
+from presk.numerics.formats import BF16, F32, F64, NAMED, Float
 
 _NUMPY_TYPES = {F64: "<f8", F32: "<f4", NAMED["f16"]: "<f2"}
 
 
-def format_of(dtype: np.dtype) -> Format:
+def format_of(dtype: np.dtype) -> Float:
     """The format that holds every value of a NumPy type."""
     named = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
     return NAMED[named.get(dtype.name, "f64")]
 
 
-def decode(data: np.ndarray, stored_as: Format) -> np.ndarray:
+def decode(data: np.ndarray, stored_as: Float) -> np.ndarray:
     """The numbers in the rows of bytes `data`, in a NumPy float that holds them all."""
     if stored_as in _NUMPY_TYPES:
         return data.view(_NUMPY_TYPES[stored_as])
@@ -27,7 +27,7 @@ def decode(data: np.ndarray, stored_as: Format) -> np.ndarray:
     return _values(codes.view("<u8")[..., 0], stored_as)
 
 
-def encode(values: np.ndarray, stored_as: Format) -> tuple[np.ndarray, np.ndarray]:
+def encode(values: np.ndarray, stored_as: Float) -> tuple[np.ndarray, np.ndarray]:
     """The rows of bytes for the rows `values`, and a mask of the values that they do not hold."""
     with np.errstate(all="ignore"):
         if stored_as in _NUMPY_TYPES:
@@ -42,7 +42,7 @@ def encode(values: np.ndarray, stored_as: Format) -> tuple[np.ndarray, np.ndarra
         return data, (stored != values) & ~(np.isnan(stored) & np.isnan(values))
 
 
-def _values(codes: np.ndarray, form: Format) -> np.ndarray:
+def _values(codes: np.ndarray, form: Float) -> np.ndarray:
     trailing, top = form.precision - 1, (1 << form.bits - 1) - 1
     magnitude = (codes & np.uint64(top)).astype(np.int64)
     field, fraction = magnitude >> trailing, magnitude & (1 << trailing) - 1
@@ -58,7 +58,7 @@ def _values(codes: np.ndarray, form: Format) -> np.ndarray:
     return np.where(codes >> np.uint64(form.bits - 1) & np.uint64(1), -values, values)
 
 
-def _codes(values: np.ndarray, form: Format) -> np.ndarray:
+def _codes(values: np.ndarray, form: Float) -> np.ndarray:
     """Of a value that the format lacks, some code of another value."""
     trailing, top = form.precision - 1, (1 << form.bits - 1) - 1
     size = np.where(np.isfinite(values), np.abs(values), 0)

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from presk.io.pskd.formats import BF16, DESCRIPTOR, F32, F64, Format
+from presk.io.pskd.formats import DESCRIPTOR, descriptor, from_descriptor
 from presk.io.pskd.types import Leaf, Params, SampleType, leaves_of, parse_type
+from presk.numerics.formats import BF16, F32, F64, Float
 from presk.support.diagnostics import error
 from presk.support.files import PathName, open_data
 
@@ -31,12 +32,12 @@ class Header:
     text: str
     type: SampleType
     count: int
-    listed: tuple[Format, ...] | None
+    listed: tuple[Float, ...] | None
     """One format per leaf; version 1 lists none."""
     offset: int
     data_bytes: int
 
-    def formats(self, leaves: Sequence[Leaf]) -> tuple[Format, ...]:
+    def formats(self, leaves: Sequence[Leaf]) -> tuple[Float, ...]:
         """The format of each of `leaves`, which are the type's own or those of a program's tree."""
         if self.listed is None:
             return (F64,) * len(leaves)
@@ -64,7 +65,7 @@ class Header:
             raise error("E9003", message)
 
 
-def width(leaf: Leaf, stored_as: Format) -> int:
+def width(leaf: Leaf, stored_as: Float) -> int:
     return stored_as.width if leaf.kind == "real" else leaf.index_bytes
 
 
@@ -77,7 +78,7 @@ def read_header(path: PathName) -> Header:
     return header
 
 
-def header_bytes(text: str, count: int, formats: Sequence[Format]) -> bytes:
+def header_bytes(text: str, count: int, formats: Sequence[Float]) -> bytes:
     """In the lowest version that can hold `formats`."""
     numbers = [_NUMBERED.index(f) if f in _NUMBERED else _DESCRIBED for f in formats]
     version = 3 if _DESCRIBED in numbers else 2 if any(numbers) else 1
@@ -86,7 +87,7 @@ def header_bytes(text: str, count: int, formats: Sequence[Format]) -> bytes:
     if version > 1:
         parts.append(struct.pack("<I", len(formats)))
         for number, listed in zip(numbers, formats):
-            parts.append(bytes([number]) + (listed.descriptor() if number == _DESCRIBED else b""))
+            parts.append(bytes([number]) + (descriptor(listed) if number == _DESCRIBED else b""))
     return b"".join(parts)
 
 
@@ -115,13 +116,13 @@ class _Reader:
         sample = parse_type(text, f"{self._path}: ")
         return Header(self._path, version, text, sample, count, listed, offset, self._size - offset)
 
-    def _format(self, version: int) -> Format:
+    def _format(self, version: int) -> Float:
         if (number := self._number(1)) < len(_NUMBERED):
             return _NUMBERED[number]
         if number != _DESCRIBED or version < 3:
             raise error("E9002", f"{self._path}: version {version} has no encoding {number}")
         try:
-            return Format.from_descriptor(self._bytes(DESCRIPTOR.size))
+            return from_descriptor(self._bytes(DESCRIPTOR.size))
         except ValueError as fault:
             raise error("E9002", f"{self._path} describes a bad number format: {fault}") from None
 

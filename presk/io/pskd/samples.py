@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from presk.io.pskd import codes
-from presk.io.pskd.formats import F64, Format
 from presk.io.pskd.header import Header, header_bytes, width
 from presk.io.pskd.types import Leaf, leaves_of
+from presk.numerics.formats import F64, Float
 from presk.support.diagnostics import error
 from presk.support.files import PathName, atomic_file, open_data
 from presk.support.memory import require_memory
@@ -69,7 +69,7 @@ def write_samples(
     leaves: Sequence[Leaf],
     count: int,
     batches: Iterable[Batch],
-    formats: Sequence[Format] | None = None,
+    formats: Sequence[Float] | None = None,
 ) -> None:
     """Writes `count` samples of the type `text`. A value that does not fit is E9004."""
     formats = formats or [F64] * len(leaves)
@@ -89,9 +89,7 @@ def write_samples(
         assert written == count or not leaves
 
 
-def _encoded(
-    values: np.ndarray, leaf: Leaf, stored_as: Format, path: str, start: int
-) -> np.ndarray:
+def _encoded(values: np.ndarray, leaf: Leaf, stored_as: Float, path: str, start: int) -> np.ndarray:
     rows = values.reshape(len(values), leaf.size)
     if leaf.kind != "real":
         rows = _checked_indices(rows, leaf, path, start)

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from presk.io.pskd import codes
-from presk.io.pskd.formats import F64
 from presk.io.pskd.header import Header
 from presk.io.pskd.samples import PIECE_BYTES, read_batches, read_bytes
 from presk.io.pskd.types import Params, leaves_of, nest
+from presk.numerics.formats import F64
 from presk.support.decimals import shortest
 from presk.support.diagnostics import error
 from presk.support.files import PathName, atomic_file

@@ -1,0 +1,30 @@
+"""Reads what `--realize` names."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from presk.io.text import read_text
+from presk.numerics.realization import parse_realization
+from presk.support.diagnostics import PreskError, UsageError
+
+MAX_BYTES = 16 << 20
+
+
+def read_realization(given: str) -> str:
+    """A float's name or a record's text, checked. So a cache key holds what `@FILE` says."""
+    if not given.startswith("@"):
+        default = parse_realization(given).default
+        return given.strip() if given.lstrip().startswith("{") else str(default)
+    path = os.path.expanduser(given[1:])
+    if os.path.isfile(path) and os.path.getsize(path) > MAX_BYTES:
+        raise UsageError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a realization")
+    try:
+        text = read_text(path)
+    except PreskError as failure:
+        raise UsageError(str(failure).removeprefix("[E9004] ")) from None
+    if not text.lstrip().startswith("{"):
+        raise UsageError(f"{path}: a realization is a JSON object with `default` and `order`")
+    parse_realization(text, path)
+    return json.dumps(json.loads(text))

@@ -1,0 +1,248 @@
+"""A realization: how a machine rounds a program. It is a float's name, or a JSON record."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from presk.numerics import formats
+from presk.numerics.formats import F32, F64, Affine, Float, Format, Integer, holds, parse_format
+from presk.numerics.pipeline import ORDERS, STANDARD, Order
+from presk.support.diagnostics import PreskError, UsageError, error
+
+VERSION = 1
+MAX_SIZE = 2**31 - 1
+"""Of an order."""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """Integer weights, with one `f32` scale for each run along the axis `over`."""
+
+    bits: int
+    over: int | str
+    scheme: str = "absmax"
+
+    def __str__(self) -> str:
+        return f"int{self.bits}/{self.scheme}"
+
+
+@dataclass(frozen=True)
+class Realization:
+    default: Float
+    order: Order = STANDARD
+    fma: bool = True
+    storage: Mapping[str, Float] = field(default_factory=dict)
+    functions: Mapping[str, Float] = field(default_factory=dict)
+    arith: Mapping[str, Float | Integer] = field(default_factory=dict)
+    product: Mapping[str, Float | Integer] = field(default_factory=dict)
+    accum: Mapping[str, Float | Integer] = field(default_factory=dict)
+    params: Mapping[str, Float] = field(default_factory=dict)
+    quant: Mapping[str, Quantizer] = field(default_factory=dict)
+    scaled: Mapping[str, Affine | None] = field(default_factory=dict)
+    """None stands for a scheme whose scale is still to be found."""
+
+    @property
+    def sites(self) -> list[str]:
+        return [*self.storage, *self.arith, *self.product, *self.accum, *self.scaled]
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all is stored as it is computed, so that no rounding point needs to be placed."""
+        named = self.sites or self.functions or self.params or self.quant
+        return self.default in (F32, F64) and not named
+
+    def named_storage(self, site: str) -> Float | None:
+        function = site.rpartition("/")[0]
+        sweep = function.removesuffix(".vjp") + ".bwd" if function.endswith(".vjp") else function
+        return self.storage.get(site) or self.functions.get(function) or self.functions.get(sweep)
+
+    def arith_of(self, site: str, storage: Float) -> Format:
+        return self.arith.get(site) or (F32 if holds(F32, storage) else F64)
+
+    def at_rest(self, argument: str) -> Float | Quantizer | None:
+        """What `params` or `quant` says of an argument: `θ.head` goes by its path `head` too."""
+        for path in paths_of(argument):
+            if found := self.params.get(path) or self.quant.get(path):
+                return found
+        return None
+
+    def require_scales(self) -> None:
+        if site := next((site for site, format in self.scaled.items() if format is None), None):
+            advice = "write its format out, as in affine(u8/sat,scale=0.01,zero=128)"
+            raise error("E7006", f"`{site}` has a scheme but no scale", help=advice)
+
+    def require_native(self) -> None:
+        """Refuses what only the interpreter of Kernel runs."""
+        self.require_scales()
+        wanted = [("the default", "stored", self.default, formats.NATIVE)]
+        for named in (self.storage, self.functions, self.scaled):
+            wanted += [(f"`{name}`", "stored", f, formats.NATIVE) for name, f in named.items()]
+        for named in (self.arith, self.product, self.accum):
+            wanted += [(f"`{site}`", "computed", f, (F32, F64)) for site, f in named.items()]
+        for what, how, format, possible in wanted:
+            if format not in possible:
+                raise not_native(f"{what} is {how} in {format}")
+
+
+def not_native(cause: str) -> PreskError:
+    message = f"{cause}, which machine code cannot do"
+    return error("E7005", message, help="--backend kernel emulates every format")
+
+
+def paths_of(argument: str) -> tuple[str, ...]:
+    return tuple(filter(None, (argument.partition(".")[2], argument)))
+
+
+@lru_cache(maxsize=64)
+def parse_realization(text: str, source: str = "the realization") -> Realization:
+    """Of a float's spelling, or of the text of a record."""
+    if not text.lstrip().startswith(("{", "[")):
+        try:
+            return Realization(_float(text))
+        except ValueError as fault:
+            message = f"unknown realization: {fault}"
+            raise UsageError(f"{message} (a file is given as @FILE)") from None
+    try:
+        return _record(json.loads(text, object_pairs_hook=_without_repeats))
+    except json.JSONDecodeError as fault:
+        raise UsageError(f"{source}:{fault.lineno}:{fault.colno}: {fault.msg}") from None
+    except RecursionError:
+        raise UsageError(f"{source}: it is nested too deeply") from None
+    except ValueError as fault:
+        raise UsageError(f"{source}: {fault}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key `{key}` is given twice")
+        found[key] = value
+    return found
+
+
+def _object(given: Any, required: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, Any]:
+    """A key whose value is null counts as absent."""
+    if not isinstance(given, dict):
+        raise ValueError("expected an object")
+    if unknown := [key for key in given if key not in required + optional]:
+        raise ValueError(f"unknown key `{unknown[0]}`; use {', '.join(required + optional)}")
+    if missing := [key for key in required if given.get(key) is None]:
+        raise ValueError(f"the key `{missing[0]}` is missing")
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _at(key: str, read: Callable[[Any], T], given: Any) -> T:
+    try:
+        return read(given)
+    except ValueError as fault:
+        raise ValueError(f"in `{key}`: {fault}") from None
+
+
+def _record(given: Any) -> Realization:
+    if isinstance(given, dict) and given.get("version") not in (None, VERSION):
+        raise ValueError(f"its version is {given['version']!r}, and this presk reads {VERSION}")
+    record = _object(given, ("default", "order"), ("version", "fma", *_MAPS, "envelope"))
+    if not isinstance(fma := record.get("fma", False), bool):
+        raise ValueError("`fma` must be true or false")
+    if not isinstance(record.get("envelope", ""), str):
+        raise ValueError("`envelope` must be a path")
+    maps: dict[str, Any] = {
+        key: _at(key, lambda entries, key=key: _map(key, entries), record.get(key, {}))
+        for key in _MAPS
+    }
+    if both := maps["params"].keys() & maps["quant"].keys():
+        raise error("E7001", f"the parameter `{min(both)}` is in both `params` and `quant`")
+    default, order = (
+        _at("default", _float, record["default"]),
+        _at("order", _order, record["order"]),
+    )
+    return Realization(default, order, fma, **maps)
+
+
+def _map(key: str, entries: Any) -> dict[str, Any]:
+    if not isinstance(entries, dict):
+        raise ValueError("expected an object")
+    for name in () if key in ("functions", "params", "quant") else entries:
+        if "/%" not in name:
+            raise ValueError(f"`{name}` is no site, such as Linear.apply/%3")
+    return {name: _at(name, _MAPS[key], entry) for name, entry in entries.items()}
+
+
+def _format(given: Any) -> Format:
+    if not isinstance(given, str):
+        raise ValueError("a format is a string")
+    return parse_format(given)
+
+
+def _float(given: Any) -> Float:
+    if not isinstance(format := _format(given), Float):
+        raise ValueError(f"{format} is no float")
+    return format
+
+
+def _narrow_float(given: Any) -> Float:
+    if (format := _float(given)) == F64:
+        raise ValueError("a parameter's own format must be narrower than f64")
+    return format
+
+
+def _operation(given: Any) -> Format:
+    if isinstance(format := _format(given), Affine):
+        raise ValueError("an affine format belongs under `scaled`")
+    return format
+
+
+def _choice(record: dict[str, Any], key: str, choices: tuple[Any, ...]) -> Any:
+    if (value := record.get(key, choices[0])) not in choices:
+        raise ValueError(f"`{key}` must be {' or '.join(map(str, choices))}")
+    return choices[choices.index(value)]
+
+
+def _order(given: Any) -> Order:
+    sizes = tuple(filter(None, ORDERS.values()))
+    kind = _choice(_object(given, ("kind",), sizes), "kind", tuple(ORDERS))
+    key = ORDERS[kind]
+    record = _object(given, ("kind", key) if key else ("kind",), ())
+    if key and (type(record[key]) is not int or not 1 <= record[key] <= MAX_SIZE):
+        raise ValueError(f"`{key}` must be an integer from 1 to {MAX_SIZE}")
+    return Order("sequential") if kind == "blocked" else Order(kind, record[key] if key else 0)
+
+
+def _quantizer(given: Any) -> Quantizer:
+    record = _object(given, ("bits", "over"), ("scheme",))
+    if type(over := record["over"]) not in (int, str):
+        raise ValueError("`over` must be the name or the position of an axis")
+    bits, scheme = _choice(record, "bits", (8, 4)), _choice(record, "scheme", ("absmax", "pow2"))
+    return Quantizer(bits, over, scheme)
+
+
+def _scaled(given: Any) -> Affine | None:
+    if not isinstance(given, dict):
+        if not isinstance(format := _format(given), Affine):
+            raise ValueError(f"{format} is not affine(…)")
+        return format
+    record = _object(given, ("int", "scheme"), tuple(formats.AFFINE_OPTIONS))
+    if not isinstance(_format(record["int"]), Integer):
+        raise ValueError("`int` must be an integer format")
+    for key, choices in {"scheme": ("absmax", "pow2", "minmax"), **formats.AFFINE_OPTIONS}.items():
+        _choice(record, key, choices)
+    return None
+
+
+_MAPS: dict[str, Callable[[Any], Any]] = {
+    "storage": _float,
+    "functions": _float,
+    "arith": _operation,
+    "product": _operation,
+    "accum": _operation,
+    "params": _narrow_float,
+    "quant": _quantizer,
+    "scaled": _scaled,
+}
