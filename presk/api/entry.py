@@ -12,8 +12,10 @@ import numpy as np
 
 from presk.driver.build import Builder
 from presk.driver.compilation import Compilation
+from presk.driver.executors import load
 from presk.driver.options import Options
 from presk.io.values import atoms
+from presk.runtime.counts import Counts
 from presk.support.diagnostics import Diagnostic, Label, PreskError
 from presk.support.memory import require_memory
 from presk.support.seeded import Values, initialize
@@ -50,6 +52,8 @@ class Entry:
 
     def __init__(self) -> None:
         self._weights: Weights | None = None
+        self.counts = Counts()
+        """Of all runs so far, on the backend `kernel`."""
 
     def prepare(self, weights: Weights | None = None, dims: Dims | None = None) -> None:
         """Compiles. `weights` are arguments that every later run has."""
@@ -158,14 +162,13 @@ class Interpreted(Entry):
 
 
 class Native(Entry):
-    """Machine code, through the disk cache."""
+    """Kernels, as machine code or interpreted, through the disk cache."""
 
     def __init__(self, builder: Builder, options: Options, threads: int | None = None) -> None:
         super().__init__()
         self._builder, self._options, self._threads = builder, options, threads
         described = builder.describe(options)
         self.signature, self.warnings = described.signature, described.warnings
-        self._packed: dict[str, np.ndarray] = {}
         self._keys = [spec.name for spec in self.signature.arguments if spec.kind == "key"]
         self._kinds = [spec.kind for spec in leaves(self.signature.result)]
 
@@ -173,14 +176,12 @@ class Native(Entry):
         super().prepare(weights, dims)
         if self.signature.kind == "initializer":
             return
-        from presk.runtime.executable import Executable
-        from presk.runtime.threads import default_threads
-
         formats = () if weights is None else weights.formats(self._options.realize)
         artifact = self._builder.build(replace(self._options, weights=formats)).artifact
-        self._executable = Executable(artifact, self._threads or default_threads())
-        if weights is not None:
-            self._packed = weights.packed(artifact, dims)
+        self._executable = load(artifact, self._threads)
+        self.counts = self._executable.counts
+        packed = {} if weights is None else weights.packed(artifact, dims)
+        self._bound = self._executable.bind(packed)
 
     def realized(self, reals: np.ndarray) -> np.ndarray:
         return reals.astype("f4" if self._options.realize == "f32" else "f8", copy=False)
@@ -190,7 +191,7 @@ class Native(Entry):
 
     def _compute(self, values: Values, dims: Dims) -> Outcome:
         arguments = values | {name: np.frombuffer(values[name], "<i4") for name in self._keys}
-        results = self._executable.run(arguments | self._packed, dims)
+        results = self._bound.run(arguments, dims)
         warning = None
         if not all(all_finite(x) for kind, x in zip(self._kinds, results) if kind == "real"):
             arguments = self._with_weights(arguments)
@@ -221,13 +222,13 @@ class Program:
         bits: int = DEFAULT_BITS,
         certified_digits: int = 0,
     ) -> None:
-        self._options, self._backend, self._threads = options, backend, threads
+        self._options, self.backend, self._threads = options, backend, threads
         self._bits, self._digits = bits, certified_digits
         self._builder, self._compilation = Builder(path), Compilation(path, options)
 
     def entry(self, prefix_rank: int | None) -> Entry:
-        if self._backend == "native":
-            options = replace(self._options, prefix_rank=prefix_rank)
+        if self.backend != "interp":
+            options = replace(self._options, prefix_rank=prefix_rank, backend=self.backend)
             return Native(self._builder, options, self._threads)
         compilation = self._compilation.with_options(prefix_rank=prefix_rank)
         return Interpreted(compilation, self._bits, self._digits)

@@ -16,6 +16,7 @@ from presk.api.trees import bind_call, python_value
 from presk.driver.options import Options
 from presk.io.values import atoms, is_tree
 from presk.models import resolve
+from presk.runtime.counts import total
 from presk.support.diagnostics import Diagnostic, PreskError, UsageError, error
 from presk.support.keys import MAX_SEED
 from presk.support.seeded import Values, draw_inputs
@@ -45,7 +46,7 @@ def compile(
     """
     refuse_others("compile", later)
     backend = "native" if backend == "llvm" else backend
-    choose("backend", backend, "native", "interp")
+    choose("backend", backend, "native", "kernel", "interp")
     choose("realize", realize, "f32", "f64")
     choose("remat", remat, "store", "recompute")
     threads = thread_count(threads)
@@ -115,6 +116,13 @@ class Function:
             )
             for formal in formals
         )
+
+    @property
+    def counts(self) -> dict[str, int] | None:
+        """The saturations, infinities, NaNs and wraps of all calls so far; only `kernel` counts."""
+        if self._program.backend != "kernel":
+            return None
+        return total(entry.counts for entry in list(self._entries.values()))
 
     def __repr__(self) -> str:
         formals = ", ".join(formal.name for formal in self._signature.formals)

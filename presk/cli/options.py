@@ -49,8 +49,6 @@ def _realization(_context: Any, _parameter: Any, value: str | None) -> str | Non
 
 
 def _backend(_context: Any, _parameter: Any, value: str | None) -> str | None:
-    if value == "kernel":
-        raise UsageError("--backend kernel is not implemented yet; use native or interp")
     return "native" if value == "llvm" else value
 
 
@@ -87,9 +85,9 @@ bits = click.option(
 backend = click.option(
     "--backend",
     type=click.Choice(["interp", "native", "llvm", "kernel"]),
-    metavar="interp|native",
+    metavar="interp|kernel|native",
     callback=_backend,
-    help="The exact reference interpreter, or machine code.",
+    help="The exact reference, the kernels interpreted, or machine code.",
 )
 realize = click.option(
     "--realize", metavar="f32|f64", callback=_realization, help="The machine type of the reals."

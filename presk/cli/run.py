@@ -11,12 +11,14 @@ import click
 
 from presk.cli import options as shared
 from presk.driver.options import Options, Pairs
+from presk.runtime.counts import Counts, described
 from presk.support.diagnostics import Diagnostic, UsageError, error
 from presk.support.signature import Formal, Signature, TensorSpec, leaves
 
 if TYPE_CHECKING:
     from presk.api.entry import Entry, Outcome, Program
     from presk.models import Target
+    from presk.models.model import Model
     from presk.runtime.weights import Weights
     from presk.support.seeded import Values
 
@@ -38,6 +40,7 @@ class _Flags:
     threads: int | None
     remat: str
     weights: str | None
+    texts: tuple[str, ...]
     data: str | None
     samples: int | None
     start: int | None
@@ -58,6 +61,7 @@ class _Flags:
 @shared.consts
 @shared.seed
 @shared.weights
+@click.option("--text", "texts", multiple=True, help="A text for an encoder to embed. Repeats.")
 @click.option("--data", metavar="D", help="The last argument: .psk.d, .npy, .npz or .safetensors.")
 @click.option("--samples", type=_COUNT, metavar="N", help="Use at most N samples of --data.")
 @click.option("--from", "start", type=_COUNT, metavar="I", help="Start at sample I of --data.")
@@ -79,7 +83,7 @@ class _Flags:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 @click.option("--verbose", is_flag=True, help="Print a header and the inputs too.")
 @click.option("--result-only", is_flag=True, help="Leave the inputs out of --json and --verbose.")
-@click.option("--codes", is_flag=True, help="Print the result's bit patterns (native only).")
+@click.option("--codes", is_flag=True, help="Print the result's bit patterns (not on interp).")
 @shared.budgets
 @shared.planning
 def command(**given: Any) -> None:
@@ -90,18 +94,21 @@ def command(**given: Any) -> None:
     flags = _Flags(**given)
     if flags.data is None and (flags.samples, flags.start) != (None, None):
         raise UsageError("--samples and --from choose samples of --data, which is not given")
+    if flags.texts and flags.data is not None:
+        raise UsageError("give either --text or --data")
     target = resolve(flags.program, flags.weights, flags.consts)
-    backend = flags.backend or ("native" if target.is_family else "interp")
-    if flags.codes and backend != "native":
-        raise UsageError("--codes prints machine numbers; add --backend native")
+    is_model = target.is_family or bool(flags.texts)
+    backend = flags.backend or ("native" if is_model else "interp")
+    if flags.codes and backend == "interp":
+        raise UsageError("--codes prints machine numbers; add --backend native or --backend kernel")
     if flags.certify and backend != "interp":
         raise UsageError("--certify proves the digits of the reference; use --backend interp")
     options = Options(
-        flags.entry or target.entry or _demand_entry(target),
+        _entry_name(flags, target),
         flags.dims,
         consts=target.consts,
         remat=flags.remat,
-        realize=flags.realize or ("f32" if target.is_family else "f64"),
+        realize=flags.realize or ("f32" if is_model else "f64"),
         unroll=flags.unroll_stack,
     )
     bits = flags.bits or DEFAULT_BITS
@@ -109,7 +116,24 @@ def command(**given: Any) -> None:
         target.path, options, backend, flags.threads, bits, flags.certify * flags.digits
     )
     run = _Run(flags, target, program)
-    run.report(run.evaluate(), bits, options.realize if backend == "native" else None)
+    run.report(run.evaluate(), bits, options.realize if backend != "interp" else None)
+    if backend == "kernel":
+        _note(described(run.counts))
+
+
+def _entry_name(flags: _Flags, target: Target) -> str:
+    if flags.texts:
+        encoder = _encoder(flags, target)
+        return flags.entry or encoder.sentences.entry(_note)
+    return flags.entry or target.entry or _demand_entry(target)
+
+
+def _encoder(flags: _Flags, target: Target) -> Model:
+    if target.encoder is None:
+        advice = "to continue a text use presk serve" if target.model else "name one in --weights"
+        name = target.model.name if target.model else flags.program
+        raise UsageError(f"--text needs an encoder such as BERT, and {name} is none; {advice}")
+    return target.encoder
 
 
 def _demand_entry(target: Target) -> str:
@@ -125,7 +149,7 @@ def _demand_entry(target: Target) -> str:
 
 
 class _Run:
-    """Gathers the arguments: from `--data`, then from `--weights`, and the rest from the seed."""
+    """Gathers the arguments: from `--text` or `--data`, then `--weights`, then the seed."""
 
     def __init__(self, flags: _Flags, target: Target, program: Program) -> None:
         from presk.io.dataset import Dataset
@@ -137,6 +161,12 @@ class _Run:
         self._dims: dict[str, int] = {}
         self._weights: Weights | None = None
         _print(*self._entry.warnings)
+        if flags.texts:
+            from presk.api.encoder import arguments, padded
+
+            model = _encoder(flags, target)
+            rows = model.sentences.tokenize(flags.texts, model.require_tokenizer(), _note)
+            self._values, self._dims = arguments(self.signature, *padded(rows))
         if flags.data is not None:
             data, signature = Dataset(flags.data, flags.start or 0, flags.samples), self.signature
             if (
@@ -149,6 +179,10 @@ class _Run:
     @property
     def signature(self) -> Signature:
         return self._entry.signature
+
+    @property
+    def counts(self) -> Counts:
+        return self._entry.counts
 
     def evaluate(self) -> Outcome:
         from presk.cli.printing import require_printable

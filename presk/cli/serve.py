@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options
+from presk.runtime.counts import described, total
 from presk.support.diagnostics import Diagnostic, UsageError
 
 if TYPE_CHECKING:
@@ -80,10 +81,12 @@ def command(program: str, **flags: Any) -> None:
         print(
             json.dumps(_document(server, generation), indent=2, sort_keys=True, ensure_ascii=False)
         )
-        return
-    ids = (f"{' ' if n else ''}{token}" for n, token in enumerate(generation.ids()))
-    _stream(generation.text() if is_text else ids)
-    _note(_summary(server.source, generation))
+    else:
+        ids = (f"{' ' if n else ''}{token}" for n, token in enumerate(generation.ids()))
+        _stream(generation.text() if is_text else ids)
+        _note(_summary(server.source, generation))
+    if flags["backend"] == "kernel":
+        _note(described(total(server.source.counts)))
 
 
 def _check_flags(flags: dict[str, Any]) -> None:

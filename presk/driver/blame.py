@@ -16,12 +16,12 @@ from presk.dialects.core.reductions import AnyOp, CheckOp
 from presk.dialects.core.types import tensor_of
 from presk.dialects.syntax import origin_of
 from presk.driver.compilation import Compilation
+from presk.driver.executors import load, make_artifact
 from presk.driver.options import Options
 from presk.driver.pipelines import stage_passes
 from presk.interp.evaluate import name_of
-from presk.runtime.executable import CheckFailed, Executable
+from presk.runtime.executable import CheckFailed
 from presk.support.spans import Origin
-from presk.targets.llvm import compile_artifact
 
 _MESSAGE = " made a number that is not finite"
 
@@ -59,7 +59,7 @@ class Blame:
         _add_checks(module)
         for each in (*stage_passes("realize", options), *stage_passes("kernel", options)):
             each.apply(Context(), module)
-        self._executable = Executable(compile_artifact(module), threads)
+        self._executable = load(make_artifact(module, options.backend), threads)
 
     def culprit(
         self, arguments: Mapping[str, Any], dims: Mapping[str, int]

@@ -101,9 +101,10 @@ class Compilation:
 
     @cached_property
     def artifact(self) -> Artifact:
-        from presk.targets.llvm import compile_artifact
+        from presk.driver.executors import make_artifact
 
-        return replace(compile_artifact(self.kernel), signature=self.signature.to_json())
+        artifact = make_artifact(self.kernel, self.options.backend)
+        return replace(artifact, signature=self.signature.to_json())
 
     def _stage(self, stage: str, previous: ModuleOp) -> ModuleOp:
         from presk.driver.pipelines import stage_passes

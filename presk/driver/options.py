@@ -34,3 +34,5 @@ class Options:
     """Arguments that are packed once, each with the float that stores it: `("θ.head", "bf16")`."""
     chip: str = "cpu"
     """`cpu` is this machine's (or `PRESK_CPU`); else `avx512`, `avx2` or `portable`."""
+    backend: str = "native"
+    """What runs Kernel: machine code, or with `kernel` its interpreter."""

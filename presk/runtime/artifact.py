@@ -15,7 +15,7 @@ from presk.support.spans import Origin, Span
 @dataclass(frozen=True)
 class Artifact:
     code: bytes
-    """An object file."""
+    """An object file; for the backend `kernel`, Python source."""
     cpu: str
     """The level of CPU that the code needs."""
     entry: str
@@ -26,6 +26,7 @@ class Artifact:
     kernels: int
     signature: Any = None
     """The entry's formals and result as the source has them: `Signature.to_json()`."""
+    backend: str = "native"
 
     def with_role(self, *roles: str) -> list[Buffer]:
         return [buffer for buffer in self.buffers if buffer.role in roles]

@@ -12,6 +12,7 @@ import numpy as np
 from presk.numerics.buffers import Buffer
 from presk.runtime import arena
 from presk.runtime.artifact import Artifact
+from presk.runtime.counts import Counts
 from presk.runtime.cpu import require_cpu
 from presk.runtime.jit import Library
 from presk.runtime.threads import MAX_THREADS, default_threads, pool_of
@@ -35,7 +36,7 @@ class CheckFailed(PreskError):
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Plan:
     """What follows from one binding of the dimensions."""
 
     dims: dict[str, int]
@@ -49,7 +50,6 @@ class Executable:
     """May be shared by Python threads; their runs take turns."""
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
-        require_cpu(artifact.cpu)
         self.artifact = artifact
         self.threads = default_threads() if threads is None else threads
         if not 1 <= self.threads <= MAX_THREADS:
@@ -58,13 +58,19 @@ class Executable:
         """If set, `int64[launches, 2]`: runs add each launch's cycles and calls."""
         self.spare: dict[str, dict[str, np.ndarray]] = {}
         """The state of the last sequence that ended."""
-        self._library = Library(artifact.code)
+        self.counts = Counts()
+        """Of all runs so far. Only the interpreter counts."""
+        self._load()
         self._own, self._results, self._checks = (
             self._with_role(*roles) for roles in (("temporary", "scratch"), ("result",), ("check",))
         )
         self._own_slots = np.array(self._own, np.intp) + len(artifact.dims)
         self._arena, self._arena_address = arena.aligned_zeros(0), 0
         self._plan = lru_cache(maxsize=64)(self._make_plan)
+
+    def _load(self) -> None:
+        require_cpu(self.artifact.cpu)
+        self._library = Library(self.artifact.code)
 
     def _with_role(self, *roles: str) -> list[int]:
         return [n for n, buffer in enumerate(self.artifact.buffers) if buffer.role in roles]
@@ -77,7 +83,7 @@ class Executable:
         """For many runs in which these arguments stay the same."""
         return Bound(self, arguments)
 
-    def _make_plan(self, values: tuple[int, ...]) -> _Plan:
+    def _make_plan(self, values: tuple[int, ...]) -> Plan:
         dims, buffers = (
             dict(zip((name for name, _ in self.artifact.dims), values)),
             self.artifact.buffers,
@@ -99,15 +105,15 @@ class Executable:
         counted = self._with_role("parameter", "input", "result")
         require_memory(total + sum(sizes[n] for n in counted), f"`{self.artifact.entry}`")
         shapes = [buffer.stored_shape(dims) for buffer in buffers]
-        return _Plan(dims, shapes, sizes, np.array(offsets, np.int64), total)
+        return Plan(dims, shapes, sizes, np.array(offsets, np.int64), total)
 
-    def plan(self, dims: Mapping[str, int]) -> _Plan:
+    def plan(self, dims: Mapping[str, int]) -> Plan:
         try:
             return self._plan(tuple(int(dims[name]) for name, _ in self.artifact.dims))
         except KeyError as missing:
             raise error("E7001", f"the dimension `{missing.args[0]}` is not bound") from None
 
-    def launch(self, plan: _Plan, table: np.ndarray) -> list[np.ndarray]:
+    def launch(self, plan: Plan, table: np.ndarray) -> list[np.ndarray]:
         """`table` already has the arguments' addresses."""
         buffers, first = self.artifact.buffers, len(plan.dims)
         table[:first] = list(plan.dims.values())
@@ -117,6 +123,12 @@ class Executable:
         flags = np.zeros(len(self._checks), np.bool_)
         for place, n in enumerate(self._checks):
             table[first + n] = flags.ctypes.data + place
+        self._execute(plan, table)
+        if self._checks and flags.any():
+            raise CheckFailed([buffers[n] for n, flag in zip(self._checks, flags) if flag])
+        return results
+
+    def _execute(self, plan: Plan, table: np.ndarray) -> None:
         pool = pool_of(self.threads, self._library)
         with pool.lock:
             if len(self._arena) < plan.arena_size:
@@ -125,9 +137,6 @@ class Executable:
             table[self._own_slots] = plan.offsets + self._arena_address
             counters = 0 if self.counters is None else self.counters.ctypes.data
             pool.run(self._library, table.ctypes.data, counters)
-        if self._checks and flags.any():
-            raise CheckFailed([buffers[n] for n, flag in zip(self._checks, flags) if flag])
-        return results
 
 
 class Bound:

@@ -104,9 +104,8 @@ class LogitsSource(Source):
         options = replace(self._options, weights=self._weights.formats(self._options.realize))
         if cached:
             options = replace(options, cached=True, dims=(*options.dims, (self._batch, 1)))
-        artifact = self.build(options).artifact
-        executable = Executable(artifact, self.settings.threads)
-        return _Loaded(executable, {**self._weights.packed(artifact), **self._injected})
+        executable = self.load(options)
+        return _Loaded(executable, {**self._weights.packed(executable.artifact), **self._injected})
 
     def _dims(self, ids: np.ndarray) -> dict[str, int]:
         return {self._batch: ids.shape[0], self._time: ids.shape[1]}

@@ -213,12 +213,8 @@ class ProgramSource(Source):
         self.settings.note(f"the window of {self.window} tokens {state}, and {then}")
 
     def _loaded(self, options: Options) -> tuple[Any, dict[str, np.ndarray]]:
-        from presk.runtime.executable import Executable
-        from presk.runtime.threads import default_threads
-
-        artifact = self.build(options).artifact
-        executable = Executable(artifact, self.settings.threads or default_threads())
-        return executable, self._open_weights().packed(artifact)
+        executable = self.load(options)
+        return executable, self._open_weights().packed(executable.artifact)
 
     def _cached(self, options: Options, numbers: dict[str, Any]) -> Run | None:
         from presk.runtime.sequence import Sequence

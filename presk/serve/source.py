@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from presk.driver.build import Builder, Built, Described
+from presk.driver.executors import load
 from presk.driver.options import Options, Pairs
 from presk.models import Target
 from presk.serve.sampling import Sampling
 from presk.support.diagnostics import Diagnostic
+
+if TYPE_CHECKING:
+    from presk.runtime.counts import Counts
+    from presk.runtime.executable import Executable
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Source(ABC):
     def __init__(self, target: Target, settings: Settings) -> None:
         self.target, self.settings = target, settings
         self.builds: dict[Options, Built] = {}
+        self.counts: list[Counts] = []
         self._builder = Builder(target.path)
 
     @abstractmethod
@@ -62,5 +69,11 @@ class Source(ABC):
 
     def build(self, options: Options) -> Built:
         if options not in self.builds:
-            self.builds[options] = self._builder.build(options)
+            backend = self.settings.backend or "native"
+            self.builds[options] = self._builder.build(replace(options, backend=backend))
         return self.builds[options]
+
+    def load(self, options: Options) -> Executable:
+        executable = load(self.build(options).artifact, self.settings.threads)
+        self.counts.append(executable.counts)
+        return executable

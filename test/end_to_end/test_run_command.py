@@ -397,7 +397,6 @@ def test_an_entry_that_cannot_run_is_refused(run, flags, said):
         ("--entry kinds --out r.npy", "one tensor"),
         ("--entry third --digits 0", "--digits"),
         ("--entry third --realize bf16", "--realize bf16 is not implemented"),
-        ("--entry third --backend kernel", "--backend kernel is not implemented"),
         *(
             (f"--entry third {f}", f"{f} is not implemented")
             for f in ("--opt", "--plan", "--budget")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Data, Region, SSAValue
@@ -216,6 +216,19 @@ def only_host(module: ModuleOp) -> HostOp:
     if len(found := [op for op in module.ops if isinstance(op, HostOp)]) != 1:
         raise UsageError(f"expected one kernel.host, found {len(found)}: lower an entry to Kernel")
     return found[0]
+
+
+def artifact_fields(module: ModuleOp) -> tuple[Any, ...]:
+    """What an `Artifact` holds after its code, whichever executor that is for."""
+    host = only_host(module)
+    return (
+        host.cpu.data,
+        host.entry.data,
+        tuple((op.dim.data, op.bound and op.bound.data) for op in host.dims),
+        tuple(op.buffer.data for op in host.buffers),
+        tuple(op.launch.data for op in host.launches),
+        sum(isinstance(op, FunctionOp) for op in module.ops),
+    )
 
 
 @irdl_op_definition

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xdsl.dialects.builtin import ModuleOp
 
-from presk.dialects.kernel.program import FunctionOp, only_host
+from presk.dialects.kernel.program import artifact_fields
 from presk.runtime.artifact import Artifact
 from presk.targets.llvm.module import emit_llvm
 
@@ -16,16 +16,8 @@ def compile_artifact(module: ModuleOp) -> Artifact:
 
     from presk.runtime.jit import LLVM_LOCK, target_machine
 
-    host, text = only_host(module), emit_llvm(module)
+    text = emit_llvm(module)
     with LLVM_LOCK:
         # Kernel is already shared, hoisted and vectorised: LLVM only selects and allocates.
         code = target_machine().emit_object(llvm.parse_assembly(text, llvm.create_context()))
-    return Artifact(
-        code,
-        host.cpu.data,
-        host.entry.data,
-        tuple((op.dim.data, op.bound and op.bound.data) for op in host.dims),
-        tuple(op.buffer.data for op in host.buffers),
-        tuple(op.launch.data for op in host.launches),
-        sum(isinstance(op, FunctionOp) for op in module.ops),
-    )
+    return Artifact(code, *artifact_fields(module))
