@@ -52,6 +52,12 @@ class Nest:
         indices = (index.variable for index in self.pieces[0].write)
         return tuple(variable if variable in self.domain else None for variable in indices)
 
+    @cached_property
+    def is_product(self) -> bool:
+        """Whether it is a product with a matrix. Rows that meet only each other make none."""
+        piece = self.pieces[0]
+        return self.kind == "contract" and any(Product.along(piece, v) for v in self.domain)
+
     @property
     def writes_at_indices(self) -> bool:
         return any(not isinstance(t, str) for i in self.pieces[0].write for t, _ in i.terms)

@@ -1,72 +1,138 @@
-"""What a chip tells the fusion pass: which classes of fused op it runs whole."""
+"""What a chip tells the compiler: which fused ops it runs whole, and with what numbers."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 from presk.analysis.nests import Nest
-from presk.dialects.realize import CLASSES
+from presk.analysis.nodes import op_name
+from presk.chips.contract import Activations, Contract
+from presk.chips.graph import Graph, Group
+from presk.dialects.realize import ALONE
 
 
 @dataclass(frozen=True)
 class Native:
     """One kernel computes the op whole."""
 
+    def __str__(self) -> str:
+        return "native"
+
 
 @dataclass(frozen=True)
 class Decompose:
     """The op runs as its parts."""
+
+    def __str__(self) -> str:
+        return "runs as its parts"
 
 
 @dataclass(frozen=True)
 class Refuse:
     why: str
 
+    def __str__(self) -> str:
+        return f"refused: {self.why}"
+
 
 Answer = Native | Decompose | Refuse
 
 
 @dataclass(frozen=True)
-class Fused:
-    """An op of the class `kind`. Its parts, in order, are its meaning."""
+class Before:
+    rule: str
 
-    kind: str
-    parts: Sequence[Nest]
+
+@dataclass(frozen=True)
+class After:
+    rule: str
+
+
+@dataclass(frozen=True)
+class End:
+    """After every shared rule."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Proposes fused ops of `classes` around a group, each made by `Graph.join`.
+
+    The pass commits the first that dataflow and the chip allow.
+    """
+
+    name: str
+    classes: tuple[str, ...]
+    find: Callable[[Graph, Group], Iterable[Group]]
+    position: Before | After | End = End()
+    """Of a chip's own rule, among the shared ones."""
 
 
 class Shim(ABC):
-    ANSWERS: ClassVar[Mapping[str, Answer]]
+    ANSWERS: ClassVar[Mapping[str, Answer]] = {}
     """For every class by name, so that a new class breaks each chip until it answers."""
-
-    def __init_subclass__(cls) -> None:
-        if differing := set(cls.ANSWERS) ^ set(CLASSES):
-            name = min(differing)
-            fault = "does not answer for the" if name in CLASSES else "answers for the unknown"
-            raise TypeError(f"the chip {cls.__name__} {fault} class `{name}`")
+    FAMILIES: ClassVar[Path | None] = None
+    """Its KERNEL_FAMILIES.toml."""
 
     @abstractmethod
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The chip and its configuration."""
 
     def supports(self, kind: str) -> Answer:
         return self.ANSWERS[kind]
 
     @abstractmethod
-    def fits(self, op: Fused) -> Refuse | None:
-        """Why the chip cannot build this op of a native class, if it cannot."""
+    def fits(self, op: Group, graph: Graph) -> Refuse | None:
+        """Why the chip cannot build this nest or this op of a native class, if it cannot."""
+
+    def activation(self, consumer: Nest, operand: int, graph: Graph) -> Activations | None:
+        """The format in which a contraction reads its factor 0 or 1; None reads its values."""
+        return None
+
+    def rules(self) -> Sequence[Rule]:
+        return ()
+
+    def numerics(self) -> Contract | None:
+        return None
 
 
-def allows(shim: Shim, op: Fused) -> Answer:
-    answer = shim.supports(op.kind)
+class Linking(Shim):
+    """What `base` would be if it also ran `classes` whole, at any shape."""
+
+    def __init__(self, base: Shim, classes: Iterable[str]) -> None:
+        self._base, self._classes = base, tuple(classes)
+
+    def name(self) -> str:
+        return f"{self._base.name()} linking [{', '.join(self._classes)}]"
+
+    def supports(self, kind: str) -> Answer:
+        return Native() if kind in self._classes else self._base.supports(kind)
+
+    def fits(self, op: Group, graph: Graph) -> Refuse | None:
+        return None if op.kind in self._classes else self._base.fits(op, graph)
+
+    def activation(self, consumer: Nest, operand: int, graph: Graph) -> Activations | None:
+        return self._base.activation(consumer, operand, graph)
+
+    def rules(self) -> Sequence[Rule]:
+        return self._base.rules()
+
+    def numerics(self) -> Contract | None:
+        return self._base.numerics()
+
+
+def allows(shim: Shim, op: Group, graph: Graph) -> Answer:
+    """How the chip runs this op, or why it does not."""
+    answer = Native() if op.kind == ALONE else shim.supports(op.kind)
     if isinstance(answer, Refuse):
         return Refuse(f"{op.kind}: {answer.why}")
     if isinstance(answer, Native):
-        return shim.fits(op) or answer
+        return shim.fits(op, graph) or answer
     for part in op.parts:
-        if refusal := shim.fits(Fused("nest", [part])):
-            return Refuse(
-                f"{op.kind} runs as its parts, and its {part.kind} is refused: {refusal.why}"
-            )
+        if isinstance(found := allows(shim, part, graph), Refuse):
+            kind = op_name(part.nests[0]) if part.kind == ALONE else part.kind
+            return Refuse(f"{op.kind} runs as its parts, and its {kind} is refused: {found.why}")
     return answer

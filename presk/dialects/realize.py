@@ -35,14 +35,23 @@ from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.numerics.machine import FLOAT_FORMATS
 from presk.support.diagnostics import UsageError
 
+ALONE = "nest"
+"""The kind of a group of one nest, which is no fused op."""
+
 CLASSES = {
-    "nest": "one nest alone",
     "chain": "elementwise nests",
     "epilogue": "a contraction and the elementwise nests that finish it",
     "gated": "contractions of one operand and the elementwise nests that join them",
-    "rows": "reductions of rows and the elementwise nests around them: norms and softmaxes",
+    "rotation": "pairs of elements, each turned by an angle",
+    "softmax": "a row's sum of exponentials, and what runs on the same rows",
+    "add_norm": "a sum of two tensors, and a norm of it",
+    "norm": "a row's sum of squares, a root, and what runs on the same rows",
+    "rows": "any reductions of rows and the elementwise nests around them",
     "attention": "a contraction, reductions of its rows, and a contraction of those",
+    "head_argmax": "a contraction and the arg-max of its rows",
+    "quantizing": "any op and the quantizer of its result",
 }
+"""The classes of fused op. `presk.chips.register_class` adds one."""
 
 
 def format_layout(layout: Layout) -> str:
@@ -257,11 +266,13 @@ class GroupOp(IRDLOperation):
         return [op for op in self.block.ops if isinstance(op, NestOp)]
 
     def verify_(self) -> None:
-        if self.kind.data not in CLASSES:
+        if self.kind.data not in (ALONE, *CLASSES):
             raise VerifyException(f"`{self.kind.data}` is no class of fused op")
         nests = self.nests
         if not nests or len(nests) != len(self.block.ops) - 1:
             raise VerifyException("a group holds nests")
+        if self.kind.data == ALONE and len(nests) > 1:
+            raise VerifyException("a group of several nests needs a class of fused op")
         if any(value.owner not in nests for value in yielded(self.block)):
             raise VerifyException("a group yields results of its nests")
         axes = {tuple(n.root.extents.get(x) for x in n.schedule.data.tiled) for n in nests}

@@ -24,13 +24,12 @@ def missing_features(cpu: Cpu) -> list[str]:
 
 
 def resolve_cpu(chip: str = "cpu") -> Cpu:
-    """The level that `chip` names; `cpu` and `unfused` have that of `PRESK_CPU` or this machine."""
-    own = chip in ("cpu", "unfused")
-    name, source = (os.environ.get("PRESK_CPU"), "PRESK_CPU") if own else (chip, "chip")
+    """The level that `chip` names. Any other chip has that of `PRESK_CPU` or of this machine."""
+    name = chip if chip in CPUS else os.environ.get("PRESK_CPU")
     if not name:
         return next(cpu for cpu in CPUS.values() if not missing_features(cpu))
     if name not in CPUS:
-        raise UsageError(f"{source} is `{name}`; the levels of CPU are {', '.join(CPUS)}")
+        raise UsageError(f"PRESK_CPU is `{name}`; the levels of CPU are {', '.join(CPUS)}")
     return CPUS[name]
 
 

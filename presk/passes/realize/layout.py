@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from presk.analysis.nests import Nest, Product, lane_axis
+from presk.chips import find_chip
 from presk.dialects.core.index_form import Position, Read, variables
 from presk.dialects.core.structure import FunctionOp, functions
 from presk.dialects.realize import (
@@ -179,6 +180,7 @@ class LayoutPass(ModulePass):
     chip: str = "cpu"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        find_chip(self.chip)
         cpu = resolve_cpu(self.chip)
         for function in functions(op):
             layouts = _Layouts(function, cpu)

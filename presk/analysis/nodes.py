@@ -1,0 +1,42 @@
+"""What a nest is to a chip."""
+
+from __future__ import annotations
+
+from xdsl.ir import SSAValue
+
+from presk.analysis.nests import Nest, factor_sources
+from presk.dialects.core.index_form import Read
+from presk.dialects.core.structure import FunctionOp
+from presk.dialects.realize import argument_behind, updated
+
+QUANTIZES = "quantizes"
+"""Marks the last op of a quantizer's nests, with its format."""
+
+_REDUCTIONS = {"contract": "linear", "max": "maximum", "draw": "sample"}
+
+
+def is_weights(value: SSAValue) -> bool:
+    if (behind := argument_behind(value)) is None:
+        return False
+    function = behind[0].owner.parent_op()
+    assert isinstance(function, FunctionOp)
+    return function.arguments[behind[0]].role == "parameter"
+
+
+def reads_weights(nest: Nest) -> bool:
+    return any(map(is_weights, factor_sources(nest)))
+
+
+def op_name(nest: Nest) -> str:
+    """By what the whole nest does, whichever Core op comes last in it."""
+    if QUANTIZES in nest.op.root.attributes:
+        return "act_quant"
+    if nest.kind != "map":
+        return _REDUCTIONS.get(nest.kind, nest.kind)
+    values = [piece.value for piece in nest.pieces]
+    if updated(nest.op.result) is not None:
+        return "kv_write"
+    if not all(isinstance(value, Read) for value in values):
+        return "map"
+    indices = (index for read in nest.reads for index in read.indices)
+    return "gather" if any(not isinstance(t, str) for i in indices for t, _ in i.terms) else "copy"
