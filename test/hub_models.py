@@ -11,6 +11,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VOCAB, CONTEXT = 259, 83
 
 _SHARED = {"vocab_size": VOCAB, "bos_token_id": None, "eos_token_id": None}
@@ -25,6 +26,15 @@ _LLAMA = {
     "intermediate_size": 133,
 }
 
+_BERT = {
+    "max_position_embeddings": 150,
+    "hidden_size": 39,
+    "num_attention_heads": 3,
+    "num_hidden_layers": 2,
+    "intermediate_size": 141,
+    "type_vocab_size": 3,
+}
+
 transformers.logging.disable_progress_bar()
 # PyTorch's threads spin, which makes it many times slower beside other tests.
 torch.set_num_threads(1)
@@ -32,10 +42,11 @@ torch.set_num_threads(1)
 
 def random_model(folder, family, dtype=torch.float32, shard_size="1GB", **fields):
     """Saves a model whose every gain and bias matters."""
-    sizes = {"gpt2": _GPT2, "llama": _LLAMA}[family]
+    sizes = {"gpt2": _GPT2, "llama": _LLAMA, "bert": _BERT}[family]
     config = transformers.AutoConfig.for_model(family, **(_SHARED | sizes | fields))
     torch.manual_seed(0)
-    network = transformers.AutoModelForCausalLM.from_config(config)
+    maker = "AutoModelForPreTraining" if family == "bert" else "AutoModelForCausalLM"
+    network = getattr(transformers, maker).from_config(config)
     with torch.no_grad():
         for name, parameter in network.named_parameters():
             is_gain = parameter.ndim == 1 and name.endswith("weight")
