@@ -29,6 +29,7 @@ from presk.dialects.realize import (
     NestOp,
     Schedule,
     Storage,
+    argument_behind,
     set_storage,
     stored_format,
     updated,
@@ -45,6 +46,11 @@ _MAX_FREE = 16
 """Ops that are computed again by each reader."""
 
 
+def _copy(build: Builder, value: SSAValue) -> SSAValue:
+    labels = labels_of(tensor_of(value))
+    return build.op(BroadcastOp, [value], Subscripts((labels,), labels))
+
+
 def _copy_results(block: Block, origin_op: Operation) -> None:
     """Gives each result of a block a tensor op of its own, which can write where it belongs."""
     end, seen = block.last_op, set()
@@ -57,9 +63,15 @@ def _copy_results(block: Block, origin_op: Operation) -> None:
             own = own and value.index >= len(op.initial) and n >= carried
         if not own and updated(value) is None:
             build = Builder(block, origin_of(op if isinstance(op, Operation) else origin_op), end)
-            labels = labels_of(tensor_of(value))
-            end.operands[n] = build.op(BroadcastOp, [value], Subscripts((labels,), labels))
+            end.operands[n] = _copy(build, value)
         seen.add(value)
+
+
+def _copy_carried_weights(fold: FoldOp, function: FunctionOp) -> None:
+    """A carried value keeps the storage that it starts in, and weights may be narrow or packed."""
+    for n, value in enumerate(fold.initial):
+        if (behind := argument_behind(value)) and function.arguments[behind[0]].role == "parameter":
+            fold.operands[n] = _copy(Builder.replacing(fold), value)
 
 
 class _Nests:
@@ -154,6 +166,8 @@ def _repeats(reader: TensorOp, operand: int) -> bool:
 
 def _realize(function: FunctionOp, format: str) -> None:
     for op in list(function.walk()):
+        if isinstance(op, FoldOp):
+            _copy_carried_weights(op, function)
         if isinstance(op, FunctionOp | FoldOp):
             _copy_results(op.block, op)
         elif not isinstance(op, TensorOp | YieldOp):

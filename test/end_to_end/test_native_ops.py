@@ -9,6 +9,7 @@ from native_core import executable as native
 from presk.dialects.core.structure import only_function
 from presk.interp import run_function, to_float64
 from presk.numerics.scalars import SCALARS
+from presk.runtime.weights import Weights
 from presk.support.diagnostics import PreskError
 
 
@@ -33,6 +34,19 @@ def test_remat_policies_give_equal_bits(case):
     arguments = draw_arguments(module, dims=dims)
     policies = ("store", "recompute")
     check_same_bits({r: native(expanded(module, r)).run(arguments, dims) for r in policies})
+
+
+@pytest.mark.parametrize("case", ["identity", "embed", "ein", "fold", "fold-of-folds"])
+def test_narrow_packed_weights_give_equal_bits(case):
+    module = expanded(parse(CASES[case].replace("N", "5")))
+    arguments = draw_arguments(module)
+    reals = {name: x for name, x in arguments.items() if np.asarray(x).dtype == float}
+    coarse = {name: np.asarray(np.round(x * 16) / 16, np.float32) for name, x in reals.items()}
+    weights = Weights(coarse)
+    packing = native(module, weights=weights.formats("f32"))
+    plain = native(module).run(arguments | coarse, DIMS)
+    packed = packing.run(arguments | weights.packed(packing.artifact), DIMS)
+    check_same_bits({"plain": plain, "packed": packed})
 
 
 SPECIAL = np.array([-np.inf, -1, 0, 1, np.inf, np.nan])
