@@ -27,7 +27,9 @@ from presk import universe
 from presk.dialects.core.structure import only_function
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
+from presk.passes.core.differentiate import POLICIES
 from presk.runtime.executable import Executable
+from presk.runtime.weights import Weights
 from presk.support.diagnostics import PreskError
 from presk.support.signature import Signature
 
@@ -42,6 +44,8 @@ def draw_arguments(signature: Signature, dims: Mapping[str, int], seed: int) -> 
         shape = spec.shape(dims)
         if spec.kind == "real":
             drawn = np.asarray(rng.normal(size=shape), np.float32)
+            if spec.initializer and seed % 2:
+                drawn.view(np.uint32)[...] &= 0xFFFF0000  # as from a bf16 checkpoint
         elif spec.kind == "idx":
             drawn = rng.integers(max(int(spec.bound.evaluate(dims)), 1), size=shape)
         elif spec.kind == "mask":
@@ -52,13 +56,22 @@ def draw_arguments(signature: Signature, dims: Mapping[str, int], seed: int) -> 
     return arguments
 
 
+def _weights(signature: Signature, arguments: Mapping[str, Any]) -> Weights:
+    """Any real argument of a fixed shape may be packed."""
+    reals = (spec for spec in signature.arguments if spec.kind == "real")
+    fixed = (spec.name for spec in reals if not any(length.terms for _, length in spec.axes))
+    return Weights({name: arguments[name] for name in fixed})
+
+
 def check_round_trip(module: ModuleOp) -> None:
     context = Context()
     for dialect in (Builtin, *map(universe.resolve, universe.DIALECTS.values())):
         context.load_dialect(dialect)
     parsed = Parser(context, text := str(module)).parse_module()
     parsed.verify()
-    assert str(parsed) == text and parsed.is_structurally_equivalent(module), "IR changed in print"
+    assert str(parsed) == text, "the IR prints differently after parsing"
+    for old, new in zip(module.walk(), parsed.walk(), strict=True):
+        assert (old.properties, old.attributes) == (new.properties, new.attributes), old.name
 
 
 def compilation_of(program: Program, seed: int, folder: Path) -> Compilation:
@@ -88,15 +101,21 @@ def check_seed(seed: int, folder: Path, realizations: Sequence[str], cpus: Seque
     for realize in realizations:
         runs: list[dict[str, list[np.ndarray]]] = [{} for _ in calls]
         for n, chip in enumerate(cpus):
-            remat = ("store", "recompute")[(seed + n) % 2]
-            variant = compilation.with_options(realize=realize, chip=chip, remat=remat)
-            if (realize, chip) == (realizations[0], cpus[0]):
+            options = {"realize": realize, "chip": chip, "remat": POLICIES[(seed + n) % 2]}
+            packs, fixes = n % 2 == 1, n % 3 == 2
+            if packs:
+                options["weights"] = _weights(signature, calls[0][0]).formats(realize)
+            if fixes:
+                options["dims"] = tuple(large.items())
+            variant = compilation.with_options(**options)
+            if (realize, n) == (realizations[0], 0):
                 for stage in STAGES:
                     check_round_trip(getattr(variant, stage))
-            for threads in THREADS:
-                executable = Executable(variant.artifact, threads)
-                for call, results in zip(calls, runs):
-                    results[f"{realize} {chip} {remat} ×{threads}"] = executable.run(*call)
+            for (arguments, at), results in list(zip(calls, runs))[fixes:]:
+                packed = _weights(signature, arguments).packed(variant.artifact)
+                for threads in THREADS:
+                    executable = Executable(variant.artifact, threads)
+                    results[f"{options} ×{threads}"] = executable.run(arguments | packed, at)
         if reference:
             reference.check(next(iter(runs[0].values())), realize)
         for results in runs:

@@ -278,17 +278,25 @@ def softmax(body: Body, x: Value) -> None:
     body.let(f"softmax(axis {axis[0]}, {x.name}{where})", x.axes)
 
 
-@move(2)
+@move(4)
 def attention(body: Body, x: Value) -> None:
     require(len(x.axes) >= 2)
     time, feature = body.random.sample(x.axes, 2)
     twin = (time[0] + "2", time[1])
+    require(not time[0].endswith("2") and twin[0] not in dict(x.axes))
     scores = (*others(x.axes, time, feature), time, twin)
     require(body.file.fits(scores) and body.file.fits((*x.axes, twin), 12))
     k, v = body.operand(x.axes), body.operand(x.axes)
     where = f", where = causal_mask({time[0]}: {time[1]})" * (body.random.random() < 0.8)
     logits = f"ein[{', '.join(name for name, _ in scores)}]({x.name} * {k}) / real(4)"
     weights = f"softmax(axis {twin[0]}, {logits}{where})"
+    if body.random.random() < 0.5:  # Other moves may now read the weights too.
+        weights = body.let(weights, scores).name
+        if body.random.random() < 0.3:
+            return
+        if body.random.random() < 0.5:
+            body.random.choice((unary, binary, dropout))(body, body.values[-1])
+            weights = body.values[-1].name
     body.let(f"ein[{', '.join(name for name, _ in x.axes)}]({weights} * {v})", x.axes)
 
 
