@@ -56,7 +56,7 @@ class Tokenizer:
     @staticmethod
     def from_word_pieces(vocabulary: Path, settings: Mapping[str, Any]) -> Tokenizer:
         """Reads the older form of BERT's tokenizer: `vocab.txt` and `tokenizer_config.json`."""
-        from tokenizers.implementations import BertWordPieceTokenizer
+        from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
         try:
             pieces = BertWordPieceTokenizer(
