@@ -159,15 +159,16 @@ class ScheduleAttr(Data[Schedule]):
 
 @irdl_attr_definition
 class TilesAttr(Data[tuple[int, ...]]):
-    """The length of a tile along each axis of a group; 0 is the whole axis."""
+    """The length of a tile along each axis of a group; 0 is the whole axis.
+
+    −n is at most n: as many as, with all of the next axis, fit in the length of that one's tile.
+    """
 
     name = "realize.tiles"
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> tuple[int, ...]:
-        return tuple(
-            syntax.parse_list(parser, "<>", lambda: parser.parse_integer(allow_negative=False))
-        )
+        return tuple(syntax.parse_list(parser, "<>", parser.parse_integer))
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{', '.join(map(str, self.data))}>")
@@ -268,6 +269,9 @@ class GroupOp(IRDLOperation):
     def verify_(self) -> None:
         if self.kind.data not in (ALONE, *CLASSES):
             raise VerifyException(f"`{self.kind.data}` is no class of fused op")
+        tiles = self.tiles.data
+        if any(tile < 0 and following <= 0 for tile, following in zip(tiles, (*tiles[1:], 0))):
+            raise VerifyException("a tile that shrinks at run time stands before a cut axis")
         nests = self.nests
         if not nests or len(nests) != len(self.block.ops) - 1:
             raise VerifyException("a group holds nests")

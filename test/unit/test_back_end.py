@@ -64,6 +64,28 @@ def test_a_product_is_a_running_sum_of_fused_chains(chip, stored):
         np.testing.assert_array_equal(y, expected[:rows])
 
 
+def test_short_sequences_of_a_batch_share_tiles():
+    module = parse("""x: real<N + 20, N, 9>, w: real<9, 200> |
+        %y = contract %x, %w "abk,kn->abn" : real<N + 20, N, 200>""")
+    run, w = executable(module, weights=(("w", "f32"),)), draw(9, 200)
+    packed = Weights({"w": w}).packed(run.artifact)
+    for length in (0, 1, 7, 50, 147):
+        x = draw(length + 20, length, 9)
+        (y,) = run.run({**packed, "x": x}, {"N": length})
+        np.testing.assert_allclose(y, x @ w, atol=1e-5)
+
+
+def test_a_mask_shared_by_all_rows_may_have_holes():
+    module = parse("""x: real<9, N>, z: real<N, 20>, m: mask<N> |
+        %y = contract %x, %z, %m "ak,kn,k->an" : real<9, 20>""")
+    run, x, z = executable(module), draw(9, 300), draw(300, 20, seed=1)
+    for dropped in (slice(0), slice(None), slice(131, None), slice(0, 7), slice(130, 280, 3)):
+        mask = np.ones(300, bool)
+        mask[dropped] = False
+        (y,) = run.run({"x": np.where(mask, x, np.nan), "z": z, "m": mask}, {"N": 300})
+        np.testing.assert_array_equal(y, chained_product(x * mask, z))
+
+
 @pytest.mark.parametrize(
     ("x", "z", "y"),
     [("kja", "njk", "na"), ("akj", "kjn", "an"), ("akj", "akj", "a"), ("kj", "jk", "")],

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from presk.analysis.forms import support_end
 from presk.analysis.nests import Nest, Product, lane_axis
 from presk.chips import find_chip
 from presk.dialects.core.index_form import Position, Read, variables
@@ -39,6 +40,8 @@ _MAX_SWEEP = 6
 """Their running sums fill the registers of AVX2."""
 _PRODUCT_ROWS = 144
 """Rows that meet a panel while it is in the cache."""
+_SHORT_ROWS = 16
+"""The most sequences of a batch that share a tile, when they are short."""
 _ATTENTION_ROWS = 24
 """Few, since a causal tile works as far as its last row does."""
 
@@ -93,8 +96,9 @@ class _Layouts:
         panel = 2 * vector
         products = {n: p for n in nests if n.kind == "contract" and (p := self._product(n, panel))}
         if products:
-            row_budget = _ATTENTION_ROWS if group.kind.data == "attention" else _PRODUCT_ROWS
-            tiles = _product_tiles(products, panel, cpu, row_budget)
+            stops_early = any(_is_bounded(product) for product in products.values())
+            row_budget = _ATTENTION_ROWS if stops_early else _PRODUCT_ROWS
+            tiles = _product_tiles(products, panel, row_budget)
         else:
             tiles = _plain_tiles(nests)
         for nest in nests:
@@ -122,13 +126,16 @@ def _sweep(columns: Dim, panel: int) -> int:
     return min(sweeps, key=lambda sweep: -(-panels // (2 * sweep)) * (sweep + 0.5))
 
 
+def _is_bounded(product: Product) -> bool:
+    reduction = product.reduction
+    return any(support_end(reduction.support, variable) for variable in reduction.over)
+
+
 def _cut(extent: Dim, wanted: int) -> int:
     return 0 if extent.constant is not None and extent.constant <= wanted else wanted
 
 
-def _product_tiles(
-    products: dict[Nest, Product], panel: int, cpu: Cpu, row_budget: int
-) -> dict[int, int]:
+def _product_tiles(products: dict[Nest, Product], panel: int, row_budget: int) -> dict[int, int]:
     """By the axis's old number, in the new order: batches, then rows, then columns."""
     nest, product = next(iter(products.items()))
     tiled = nest.op.schedule.data.tiled
@@ -142,11 +149,15 @@ def _product_tiles(
     for label in reversed(product.rows):
         if label in tiled and tiled.index(label) not in columns:
             extent = nest.domain[label]
-            rows[tiled.index(label)] = tile = _cut(extent, row_budget)
-            # A length that is not known may be 1: leave the next axis a register tile's rows.
-            row_budget = (
-                cpu.rows if extent.terms else max(row_budget // (tile or _length(extent)), 1)
+            rows[tiled.index(label)] = tile = (
+                _cut(extent, row_budget) if row_budget else -_SHORT_ROWS
             )
+            if tile < 0:
+                row_budget = 1
+            elif extent.terms and tile > 1:
+                row_budget = 0  # how much of the next axis fits is known at run time
+            else:
+                row_budget = max(row_budget // (tile or _length(extent)), 1)
     batches = {axis: 1 for axis in range(len(tiled)) if axis not in rows and axis not in columns}
     return {**batches, **dict(reversed(rows.items())), **columns}
 

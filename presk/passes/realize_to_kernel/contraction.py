@@ -25,6 +25,9 @@ from presk.support.dims import Dim
 
 CHAIN = 128
 _UNROLL = 4
+_BAND_BYTES = 160 << 10
+"""Of panels that stay in a core's own cache, beside the next band and the rows."""
+_BLOCKS_PER_PANEL = 4
 _CACHE_LINE = 64
 
 Step = Callable[[dict[str, Int]], list[tuple[Number, Number]]]
@@ -41,13 +44,14 @@ def _chains(
     step: Step,
     unroll: int,
     each_round: Round | None = None,
+    kept: tuple[Int, Int] | None = None,
 ) -> Sequence[Number]:
     """The results of a register tile, row by row."""
     reduction = piece.reduction
     assert reduction is not None
     emit, ranges = rows[0].around.emit, whole_ranges(rows[0], reduction)
     lengths = [span.count for span in ranges.values()]
-    always, end = _kept(piece, rows, Int.product(lengths))
+    always, end = kept or _kept(piece, rows, Int.product(lengths))
     zeros = [emit.literal(0, rows[0].around.format, width)] * (len(rows) * per_row)
 
     def add(k: Int, sums: Sequence[Number], masked: bool) -> list[Number]:
@@ -117,6 +121,7 @@ class TiledProduct:
         self._columns, self._target, self._emit = columns, target, target.emit
         self._panels = self._emit.covering(ranges[product.lanes].count, schedule.width)
         self._lanes = Lanes(product.lanes, schedule.width)
+        self._kept: tuple[Int, Int] | None = None
         self._staged: Place | None = None
         self._unroll = _UNROLL
 
@@ -181,13 +186,36 @@ class TiledProduct:
         }
         each_element(point, ranges, staged, write, 16, copy)
 
+    def _shared_support(self, point: Point) -> tuple[Int, Int] | None:
+        """As `_kept`, for a support that is the same in all rows, such as a padding mask."""
+        reduction, emit = self._product.reduction, self._emit
+        support = reduction.support
+        if (
+            support is None
+            or len(reduction.over) != 1
+            or variables(support) & {*self._product.rows}
+        ):
+            return None
+        (variable,) = reduction.over
+
+        def scan(at: Point, always: Number, end: Number) -> list[Number]:
+            kept, here = at.value(support), emit.numeric(at.at[variable])
+            unbroken = kept & always.equals(here)
+            return [unbroken.select(here + 1, always), kept.select(here + 1, end)]
+
+        zeros = [emit.literal(0, "i64")] * 2
+        always, end = each_point(point, whole_ranges(point, reduction), scan, zeros)
+        return emit.integer(always), emit.integer(end)
+
     def _matrix(self, point: Point, rows: Ranges) -> None:
         emit, tall, sweep = self._emit, self._schedule.rows, self._schedule.sweep
         if self._staged is not None:
             self._stage(point, self._staged)
+        self._kept = self._shared_support(point)
         count = Int.product(span.count for span in rows.values())
-        # A tile of half the height and twice the breadth takes the last few rows.
-        short = tall // 2
+        # A short, broad tile takes the last few rows. Three rows are worth their spills only where
+        # they are often all there is: a group of heads, in decoding.
+        short = tall // 2 if self._product.runs else tall // 4 * 2
         blocks = emit.quotient(count + (tall - short - 1), tall)
 
         def block(first: Int, height: int) -> list[Point]:
@@ -201,16 +229,44 @@ class TiledProduct:
             return points
 
         with emit.fence():
-            emit.loop(blocks, lambda n: self._tiles(point, block(n * tall, tall), 1, (n, blocks)))
+            self._tall_tiles(point, blocks, lambda n: block(n * tall, tall))
             several = emit.least(count - blocks * tall, count - 1)
-            emit.when(several, lambda: self._tiles(point, block(blocks * tall, short), 2))
+            emit.when(several, lambda: self._broad_tiles(point, block(blocks * tall, short), 2))
             single = emit.least(count, Int.of(2) - count)
-            emit.when(single, lambda: self._tiles(point, block(NOUGHT, 1), sweep))
+            emit.when(single, lambda: self._broad_tiles(point, block(NOUGHT, 1), sweep))
 
-    def _tiles(
-        self, point: Point, rows: list[Point], breadth: int, block: tuple[Int, Int] | None = None
-    ) -> None:
-        """Some rows against all panels. `block` says which of how many such blocks they are."""
+    def _tall_tiles(self, point: Point, blocks: Int, block: Callable[[Int], list[Point]]) -> None:
+        """All blocks of rows meet one band of panels, and then the next."""
+        emit, packed = self._emit, self._streamed(point)
+        band = self._panels
+        if packed is not None:
+            fitting = emit.quotient(Int.of(_BAND_BYTES), packed.strides[packed.layout.blocked])
+            # Few blocks cannot hide the wait for a wide first band.
+            worthwhile = emit.least(fitting, emit.quotient(blocks, _BLOCKS_PER_PANEL))
+            band = emit.most(emit.least(worthwhile, self._panels), 1)
+
+        def one_band(number: Int) -> None:
+            first = number * band
+            panels = emit.least(self._panels - first, band)
+
+            def one_block(n: Int) -> None:
+                rows = block(n)
+
+                def tile(panel: Int) -> None:
+                    progress = n * panels + panel
+                    ahead = packed and self._fetch(point, packed, first + panels, progress, blocks)
+                    self._tile(point, rows, [(first + panel) * self._lanes.width], ahead)
+
+                emit.loop(panels, tile)
+
+            emit.loop(blocks, one_block)
+
+        emit.loop(
+            Int.of(1) if packed is None else emit.quotient(self._panels + band - 1, band), one_band
+        )
+
+    def _broad_tiles(self, point: Point, rows: list[Point], breadth: int) -> None:
+        """A few rows against all panels. Past the last panel a tile repeats that one."""
         emit = self._emit
         breadth = min(breadth, self._panels.constant or breadth)
 
@@ -218,19 +274,24 @@ class TiledProduct:
             panels = [number * breadth + n for n in range(breadth)]
             if not self._panels.is_multiple(breadth):
                 panels[1:] = [emit.least(each, self._panels - 1) for each in panels[1:]]
-            ahead = block and self._fetch_ahead(point, block[0] * self._panels + number, block[1])
-            self._tile(point, rows, [each * self._lanes.width for each in panels], ahead)
+            self._tile(point, rows, [each * self._lanes.width for each in panels], None)
 
         emit.loop(emit.covering(self._panels, breadth), tile)
 
-    def _fetch_ahead(self, point: Point, tile: Int, blocks: Int) -> Round | None:
-        """While blocks of rows reuse these panels, memory is idle: it fetches the next task's."""
-        product, emit, panel = self._product, self._emit, self._lanes.width
+    def _streamed(self, point: Point) -> Place | None:
+        """The right factor, if its panels are weights that come from memory one after another."""
+        product = self._product
         if self._staged is not None or product.runs or product.reduction.support:
             return None
         assert isinstance(product.right, Read)
-        place, summed = point.around.place(product.right.source), product.reduction.over
-        beyond = self._along(point.moved(dict.fromkeys(summed, NOUGHT)), self._panels * panel)
+        return point.around.place(product.right.source)
+
+    def _fetch(self, point: Point, place: Place, following: Int, tile: Int, blocks: Int) -> Round:
+        """While blocks of rows reuse a band, memory is idle: it fetches from panel `following`."""
+        product, emit, panel = self._product, self._emit, self._lanes.width
+        assert isinstance(product.right, Read)
+        summed = product.reduction.over
+        beyond = self._along(point.moved(dict.fromkeys(summed, NOUGHT)), following * panel)
         first = place.offset([each.first for each in beyond.coordinates(product.right.indices)])
         rounds = emit.quotient(Int.product(map(emit.dim, summed.values())), self._unroll)
         round_bytes = self._unroll * panel * STORAGE_BYTES[place.format]
@@ -266,7 +327,9 @@ class TiledProduct:
             lefts = [row.moved(at).value(product.left) for row in rows]
             return [(left, right) for left in lefts for right in rights]
 
-        sums = _chains(product.piece, rows, width, len(columns), step, self._unroll, each_round)
+        sums = _chains(
+            product.piece, rows, width, len(columns), step, self._unroll, each_round, self._kept
+        )
         for total, (row, column) in zip(sums, itertools.product(rows, columns)):
             if paired is not None:
                 order = [n // 2 + n % 2 * width // 2 for n in range(width)]

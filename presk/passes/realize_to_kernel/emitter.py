@@ -140,9 +140,10 @@ class Emitter:
     def literal(self, value: float | int | Fraction, format: str, lanes: int = 1) -> Number:
         return Number(self, self.constant(value, format, lanes), format)
 
-    def counting(self, lanes: int, format: str) -> Number:
-        """0, 1, 2, … along the lanes."""
-        return self.number(self.pure(ConstantOp, tuple(range(lanes)), (), Value(format, lanes)))
+    def counting(self, lanes: int, format: str, step: int = 1) -> Number:
+        """0, `step`, 2·`step`, … along the lanes."""
+        numbers = tuple(step * lane for lane in range(lanes))
+        return self.number(self.pure(ConstantOp, numbers, (), Value(format, lanes)))
 
     def instruction(self, name: str, format: str, *operands: SSAValue) -> SSAValue:
         lanes = max(type_of(operand).lanes for operand in operands)

@@ -73,22 +73,30 @@ class GroupKernel:
 
     # Tiles
 
+    def _tile_sizes(self, emit: Emitter) -> list[Int]:
+        tiles = self._group.tiles.data
+        sizes = list(map(Int.of, tiles))
+        for axis in (axis for axis, tile in enumerate(tiles) if tile < 0):
+            fitting = emit.quotient(sizes[axis + 1], emit.dim(self._axes[axis + 1]))
+            sizes[axis] = emit.most(emit.least(fitting, -tiles[axis]), 1)
+        return sizes
+
     def _tile_counts(self, emit: Emitter) -> list[Int]:
         return [
-            emit.covering(emit.dim(extent), tile) if tile else emit.least(emit.dim(extent), 1)
-            for extent, tile in zip(self._axes, self._group.tiles.data)
+            emit.least(length, 1) if tile == 0 else emit.quotient(length + tile - 1, tile)
+            for length, tile in zip(map(emit.dim, self._axes), self._tile_sizes(emit))
         ]
 
     @cached_property
     def _tile(self) -> list[Range]:
         emit, ranges = self._emit, []
         numbers = emit.unflatten(Int.of(self._block.args[0]), self._tile_counts(emit))
-        for number, extent, tile in zip(numbers, self._axes, self._group.tiles.data):
+        for number, extent, tile in zip(numbers, self._axes, self._tile_sizes(emit)):
             length = emit.dim(extent)
-            if not tile:
+            if tile == 0:
                 ranges.append(Range(NOUGHT, length))
-            elif length.is_multiple(tile):
-                ranges.append(Range(number * tile, Int.of(tile)))
+            elif tile.constant and length.is_multiple(tile.constant):
+                ranges.append(Range(number * tile, tile))
             else:
                 ranges.append(Range(number * tile, emit.least(length - number * tile, tile)))
         return ranges
@@ -147,7 +155,7 @@ class GroupKernel:
             and variable in tiled
             and (tile := self._group.tiles.data[tiled.index(variable)])
         ):
-            return self._tile[tiled.index(variable)].start, Dim.of(tile)
+            return self._tile[tiled.index(variable)].start, Dim.of(abs(tile))
         return NOUGHT, whole
 
     def _own_tile(self, nest: Nest) -> Place:

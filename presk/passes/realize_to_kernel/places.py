@@ -138,9 +138,11 @@ class Place:
                 )
                 shared[axis] = Coordinate(start)
             elif coordinate.irregular is None:
-                parts.append(
-                    lanes.steps(emit, "i64") * emit.numeric(coordinate.step * self.strides[axis])
-                )
+                step = coordinate.step * self.strides[axis]
+                if lanes.live is None and step.constant:
+                    parts.append(emit.counting(lanes.width, "i64", step.constant))
+                else:
+                    parts.append(lanes.steps(emit, "i64") * emit.numeric(step))
             else:
                 moved = Coordinate(NOUGHT, coordinate.step, coordinate.irregular)
                 parts.append(moved.spread(emit, lanes, "i64") * stride)

@@ -140,7 +140,10 @@ class FunctionWriter:
         if isinstance(op, ops.ConstantOp):
             return _literal(given, result)
         if isinstance(op, ops.ArithOp):
-            return self._new(self._arithmetic(str(given[0]), inputs, result))
+            value = self._new(self._arithmetic(str(given[0]), inputs, result))
+            # Unless it is frozen, strength reduction computes it again inside inner loops.
+            opaque = result == ops.INDEX and given[0] in ("min", "max", "div")
+            return self._new(f"freeze i64 {value}") if opaque else value
         if isinstance(op, ops.ShuffleOp):
             return self._shuffle(given, inputs, result)
         if isinstance(op, ops.OffsetOp):
@@ -148,6 +151,8 @@ class FunctionWriter:
         pointer, kind = self._at(self._names[inputs[0]], given[0]), _type(result)
         if len(inputs) == 1:
             return self._new(f"load {kind}, ptr {pointer}, align {_alignment(result)}")
+        if isinstance(op, ops.GatherOp) and isinstance(offsets := inputs[1].owner, ops.ConstantOp):
+            return self._strided(pointer, offsets.immediates.data, result)
         if isinstance(op, ops.LoadOp):
             name, source, mask = (
                 f"load.{_suffix(result)}.p0",
@@ -163,6 +168,17 @@ class FunctionWriter:
             mask = f"<{result.lanes} x i1>", "splat (i1 true)"
         arguments = [source, ("i32", str(_alignment(result))), mask, (kind, "zeroinitializer")]
         return self._new(self._call(kind, f"llvm.masked.{name}", arguments))
+
+    def _strided(self, pointer: str, offsets: Sequence[int | str], result: Value) -> str:
+        """LLVM's own gather would add the known offsets as a vector, then take that apart."""
+        vector, element = "poison", _type(Value(result.format))
+        for lane in range(result.lanes):
+            address = self._at(pointer, offsets[lane % len(offsets)])
+            loaded = self._new(f"load {element}, ptr {address}, align {_alignment(result)}")
+            vector = self._new(
+                f"insertelement {_type(result)} {vector}, {element} {loaded}, i32 {lane}"
+            )
+        return vector
 
     def _arithmetic(self, name: str, inputs: Sequence[SSAValue], result: Value) -> str:
         first = type_of(inputs[0])
