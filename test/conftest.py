@@ -15,6 +15,14 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_plugins_left():
+    from presk.support import plugins
+
+    yield
+    plugins.unload()
+
+
 @dataclass(frozen=True)
 class Outcome:
     code: int

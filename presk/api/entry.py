@@ -88,6 +88,10 @@ class Entry:
         """Machine numbers in the float that this backend returns."""
         return reals.astype(np.float64, copy=False)
 
+    def formats(self) -> list[str]:
+        """That of each real tensor of the result, on a backend of machine numbers."""
+        raise NotImplementedError
+
     def _check_size(self, dims: Dims) -> None:
         raise NotImplementedError
 
@@ -128,7 +132,7 @@ class Interpreted(Entry):
 
     def prepare(self, weights: Weights | None = None, dims: Dims | None = None) -> None:
         super().prepare(weights, dims)
-        self._function: Any = self._compilation.core.ops.first
+        self._function: Any = self._compilation.final("core").ops.first
 
     def _check_size(self, dims: Dims) -> None:
         tensors = [*self.signature.arguments, *leaves(self.signature.result)]
@@ -185,6 +189,14 @@ class Native(Entry):
 
     def realized(self, reals: np.ndarray) -> np.ndarray:
         return reals.astype("f4" if self._options.realize == "f32" else "f8", copy=False)
+
+    def formats(self) -> list[str]:
+        if self.signature.kind == "initializer":
+            from presk.numerics.realization import parse_realization
+
+            return [str(parse_realization(self._options.realize).default)] * len(self._kinds)
+        results = self._executable.artifact.with_role("result")
+        return [buffer.values or buffer.format for buffer in results if buffer.kind == "real"]
 
     def _check_size(self, dims: Dims) -> None:
         self._executable.plan(dims)

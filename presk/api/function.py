@@ -5,15 +5,24 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from presk.api.entry import Entry, Program
-from presk.api.keywords import choose, constants, natural, refuse_others, thread_count
+from presk.api.keywords import (
+    choose,
+    constants,
+    dimensions,
+    natural,
+    plug_in,
+    refuse_others,
+    thread_count,
+)
 from presk.api.trees import bind_call, python_value
-from presk.driver.options import Options
+from presk.driver.options import Options, chip_for
 from presk.io.values import atoms, is_tree
 from presk.models import resolve
 from presk.runtime.counts import total
@@ -36,8 +45,11 @@ def compile(
     consts: Mapping[str, int | float] | None = None,
     realize: str = "f32",
     backend: str = "native",
+    chip: str | None = None,
     threads: int | None = None,
     remat: str = "store",
+    load: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    insert_pass: str | Sequence[str] = (),
     **later: Any,
 ) -> Function:
     """Compiles the function `entry` of a `.psk` file, or a model's forward function.
@@ -54,8 +66,14 @@ def compile(
     if (entry := entry or target.entry) is None:
         raise UsageError(f"name a function of {target.path} with entry=")
     options = Options(
-        entry, tuple(_dims(dims).items()), consts=target.consts, remat=remat, realize=realize
+        entry,
+        tuple(dimensions(dims).items()),
+        consts=target.consts,
+        chip=chip_for(backend, chip),
+        remat=remat,
+        realize=realize,
     )
+    options = replace(options, inserted=plug_in(load, insert_pass))
     return Function(Program(target.path, options, backend, threads), target.model)
 
 
@@ -95,7 +113,7 @@ class Function:
 
         `dims` gives the dimensions that `compile` left open; other names are the axes of `...`.
         """
-        given, signature = _dims(dims), self._signature
+        given, signature = dimensions(dims), self._signature
         declared = {dimension.name: dimension.value for dimension in signature.dims}
         for name, value in given.items():
             if name not in declared and not open_prefix(signature):
@@ -162,7 +180,3 @@ def _admit(entry: Entry, dims: Mapping[str, int], advice: str) -> None:
 
 def _warn(diagnostic: Diagnostic, category: type[Warning], stacklevel: int) -> None:
     warnings.warn(str(PreskError([diagnostic])), category, stacklevel)
-
-
-def _dims(dims: Mapping[str, int] | None) -> dict[str, int]:
-    return {name: natural(f"the dimension {name}", n) for name, n in (dims or {}).items()}

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import numbers
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from presk.support import plugins
 from presk.support.diagnostics import UsageError
 
 _MAX_THREADS = 1024
@@ -21,6 +23,21 @@ def refuse_others(function: str, others: Mapping[str, Any]) -> None:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
         if value is not None:
             raise UsageError(f"{name}= is not implemented yet")
+
+
+def plug_in(load: Any, insert_pass: Any) -> tuple[str, ...]:
+    """Loads the files of `load=`, and returns the texts of `insert_pass=`."""
+    paths = several("load", load, str | os.PathLike, "a path")
+    inserted = several("insert_pass", insert_pass, str, "a text")
+    plugins.load_files(paths)
+    return inserted
+
+
+def several(name: str, value: Any, kind: Any, what: str) -> tuple[Any, ...]:
+    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(item, kind) for item in items):
+        raise UsageError(f"{name} must be {what} or a list of them; got {value!r}")
+    return items
 
 
 def thread_count(threads: Any) -> int | None:
@@ -46,6 +63,10 @@ def natural(name: str, value: Any, low: int = 0, high: int = 2**64 - 1) -> int:
     if not low <= int(value) <= high:
         raise UsageError(f"{name} must be from {low} to {high}; got {value}")
     return int(value)
+
+
+def dimensions(dims: Mapping[str, int] | None) -> dict[str, int]:
+    return {name: natural(f"the dimension {name}", n) for name, n in (dims or {}).items()}
 
 
 def constants(consts: Mapping[str, Any]) -> tuple[tuple[str, int | float], ...]:

@@ -11,7 +11,15 @@ from typing import Any, overload
 import numpy as np
 
 from presk.api.encoder import Encoder
-from presk.api.keywords import choose, constants, natural, real, refuse_others, thread_count
+from presk.api.keywords import (
+    choose,
+    constants,
+    natural,
+    plug_in,
+    real,
+    refuse_others,
+    thread_count,
+)
 from presk.driver.options import Options
 from presk.models import resolve
 from presk.serve.logits import LogitsSource
@@ -27,10 +35,13 @@ def load(
     model: PathName,
     *,
     realize: str = "f32",
+    chip: str | None = None,
     threads: int | None = None,
     weights: PathName | None = None,
     tokenizer: PathName | None = None,
     consts: Mapping[str, int | float] | None = None,
+    load: PathName | Sequence[PathName] = (),
+    insert_pass: str | Sequence[str] = (),
     **budget: Any,
 ) -> Model:
     """Opens a Hugging Face id, a model's folder, or a `.psk` file with its `weights`.
@@ -40,11 +51,21 @@ def load(
     refuse_others("load", budget)
     choose("realize", realize, "f32", "f64")
     threads = thread_count(threads)
+    inserted = plug_in(load, insert_pass)
     target = resolve(os.fspath(model), _path(weights), constants(consts or {}))
     if target.encoder is not None:
-        options = Options(consts=target.consts, realize=realize)
+        options = Options(
+            consts=target.consts, inserted=inserted, chip=chip or "cpu", realize=realize
+        )
         return Model(Encoder(target, options, threads, _path(tokenizer)))
-    settings = Settings(realize=realize, threads=threads, note=warnings.warn, warn=_warn)
+    settings = Settings(
+        realize=realize,
+        inserted=inserted,
+        chip=chip,
+        threads=threads,
+        note=warnings.warn,
+        warn=_warn,
+    )
     return Model(Server(target, settings, _path(tokenizer)))
 
 

@@ -11,6 +11,7 @@ from presk.chips.reference import ReferenceShim
 from presk.chips.shim import Answer, Shim
 from presk.dialects.realize import ALONE, CLASSES
 from presk.numerics.cpus import CPUS
+from presk.support import plugins
 from presk.support.diagnostics import UsageError
 
 _CHIPS: dict[str, Callable[[], Shim]] = {
@@ -28,6 +29,8 @@ def chip_names() -> list[str]:
 
 
 def find_chip(name: str) -> Shim:
+    if name not in _CHIPS:
+        plugins.load_installed()
     if name not in _CHIPS:
         raise UsageError(f"there is no chip `{name}`; the chips are {', '.join(_CHIPS)}")
     return _exhaustive(name, _CHIPS[name]())

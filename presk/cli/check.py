@@ -17,6 +17,7 @@ from presk.support.render import print_diagnostics, to_json
 @click.command("check")
 @click.argument("file", metavar="FILE.psk|MODEL")
 @options.consts
+@options.load
 @click.option(
     "--summary", is_flag=True, help="Print the type, regularity and effects of each function."
 )

@@ -43,8 +43,11 @@ _STAGE_NAMES = ", ".join(_OF_THE_SOURCE + _OF_AN_ENTRY)
 @options.dims
 @options.consts
 @options.realize
+@options.chip
 @options.weights
 @options.remat
+@options.load
+@options.insert_pass
 @options.planning
 @options.unimplemented("--standalone", "--sites", "--level", "--box", "--memory")
 def command(program: str, stage: str, form: str, **flags: Any) -> None:
@@ -59,6 +62,8 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
     stage = _checked_stage(stage, form)
     if stage in ("source", "tokens", "ast") and _Choice(flags["module"], flags["function"]):
         raise UsageError(f"--stage {stage} prints all of a file, without --module or --function")
+    if stage in _OF_THE_SOURCE and flags["inserted"]:
+        raise UsageError(f"--stage {stage} comes before every pass, so --insert-pass cannot act")
     target = resolve(program, flags["weights"], flags["consts"])
     if stage == "source":
         sys.stdout.write(target.source())
@@ -99,6 +104,8 @@ def _listings(stage: str, target: Target, flags: dict[str, Any]) -> list[str]:
             unroll=flags["unroll"],
             remat=flags["remat"],
             cached=stage == "step",
+            inserted=flags["inserted"],
+            chip=flags["chip"] or "cpu",
             realize=flags["realize"] or "f32",
         ),
     )
@@ -188,8 +195,11 @@ def _listing(stage: str, compilation: Compilation) -> str:
     if stage == "step":
         batch = _batch_dims(compilation)
         compilation = compilation.with_options(dims=(*batch, *compilation.options.dims))
-    attribute = {"core": "flat", "core-after-ad": "core", "step": "core"}.get(stage, stage)
-    return str(getattr(compilation, attribute))
+    if stage == "llvm":
+        return compilation.llvm
+    if stage == "core" and not compilation.options.inserted:
+        return str(compilation.flat)
+    return str(compilation.final(stage if stage in ("realize", "kernel") else "core"))
 
 
 def _batch_dims(compilation: Compilation) -> list[tuple[str, int]]:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import click
 
+from presk.support import plugins
 from presk.support.diagnostics import PreskError, UsageError
 
 COMMANDS = {
@@ -19,6 +20,7 @@ COMMANDS = {
     "run": "presk.cli.run:command",
     "serve": "presk.cli.serve:command",
     "dump": "presk.cli.dump:command",
+    "conform": "presk.cli.conform:command",
     "data": "presk.cli.data:command",
     "cache": "presk.cli.cache:command",
     "help": "presk.cli.help:command",
@@ -79,6 +81,8 @@ def run(command: click.Command, name: str, argv: Sequence[str] | None = None) ->
         return _complain(prefix, "interrupted", INTERRUPTED)
     except Exception as failure:
         return _report(prefix, failure)
+    finally:
+        plugins.unload()
 
 
 def _invoke(command: click.Command, name: str, arguments: list[str]) -> int:
@@ -91,6 +95,10 @@ def _invoke(command: click.Command, name: str, arguments: list[str]) -> int:
 
 
 def _report(prefix: str, failure: Exception) -> int:
+    if isinstance(failure, plugins.PluginError) and failure.__cause__ and _wants_traceback():
+        import traceback
+
+        traceback.print_exception(failure.__cause__)
     if isinstance(failure, UsageError):
         return _complain(prefix, str(failure), failure.exit_code)
     if isinstance(failure, PreskError):
@@ -108,10 +116,16 @@ def _report(prefix: str, failure: Exception) -> int:
     if isinstance(failure, OSError):
         place = f"{failure.filename}: " if failure.filename else ""
         return _complain(prefix, f"{place}{failure.strerror or failure}", 2)
-    if os.environ.get("PRESK_TRACEBACK"):
+    if _wants_traceback():
         raise failure
+    if (fault := plugins.blame(failure)) is not None:
+        return _report(prefix, fault)
     cause = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
     return _complain(prefix, f"internal error: {cause} (PRESK_TRACEBACK=1 shows where)", 2)
+
+
+def _wants_traceback() -> bool:
+    return bool(os.environ.get("PRESK_TRACEBACK"))
 
 
 def _complain(prefix: str, message: str, status: int) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import re
 import sys
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
@@ -21,26 +20,14 @@ from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import ArgSpecParseError, DiagnosticException, ParseError
 from xdsl.xdsl_opt_main import xDSLOptMain
 
-from presk import universe
 from presk.cli.main import run
 from presk.driver.compilation import Compilation
+from presk.driver.insertion import GuardedPass, full_context, make_passes, marked_op, xdsl_table
 from presk.driver.options import Options
 from presk.driver.pipelines import LowerPass
+from presk.support import plugins
 from presk.support.diagnostics import PreskError, UsageError
 from presk.support.files import write_atomically
-
-# xDSL would want quotes around `M.f` and `B=4`.
-_OPTION = re.compile(r'"(?:\\.|[^"\\])*"|(?<=[{\s])([\w-]+)=((?:[^\s"{}]|\{[\d,\s]*\})+)')
-_PLAIN_VALUES = re.compile(r"(?:(?:[A-Za-z0-9_-]+|[-+]?\d+\.\d*(?:[eE][-+]?\d+)?)(?:,|$))+")
-
-
-def _with_quotes(pipeline: str) -> str:
-    def quote(option: re.Match[str]) -> str:
-        if option[1] is None or _PLAIN_VALUES.fullmatch(option[2]):
-            return option[0]
-        return f'{option[1]}="{option[2]}"'
-
-    return _OPTION.sub(quote, pipeline)
 
 
 class Optimizer(xDSLOptMain):
@@ -48,41 +35,50 @@ class Optimizer(xDSLOptMain):
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self._consts: tuple[tuple[str, int | float], ...] = ()
+        # What plug-ins offer must be known before xDSL reads the other flags.
+        early = argparse.ArgumentParser("presk-opt", add_help=False)
+        early.add_argument("--load", action="append", default=[])
+        plugins.load_installed()
+        plugins.load_files(early.parse_known_args(arguments)[0].load)
         try:
             super().__init__("Runs passes on Presk source or IR text.", arguments)
         except (ArgSpecParseError, ValueError) as failure:
             raise UsageError(str(failure).rstrip()) from None
 
     def register_all_dialects(self) -> None:
-        super().register_all_dialects()
-        for name, place in universe.DIALECTS.items():
-            self.ctx.register_dialect(name, partial(universe.resolve, place))
+        self.ctx = full_context()
 
     def register_all_passes(self) -> None:
-        for name, place in universe.PASSES.items():
-            self.register_pass(name, partial(universe.resolve, place))
-        super().register_all_passes()
+        self.available_passes = xdsl_table("all_passes")
+
+    def register_all_targets(self) -> None:
+        self.available_targets = {**xdsl_table("all_targets")}
 
     def register_all_frontends(self) -> None:
-        super().register_all_frontends()
-        self.available_frontends["psk"] = self._read_source
+        self.available_frontends = {**xdsl_table("all_frontends"), "psk": self._read_source}
 
     def register_all_arguments(self, arg_parser: argparse.ArgumentParser) -> None:
         super().register_all_arguments(arg_parser)
         arg_parser.prog = "presk-opt"
-        for flag in ("--load", "--insert-pass"):
-            arg_parser.add_argument(flag, type=partial(_refuse, flag), help=argparse.SUPPRESS)
+        repeated = partial(arg_parser.add_argument, action="append", default=[])
+        repeated("--load", metavar="FILE.py", help="Load a plug-in")
+        repeated("--insert-pass", metavar="after=PASS:NAME", help="Put a pass into presk-lower")
 
     def setup_pipeline(self) -> None:
         """Spells `presk-lower` out, so that flags which act between passes see each one."""
-        self.args.passes = _with_quotes(self.args.passes)
+        named, self.args.passes = make_passes(self.args.passes), ""
         super().setup_pipeline()
-        passes: list[ModulePass] = []
-        for each in self.pipeline.passes:
-            if isinstance(each, LowerPass):
-                self._consts += each.options.consts
-            passes += each.passes() if isinstance(each, LowerPass) else [each]
-        self.pipeline = dataclasses.replace(self.pipeline, passes=tuple(passes))
+        if self.args.insert_pass and not any(isinstance(each, LowerPass) for each in named):
+            raise UsageError("--insert-pass needs presk-lower; otherwise name the pass in -p")
+        passes = tuple(each for one in named for each in self._spelled_out(one))
+        self.pipeline = dataclasses.replace(self.pipeline, passes=passes)
+
+    def _spelled_out(self, one: ModulePass) -> list[ModulePass]:
+        if isinstance(one, LowerPass):
+            self._consts += one.options.consts
+            return dataclasses.replace(one, insert=(*one.insert, *self.args.insert_pass)).passes()
+        is_bare = self.args.disable_verify or self.args.shrink
+        return [one.inner if is_bare and isinstance(one, GuardedPass) else one]
 
     def get_input_stream(self) -> tuple[IO[bytes], str]:
         if self.args.input_file == "-":
@@ -134,17 +130,6 @@ class _KeptText(StringIO):
         """The text is written to its file only once every pass has succeeded."""
 
 
-def _refuse(flag: str, _value: str) -> NoReturn:
-    raise UsageError(f"{flag} is not implemented yet")
-
-
-def _marked_op(failure: DiagnosticException) -> str:
-    """The op at fault, out of the whole module that xDSL attaches to its exception."""
-    lines = "\n".join(getattr(failure, "__notes__", ())).splitlines()
-    marks = (n for n, line in enumerate(lines) if line.lstrip().startswith("^^^"))
-    return next((f"\n  in {lines[n - 1].strip()}" for n in marks), "")
-
-
 def run_tool(name: str, work: Callable[[Sequence[str]], None], argv: Sequence[str] | None) -> int:
     """The exit status of a tool that reads IR. Bad IR is an error of the user's, with status 1."""
 
@@ -156,7 +141,7 @@ def run_tool(name: str, work: Callable[[Sequence[str]], None], argv: Sequence[st
         except ParseError as failure:
             message = str(failure).rstrip()
         except DiagnosticException as failure:
-            message = f"{failure}{_marked_op(failure)}"
+            message = f"{failure}{marked_op(failure)}"
         except UnicodeDecodeError:
             message = "the input is not UTF-8 text"
         except RecursionError:

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from presk.support import plugins
 from presk.support.diagnostics import UsageError
 
 Decorator = Callable[[Any], Any]
@@ -92,6 +93,9 @@ backend = click.option(
 realize = click.option(
     "--realize", metavar="f32|f64", callback=_realization, help="The machine type of the reals."
 )
+chip = click.option(
+    "--chip", metavar="NAME", help="What to compile for: one of `presk chips` (default cpu)."
+)
 threads = click.option(
     "--threads",
     type=click.IntRange(1, MAX_THREADS),
@@ -106,6 +110,21 @@ remat = click.option(
 )
 weights = click.option(
     "--weights", metavar="W", help="The entry's first argument: .psk.d, .safetensors or a model."
+)
+load = click.option(
+    "--load",
+    multiple=True,
+    metavar="FILE.py",
+    expose_value=False,
+    callback=lambda _c, _p, paths: plugins.load_files(paths),
+    help="Load a plug-in: its passes, ops and chips. Repeats.",
+)
+insert_pass = click.option(
+    "--insert-pass",
+    "inserted",
+    multiple=True,
+    metavar="after=PASS:NAME{options}",
+    help="Run a further pass after (or before=) one of the compiler's. Repeats.",
 )
 
 
@@ -130,4 +149,4 @@ def unimplemented(*flags: str) -> Decorator:
 budgets = unimplemented(
     "--budget", "--budget-abs", "--budget-kl", "--budget-top1", "--calibration", "--minimize"
 )
-planning = unimplemented("--plan", "--opt", "--profile", "--load", "--insert-pass")
+planning = unimplemented("--plan", "--opt", "--profile")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from presk.support.memory import require_memory
 from presk.support.signature import NumberSpec, Spec, StackSpec, TensorSpec, TreeSpec, TupleSpec
 
 _MEMORY_PER_ELEMENT = 128
-_FORMATS = {"float32": "f32", "float64": "f64"}
 
 
 def require_printable(tensors: list[TensorSpec], dims: Mapping[str, int]) -> None:
@@ -36,8 +36,9 @@ class Printer:
     def json(self, spec: Spec, values: list[Any]) -> Any:
         return _structure(spec, iter(values), self._json)
 
-    def codes(self, spec: Spec, values: list[Any]) -> Any:
-        return _structure(spec, iter(values), self._codes)
+    def codes(self, spec: Spec, values: list[Any], formats: list[str]) -> Any:
+        """`formats` has one for each real tensor."""
+        return _structure(spec, iter(values), partial(self._codes, iter(formats)))
 
     def _text(self, spec: Spec, values: Iterator[Any], indent: str) -> tuple[str, str]:
         match spec:
@@ -71,13 +72,15 @@ class Printer:
         data = _nested(self._elements(spec, value), value.shape, list)
         return self._described(spec, value) | {"data": data}
 
-    def _codes(self, spec: TensorSpec, value: np.ndarray) -> dict[str, Any]:
-        if spec.kind != "real":
-            value = value.astype(np.int32 if spec.kind == "idx" else np.int8)
-        size = value.itemsize
-        codes = [f"{code:0{2 * size}x}" for code in value.view(f"u{size}").ravel().tolist()]
-        stored_as = _FORMATS.get(value.dtype.name, f"i{8 * size}")
-        return self._described(spec, value) | {"codes": codes, "format": stored_as}
+    def _codes(self, formats: Iterator[str], spec: TensorSpec, value: np.ndarray) -> dict[str, Any]:
+        from presk.io.pskd.codes import bit_patterns
+        from presk.numerics.formats import parse_format
+
+        format = parse_format({"idx": "i32", "mask": "i8"}.get(spec.kind) or next(formats))
+        require_memory(value.size * _MEMORY_PER_ELEMENT, f"printing `{spec.name}` (--out saves it)")
+        digits = -(-format.bits // 4)
+        codes = [f"{code:0{digits}x}" for code in bit_patterns(value.ravel(), format).tolist()]
+        return self._described(spec, value) | {"codes": codes, "format": str(format)}
 
     def _described(self, spec: TensorSpec, value: np.ndarray) -> dict[str, Any]:
         axes = [{"len": n, "name": name} for (name, _), n in zip(spec.axes, value.shape)]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options as shared
-from presk.driver.options import Options, Pairs
+from presk.driver.options import Options, Pairs, chip_for
 from presk.runtime.counts import Counts, described
 from presk.support.diagnostics import Diagnostic, UsageError, error
 from presk.support.signature import Formal, Signature, TensorSpec, leaves
@@ -37,6 +37,7 @@ class _Flags:
     bits: int | None
     backend: str | None
     realize: str | None
+    chip: str | None
     threads: int | None
     remat: str
     weights: str | None
@@ -52,6 +53,7 @@ class _Flags:
     result_only: bool
     codes: bool
     unroll_stack: bool
+    inserted: tuple[str, ...]
 
 
 @click.command("run")
@@ -69,6 +71,7 @@ class _Flags:
 @shared.bits
 @click.option("--certify", is_flag=True, help="Prove every printed digit, by ball arithmetic.")
 @shared.realize
+@shared.chip
 @shared.threads
 @shared.remat
 @click.option("--unroll-stack", is_flag=True, help="Write out each layer of a stack, not a loop.")
@@ -84,6 +87,8 @@ class _Flags:
 @click.option("--verbose", is_flag=True, help="Print a header and the inputs too.")
 @click.option("--result-only", is_flag=True, help="Leave the inputs out of --json and --verbose.")
 @click.option("--codes", is_flag=True, help="Print the result's bit patterns (not on interp).")
+@shared.load
+@shared.insert_pass
 @shared.budgets
 @shared.planning
 def command(**given: Any) -> None:
@@ -110,6 +115,8 @@ def command(**given: Any) -> None:
         remat=flags.remat,
         realize=flags.realize or ("f32" if is_model else "f64"),
         unroll=flags.unroll_stack,
+        inserted=flags.inserted,
+        chip=chip_for(backend, flags.chip),
     )
     bits = flags.bits or DEFAULT_BITS
     program = Program(
@@ -240,7 +247,7 @@ class _Run:
         if flags.out is not None:
             self._save(flags.out, outcome)
         if flags.codes:
-            result = printer.codes(signature.result, outcome.values)
+            result = printer.codes(signature.result, outcome.values, self._entry.formats())
             _print_json({"dims": dims, "entry": signature.entry, "result": result})
         elif flags.as_json:
             document = {"bits": bits, "dims": dims, "entry": signature.entry, "seed": flags.seed}

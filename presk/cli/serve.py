@@ -47,8 +47,11 @@ if TYPE_CHECKING:
 @options.consts
 @options.backend
 @options.realize
+@options.chip
 @options.bits
 @options.threads
+@options.load
+@options.insert_pass
 @options.budgets
 @options.planning
 @options.unimplemented("--port", "--host")
@@ -70,7 +73,10 @@ def command(program: str, **flags: Any) -> None:
     shared = {
         name: flags[name] for name in ("entry", "dims", "backend", "realize", "bits", "threads")
     }
-    settings = Settings(**shared, cache=not flags["no_cache"], note=_note, warn=_warn)
+    shared["inserted"] = flags["inserted"]
+    settings = Settings(
+        **shared, chip=flags["chip"], cache=not flags["no_cache"], note=_note, warn=_warn
+    )
     server = Server(
         resolve(program, flags["weights"], flags["consts"]), settings, flags["tokenizer"]
     )

@@ -6,16 +6,14 @@ import argparse
 import sys
 from codecs import BOM_UTF8
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin, ModuleOp
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.parser import Parser
 
-from presk import universe
 from presk.cli.opt import run_tool
+from presk.driver.insertion import full_context
 from presk.support.diagnostics import UsageError
 from presk.support.files import write_atomically
 
@@ -23,11 +21,7 @@ UNIMPLEMENTED_TARGETS = ("c", "engine")
 
 
 def parse_module(text: bytes, name: str) -> ModuleOp:
-    context = Context()
-    context.load_dialect(Builtin)
-    for dialect, place in universe.DIALECTS.items():
-        context.register_dialect(dialect, partial(universe.resolve, place))
-    module = Parser(context, text.removeprefix(BOM_UTF8), name).parse_module()
+    module = Parser(full_context(), text.removeprefix(BOM_UTF8), name).parse_module()
     module.verify()
     return module
 

@@ -17,6 +17,7 @@ from presk.dialects.core.types import tensor_of
 from presk.dialects.syntax import origin_of
 from presk.driver.compilation import Compilation
 from presk.driver.executors import load, make_artifact
+from presk.driver.insertion import Insertion
 from presk.driver.options import Options
 from presk.driver.pipelines import stage_passes
 from presk.interp.evaluate import name_of
@@ -24,6 +25,7 @@ from presk.runtime.executable import CheckFailed
 from presk.support.spans import Origin
 
 _MESSAGE = " made a number that is not finite"
+_CACHING = "core-derive-cache"
 
 
 def _add_checks(module: ModuleOp) -> None:
@@ -54,7 +56,8 @@ class Blame:
     """The entry with a check after each operation, compiled once."""
 
     def __init__(self, path: str, options: Options, threads: int | None = None) -> None:
-        options = replace(options, cached=False, weights=())
+        whole = tuple(t for t in options.inserted if Insertion.parse(t).anchor != _CACHING)
+        options = replace(options, cached=False, weights=(), inserted=whole)
         module = Compilation(path, options).core
         _add_checks(module)
         for each in (*stage_passes("realize", options), *stage_passes("kernel", options)):

@@ -1,7 +1,8 @@
 """Machine code and signatures through the disk cache. A hit imports nothing of the compiler.
 
 The key holds the program's path and text, the options, the CPU, and the compiler's own source.
-The files that the program imports are listed in the entry, and compared when it is read.
+The files that the program imports are listed in the entry, and compared when it is read. So are the
+plug-ins, if the compilation used any.
 """
 
 from __future__ import annotations
@@ -18,12 +19,16 @@ from typing import Any
 
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
+from presk.numerics.cpus import CPUS
 from presk.runtime.artifact import Artifact
 from presk.runtime.cache import DiskCache, key_of
+from presk.support import plugins
 from presk.support.diagnostics import Diagnostic, Label, NotCausalError
 from presk.support.signature import Signature
 from presk.support.source import MAX_SOURCE_BYTES
 from presk.support.spans import Span
+
+_OWN_CHIPS = ("cpu", "unfused", "reference", *CPUS)
 
 
 @dataclass(frozen=True)
@@ -61,17 +66,25 @@ class _Record:
     warnings: tuple[Diagnostic, ...]
     refusal: tuple[Diagnostic, ...]
     payload: bytes
+    plugins: dict[str, Any] | None
+
+    @property
+    def is_current(self) -> bool:
+        if any(_file_digest(path) != digest for path, digest in self.sources.items()):
+            return False
+        return self.plugins is None or plugins.is_current(self.plugins)
 
     def to_bytes(self) -> bytes:
         diagnostics = [[astuple(d) for d in some] for some in (self.warnings, self.refusal)]
-        return json.dumps([self.sources, *diagnostics]).encode() + b"\n" + self.payload
+        header = json.dumps([self.sources, self.plugins, *diagnostics])
+        return header.encode() + b"\n" + self.payload
 
     @staticmethod
     def from_bytes(data: bytes) -> _Record:
         header, _, payload = data.partition(b"\n")
-        sources, *diagnostics = json.loads(header)
+        sources, used, *diagnostics = json.loads(header)
         warnings, refusal = (tuple(map(_diagnostic, some)) for some in diagnostics)
-        return _Record(sources, warnings, refusal, payload)
+        return _Record(sources, warnings, refusal, payload, used)
 
 
 class Builder:
@@ -80,6 +93,7 @@ class Builder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self._checked: Compilation | None = None
+        self._plugins = plugins.files_key()
 
     def describe(self, options: Options) -> Described:
         """The entry's signature, for which no back end runs."""
@@ -104,10 +118,11 @@ class Builder:
         self, kind: str, options: Options, cpu: str | None, make: Callable[[Compilation], bytes]
     ) -> tuple[_Record, bool]:
         disk, text = DiskCache(), _file_digest(self.path)
-        key = key_of(_compiler_digest(), self.path, os.path.realpath(self.path), text, options, cpu)
+        place = self.path, os.path.realpath(self.path)
+        key = key_of(_compiler_digest(), place, text, options, cpu, plugins.files_key())
         if text and (stored := disk.read(kind, key)) is not None:
             record = _Record.from_bytes(bytes(stored))
-            if all(_file_digest(path) == digest for path, digest in record.sources.items()):
+            if record.is_current:
                 return record, False
         compilation = self._compilation(options)
         try:
@@ -116,15 +131,19 @@ class Builder:
             payload, refusal = b"", failure.diagnostics
         program = compilation.program
         sources = {os.path.abspath(p): _digest(data) for p, data in program.sources.items()}
-        record = _Record(sources, tuple(program.warnings), refusal, payload)
-        if text:
+        is_foreign = options.chip not in _OWN_CHIPS
+        uses = is_foreign or program.calls_plugins or options.inserted or plugins.files_key()
+        used = plugins.fingerprint() if uses else None
+        record = _Record(sources, tuple(program.warnings), refusal, payload, used)
+        # Nothing says when a chip that was registered by hand has changed.
+        if text and (not is_foreign or plugins.owner("chips", options.chip)):
             data = record.to_bytes()
             disk.write(kind, key, len(data), [data])
         return record, True
 
     def _compilation(self, options: Options) -> Compilation:
-        if self._checked is None:
-            self._checked = Compilation(self.path, options)
+        if self._checked is None or self._plugins != plugins.files_key():
+            self._checked, self._plugins = Compilation(self.path, options), plugins.files_key()
         # A copy, so that the later stages are freed when it is done.
         return self._checked.with_options(
             **{f.name: getattr(options, f.name) for f in fields(options)}

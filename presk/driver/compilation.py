@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from presk.driver.options import Options
+from presk.support import plugins
 from presk.support.diagnostics import Diagnostic, UsageError
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Compilation:
-    """No stage changes an earlier one. With `PRESK_VERIFY=1` the IR is verified after each pass."""
+    """No stage changes an earlier one. `PRESK_VERIFY=1`, or a plug-in, has each pass verified."""
 
     def __init__(self, path: str | os.PathLike[str], options: Options | None = None) -> None:
         self.path, self.options = os.fspath(path), options or Options()
@@ -56,12 +57,14 @@ class Compilation:
         return tuple(self.program.warnings)
 
     @cached_property
+    @plugins.blamed()
     def presk(self) -> ModuleOp:
         from presk.frontend.emit import emit_module
 
         return _verified(emit_module(self.program))
 
     @cached_property
+    @plugins.blamed()
     def _lowered(self) -> tuple[ModuleOp, list[Signature]]:
         from presk.driver.pipelines import entry_pass
 
@@ -100,15 +103,25 @@ class Compilation:
         return emit_llvm(self.kernel)
 
     @cached_property
+    @plugins.blamed()
     def artifact(self) -> Artifact:
         from presk.driver.executors import make_artifact
 
         artifact = make_artifact(self.kernel, self.options.backend)
         return replace(artifact, signature=self.signature.to_json())
 
-    def _stage(self, stage: str, previous: ModuleOp) -> ModuleOp:
-        from presk.driver.pipelines import stage_passes
+    def final(self, stage: str) -> ModuleOp:
+        """`core`, `realize` or `kernel`, for a caller that goes no further."""
+        from presk.driver.pipelines import check_insertions
 
+        check_insertions(self.options, stage)
+        return getattr(self, stage)
+
+    @plugins.blamed()
+    def _stage(self, stage: str, previous: ModuleOp) -> ModuleOp:
+        from presk.driver.pipelines import check_insertions, stage_passes
+
+        check_insertions(self.options, "kernel")
         return _after(stage_passes(stage, self.options), previous.clone())
 
 
@@ -129,6 +142,6 @@ def _after(passes: Iterable[ModulePass], module: ModuleOp) -> ModuleOp:
 
 
 def _verified(module: ModuleOp) -> ModuleOp:
-    if os.environ.get("PRESK_VERIFY", "0") not in ("", "0"):
+    if plugins.loaded() or os.environ.get("PRESK_VERIFY", "0") not in ("", "0"):
         module.verify()
     return module

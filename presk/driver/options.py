@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from presk.support.diagnostics import UsageError
+
 Pairs = tuple[tuple[str, int], ...]
 
 
@@ -33,6 +35,16 @@ class Options:
     weights: tuple[tuple[str, str], ...] = ()
     """Arguments that are packed once, each with the float that stores it: `("θ.head", "bf16")`."""
     chip: str = "cpu"
-    """`cpu` is this machine's (or `PRESK_CPU`); else `avx512`, `avx2` or `portable`."""
+    """`cpu` is this machine's level (or `PRESK_CPU`); `presk chips` lists the others."""
+    hold: tuple[str, ...] = ()
+    """Fusion rules that are held back."""
     backend: str = "native"
     """What runs Kernel: machine code, or with `kernel` its interpreter."""
+    inserted: tuple[str, ...] = ()
+    """Further passes, each as `after=PASS:NAME{options}`."""
+
+
+def chip_for(backend: str | None, chip: str | None) -> str:
+    if chip is not None and backend == "interp":
+        raise UsageError("the backend `interp` runs on no chip; use native or kernel with a chip")
+    return chip or "cpu"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xdsl.context import Context
@@ -11,11 +12,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from presk import universe
+from presk.driver.insertion import Insertion, weave
 from presk.driver.options import Options
 from presk.support.diagnostics import UsageError
 from presk.support.settings import parse_settings
 
 STAGES = ("core", "realize", "kernel")
+_FIRST = "presk-to-core"
 
 
 def _pass(name: str, **fields: Any) -> Any:
@@ -29,7 +32,7 @@ def _passes(*names: str) -> list[ModulePass]:
 def entry_pass(options: Options) -> Any:
     """The first pass, which also knows the entry's signature."""
     return _pass(
-        "presk-to-core",
+        _FIRST,
         entry=options.entry,
         dims=tuple(f"{name}={value}" for name, value in options.dims),
         prefix_rank=options.prefix_rank,
@@ -41,23 +44,56 @@ def entry_pass(options: Options) -> Any:
 
 
 def stage_passes(stage: str, options: Options) -> list[ModulePass]:
-    """The passes that make `stage` from the one before it; for `core`, from `entry_pass`'s result.
+    """The passes that make `stage` from the one before; for `core`, from `entry_pass`'s result."""
+    passes = _own_passes(stage, options)
+    if not (insertions := [Insertion.parse(text) for text in options.inserted]):
+        return passes
+    first = [i for i in insertions if stage == "core" and i.anchor == _FIRST]
+    earlier = _pass_names(STAGES[: STAGES.index(stage)], options)
+    return [*(p for i in first for p in i.passes()), *weave(passes, insertions, earlier)]
 
-    Uncached Core keeps its composite ops, so that the reference interpreter shares as little as
-    possible with the compiler.
+
+def check_insertions(options: Options, last: str) -> None:
+    """Refuses an inserted pass that would not run on the way to the stage `last`."""
+    for insertion in map(Insertion.parse, options.inserted):
+        if insertion.anchor == _FIRST and insertion.side == "before":
+            raise UsageError(f"cannot insert `{insertion.text}`: the first place is after={_FIRST}")
+        names = _pass_names(STAGES[: STAGES.index(last) + 1], options)
+        if insertion.anchor in names:
+            continue
+        if insertion.anchor in _pass_names(STAGES, options):
+            why = f"it comes after the stage `{last}`, the last that is made here"
+            why += " (the backend `interp` runs Core)" * (last == "core")
+        elif insertion.anchor == "core-derive-cache":
+            why = "it runs only for a cached step"
+        else:
+            why = f"the passes are {', '.join(_pass_names(STAGES, options))}"
+        raise UsageError(f"cannot insert a pass {insertion.side} `{insertion.anchor}`: {why}")
+
+
+def _pass_names(stages: Sequence[str], options: Options) -> list[str]:
+    names = (each.name for stage in stages for each in _own_passes(stage, options))
+    return list(dict.fromkeys([_FIRST, *names]))
+
+
+def _own_passes(stage: str, options: Options) -> list[ModulePass]:
+    """Uncached Core keeps its composite ops, so that the reference interpreter shares as little as
+    possible with the compiler. It gives them up if a pass is inserted among their parts.
     """
+    anchors = {Insertion.parse(text).anchor for text in options.inserted}
+    in_parts = options.cached or not anchors.isdisjoint(("core-decompose", "core-simplify"))
     decomposition = ("core-decompose", "core-carry-support", "core-simplify")
     if stage == "core":
         derivatives = _pass("core-differentiate", remat=options.remat)
         if options.cached:
             return [derivatives, *_passes(*decomposition, "core-derive-cache", "core-simplify")]
-        return [derivatives, _pass("core-carry-support")]
+        return [derivatives, *_passes("core-carry-support", *(decomposition if in_parts else ()))]
     if stage == "realize":
         weights = ",".join(f"{name}:{stored}" for name, stored in options.weights)
         return [
-            *([] if options.cached else _passes(*decomposition)),
+            *([] if in_parts else _passes(*decomposition)),
             _pass("core-to-realize", realize=options.realize, weights=weights),
-            _pass("realize-fuse", chip=options.chip),
+            _pass("realize-fuse", chip=options.chip, hold=options.hold),
             _pass("realize-layout", chip=options.chip),
         ]
     return _passes("realize-to-kernel", "kernel-share", "kernel-lifetimes")
@@ -82,6 +118,9 @@ class LowerPass(ModulePass):
     realize: str = "f32"
     weights: tuple[str, ...] = ()
     chip: str = "cpu"
+    insert: tuple[str, ...] = ()
+    hold: tuple[str, ...] = ()
+    report: bool = False
 
     @property
     def options(self) -> Options:
@@ -100,6 +139,8 @@ class LowerPass(ModulePass):
             realize=self.realize,
             weights=tuple((name, stored or self.realize) for name, _, stored in weights),
             chip=self.chip,
+            inserted=self.insert,
+            hold=self.hold,
         )
 
     def passes(self) -> list[ModulePass]:
@@ -107,7 +148,9 @@ class LowerPass(ModulePass):
             why = "is not implemented yet" if self.to == "engine" else "is no stage"
             raise UsageError(f"to={self.to} {why}; use core, realize or kernel")
         options, stages = self.options, STAGES[: STAGES.index(self.to) + 1]
-        return [entry_pass(options), *(p for s in stages for p in stage_passes(s, options))]
+        check_insertions(options, self.to)
+        passes = [entry_pass(options), *(p for s in stages for p in stage_passes(s, options))]
+        return [replace(p, report=self.report) if p.name == "realize-fuse" else p for p in passes]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if self.consts:

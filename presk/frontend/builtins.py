@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from presk.frontend.checker import Checker
 
 Rule = TypeVar("Rule", bound=Callable[..., Value])
+Forms = dict[str, Callable[..., Value]]
 _SECOND_IS_DISCRETE = (SMOOTH, DISCONTINUOUS)
 
 
@@ -63,7 +64,7 @@ class Use:
         return self.c.add("positions", (), type, self.at, "->a", helper=helper)
 
 
-BUILTINS: dict[str, dict[str, Callable[..., Value]]] = {"vjp": {}, "jvp": {}}
+BUILTINS: dict[str, Forms] = {"vjp": {}, "jvp": {}}
 """The rule for each form. A form lists the arguments: `x`, `axis a`, `a: n` or `where = m`."""
 
 
@@ -76,18 +77,18 @@ def builtin(names: str, *forms: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def call_builtin(c: Checker, name: str, call: ast.Call) -> Value:
-    if not BUILTINS[name]:
+def call_builtin(c: Checker, name: str, call: ast.Call, rules: Forms) -> Value:
+    if not rules:
         help = "`grad(λ x. …)` gives the gradient of a scalar"
         raise Fault("E2012", f"`{name}` is not implemented yet", call.callee.at, help=help)
-    for form, rule in BUILTINS[name].items():
+    for form, rule in rules.items():
         parts = form.split(", ")
         if len(parts) == len(call.arguments) and all(map(_fits, parts, call.arguments)):
             first = call.arguments[0].value
             if name == "real" and (length := operators.real_of_dimension(c, first, call.at)):
                 return length
             return rule(Use(c, name, call.at), *[_argument(c, a) for a in call.arguments])
-    forms = " or ".join(f"`{name}({form})`" for form in BUILTINS[name])
+    forms = " or ".join(f"`{name}({form})`" for form in rules)
     raise Fault("E2004", f"`{name}` is called as {forms}", call.at, "the arguments do not fit")
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from presk.frontend import syntax as ast
 from presk.frontend import types
 from presk.frontend.builtins import BUILTINS, call_builtin
+from presk.frontend.foreign import FOREIGN_BUILTINS, call_foreign
 from presk.frontend.program import Formal, Function, Module, Value, leaf_dims
 from presk.frontend.report import Fault, counted, did_you_mean, listed
 from presk.frontend.scope import check_arity
@@ -43,15 +44,17 @@ def call(c: Checker, expr: ast.Call) -> Value:
     if name in c.file.functions:
         return _call_function(c, _Target(c.file.functions[name]), expr)
     if name in BUILTINS:
-        return call_builtin(c, name, expr)
+        return call_builtin(c, name, expr, BUILTINS[name])
     if module and name in module.functions:
         return _call_function(
             c, _Target(module.functions[name], module.instance, is_own=True), expr
         )
     if c.is_value(name) or name in c.file.constants:
         return _apply(c, c.operand(callee), expr)
+    if (value := call_foreign(c, name, expr)) is not None:
+        return value
     known = [*c.context.names, *c.file.functions, *BUILTINS, *(module.functions if module else ())]
-    help = did_you_mean(name, known)
+    help = did_you_mean(name, [*known, *FOREIGN_BUILTINS])
     raise Fault("E2001", f"there is no function `{name}`", callee.at, "not in scope", help=help)
 
 

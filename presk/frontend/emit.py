@@ -19,6 +19,7 @@ from presk.dialects.core.structure import YieldOp
 from presk.dialects.presk import declarations, expressions
 from presk.dialects.presk import types as presk
 from presk.frontend import types
+from presk.frontend.foreign import FOREIGN_OPS
 from presk.frontend.program import Body, Config, File, Function, Module, Program, Value, leaf_dims
 from presk.frontend.types import Tensor, Tree, Type
 from presk.support.dims import Dim
@@ -202,7 +203,8 @@ class _Speller:
             assert isinstance(result, core.TensorType)
             parameters = {k: self.dim(p) if isinstance(p, Dim) else p for k, p in details.items()}
             subscripts = _with_solved_prefix(value.subscripts, value)
-            return _TENSOR_OPS[value.op](inputs, subscripts, result.data, origin, **parameters)
+            kind = _TENSOR_OPS.get(value.op) or FOREIGN_OPS[value.op]
+            return kind(inputs, subscripts, result.data, origin, **parameters)
         match value.op:
             case "call" | "stack_call":
                 kind = expressions.CallOp if value.op == "call" else expressions.StackCallOp

@@ -180,6 +180,7 @@ class Program:
     bounds: dict[str, Dim] = field(default_factory=dict)
     """The upper bound of each variable that has one."""
     variants: list[Function] = field(default_factory=list)
+    calls_plugins: bool = False
     _serials: Iterator[int] = field(default_factory=count)
 
     @property

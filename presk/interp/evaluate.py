@@ -17,6 +17,7 @@ from presk.dialects.core.types import tensor_of
 from presk.dialects.syntax import origin_of, span_of
 from presk.interp.reals import Arithmetic, Floats, all_finite, precision
 from presk.numerics.reals import Array
+from presk.support import plugins
 from presk.support.diagnostics import UsageError, error
 from presk.support.memory import require_memory
 from presk.support.spans import Origin
@@ -67,6 +68,7 @@ class Interpreter:
         self.first_undecided: Operation | None = None
         self._check_memory()
 
+    @plugins.blamed()
     def run(self, arguments: Arguments, on_nonfinite: Culprit | None = None) -> list[np.ndarray]:
         block = self._function.block
         # flint raises the processor's floating-point flags, which NumPy would report.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from presk.driver.options import chip_for
 from presk.numerics.cpus import CPUS
 from presk.runtime.cpu import missing_features
 from presk.serve.source import Settings
@@ -23,8 +24,8 @@ def honour(clauses: dict[str, str], settings: Settings) -> str:
             settings.note(f"{shown['cache']}: the interpreter recomputes the context instead")
         elif not re.search(r"\baxis\s+seq\b", clauses["cache"]):
             settings.note(f"{shown['cache']}: the context grows along `seq`; caching along that")
-    if "target" not in clauses or is_exact or os.environ.get("PRESK_CPU"):
-        return "cpu"
+    if "target" not in clauses or is_exact or settings.chip or os.environ.get("PRESK_CPU"):
+        return chip_for(settings.backend, settings.chip)
     for name in re.findall(r"cpu\s*\(\s*(\w+)", clauses["target"]):
         if name in CPUS and not missing_features(CPUS[name]):
             return name

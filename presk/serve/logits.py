@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from presk.driver.options import Options
+from presk.driver.options import Options, chip_for
 from presk.models import Target
 from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
@@ -38,6 +38,8 @@ class LogitsSource(Source):
             entry=settings.entry or target.entry,
             dims=settings.dims,
             consts=target.consts,
+            inserted=settings.inserted,
+            chip=chip_for(settings.backend, settings.chip),
             realize=settings.realize or "f32",
         )
         described = self.describe(self._options)
@@ -118,7 +120,7 @@ class LogitsSource(Source):
         from presk.driver.compilation import Compilation
         from presk.interp import run_function, to_float64
 
-        function = only_function(Compilation(self.target.path, self._options).core)
+        function = only_function(Compilation(self.target.path, self._options).final("core"))
         fixed, bits = self._plain_arguments(), self.settings.bits or 256
         return lambda ids: to_float64(
             run_function(function, {**fixed, self._ids.name: ids}, self._dims(ids), bits)[0]

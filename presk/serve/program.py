@@ -40,6 +40,7 @@ class ProgramSource(Source):
         self.weights = target.model.name if target.model else self._weights_file(serving)
         chip = honour(self._clauses, settings)
         self._options = replace(options, realize=settings.realize or "f32", chip=chip)
+        self._options = replace(self._options, inserted=settings.inserted)
         self._weights: Weights | None = None
         self._recompute: Callable[[], Run]
         self._by_position: dict[str, np.ndarray] = {}
@@ -253,7 +254,7 @@ class ProgramSource(Source):
         from presk.driver.compilation import Compilation
         from presk.interp import run_function, to_float64
 
-        function = only_function(Compilation(self.target.path, options).core)
+        function = only_function(Compilation(self.target.path, options).final("core"))
         fixed, bits = {**self._open_weights().arrays(), **numbers}, self.settings.bits or 256
 
         def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:

@@ -27,8 +27,10 @@ class Settings:
     dims: Pairs = ()
     backend: str | None = None
     realize: str | None = None
+    chip: str | None = None
     bits: int | None = None
     threads: int | None = None
+    inserted: tuple[str, ...] = ()
     cache: bool = True
     """False recomputes the whole context for each token."""
     note: Callable[[str], None] = lambda text: None

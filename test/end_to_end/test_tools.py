@@ -102,7 +102,8 @@ def failure(capsys, tool, *arguments):
         (["-p", "presk-lower{entry=slope consts=Q=1}"], 1, "[E1011]"),
         (["-p", "presk-lower{entry=slope realize=f13}"], 2, "f13"),
         (["-p", "presk-lower{entry=slope chip=z80}"], 2, "z80"),
-        (["--load", "plugin.py"], 2, "--load is not implemented"),
+        (["--load", "plugin.py"], 2, "`plugin.py` cannot be read"),
+        (["--insert-pass", "after=core-simplify:cse"], 2, "needs presk-lower"),
     ],
 )
 def test_opt_refuses_by_name_and_keeps_the_old_output(capsys, source, flags, code, message):

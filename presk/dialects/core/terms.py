@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import reduce
 
 from xdsl.ir import SSAValue
@@ -21,6 +22,8 @@ from presk.dialects.core.types import Axis, Tensor, tensor_of
 from presk.dialects.core.views import BroadcastOp
 from presk.support.dims import Dim
 
+Constant = int | float | Fraction
+
 
 @dataclass(frozen=True, eq=False)
 class Term:
@@ -30,40 +33,46 @@ class Term:
     value: SSAValue
     labels: str
 
-    def call(self, function: str, *others: Term | int) -> Term:
+    def call(self, function: str, *others: Term | Constant) -> Term:
         return self.pullback.map(function, self, *others)
 
-    def __add__(self, other: Term | int) -> Term:
+    def __add__(self, other: Term | Constant) -> Term:
         return self.call("add", other)
 
-    def __sub__(self, other: Term | int) -> Term:
+    def __sub__(self, other: Term | Constant) -> Term:
         return self.call("sub", other)
 
-    def __rsub__(self, other: int) -> Term:
+    def __rsub__(self, other: Constant) -> Term:
         return self.pullback.map("sub", other, self)
 
-    def __mul__(self, other: Term | int) -> Term:
+    def __mul__(self, other: Term | Constant) -> Term:
         return self.call("mul", other)
 
-    def __truediv__(self, other: Term | int) -> Term:
+    def __truediv__(self, other: Term | Constant) -> Term:
         return self.call("div", other)
+
+    def __rtruediv__(self, other: Constant) -> Term:
+        return self.pullback.map("div", other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> Term:
         return self.call("neg")
 
-    def __lt__(self, other: Term | int) -> Term:
+    def __lt__(self, other: Term | Constant) -> Term:
         return self.call("lt", other)
 
-    def __gt__(self, other: Term | int) -> Term:
+    def __gt__(self, other: Term | Constant) -> Term:
         return self.pullback.map("lt", other, self)
 
-    def __le__(self, other: Term | int) -> Term:
+    def __le__(self, other: Term | Constant) -> Term:
         return self.call("le", other)
 
-    def __ge__(self, other: Term | int) -> Term:
+    def __ge__(self, other: Term | Constant) -> Term:
         return self.pullback.map("le", other, self)
 
-    def select(self, yes: Term | int, no: Term | int) -> Term:
+    def select(self, yes: Term | Constant, no: Term | Constant) -> Term:
         return self.call("where", yes, no)
 
     def within(self, support: Term | None) -> Term:
@@ -134,15 +143,15 @@ class Pullback:
         value = self._builder.op(kind, values, subscripts, None, self.axes, **parameters)
         return Term(self, value, labels)
 
-    def map(self, function: str, *inputs: Term | int) -> Term:
-        terms = [self.constant(x) if isinstance(x, int) else x for x in inputs]
+    def map(self, function: str, *inputs: Term | Constant) -> Term:
+        terms = [x if isinstance(x, Term) else self.constant(x) for x in inputs]
         operands = tuple(term.labels for term in terms)
         labels = distinct(max(operands, key=len) + "".join(operands))
         values = (term.value for term in terms)
         value = self._builder.map(function, *values, subscripts=Subscripts(operands, labels))
         return Term(self, value, labels)
 
-    def constant(self, value: int, labels: str = "") -> Term:
+    def constant(self, value: Constant, labels: str = "") -> Term:
         like = Tensor("real", tuple(self.axes[label] for label in labels))
         return Term(self, self._builder.constant(value, like), labels)
 
