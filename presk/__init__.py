@@ -6,16 +6,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from presk.api.conformance import conform
     from presk.api.function import Function, compile
     from presk.api.model import Model, load
     from presk.support.diagnostics import PreskError
 
-__all__ = ["Function", "Model", "PreskError", "compile", "load"]
+__all__ = ["Function", "Model", "PreskError", "compile", "conform", "load"]
 
 # Imported at first use, so that the command line pays only for what it runs.
 _HOMES = {
     "Function": "presk.api.function",
     "compile": "presk.api.function",
+    "conform": "presk.api.conformance",
     "Model": "presk.api.model",
     "load": "presk.api.model",
     "PreskError": "presk.support.diagnostics",

@@ -1,41 +1,16 @@
 """A `Machine` on NumPy arrays, to run recipes without the compiler."""
 
-import ctypes
-import ctypes.util
-
 import numpy as np
 
+from presk.interp.kernel.arithmetic import DTYPES, fma, shift_right
 from presk.numerics.machine import Number
-
-DTYPES = {"f32": np.float32, "f64": np.float64, "i32": np.int32, "i64": np.int64, "i1": np.bool_}
-
-_c_fma = ctypes.CDLL(ctypes.util.find_library("m")).fma
-_c_fma.restype, _c_fma.argtypes = ctypes.c_double, [ctypes.c_double] * 3
-
-
-def _fma(a, b, c):
-    if a.dtype == np.float64:
-        return np.frompyfunc(_c_fma, 3, 1)(a, b, c)
-    # The product is exact in f64. Rounding the sum to odd makes the second rounding harmless.
-    product = a.astype(np.float64) * b
-    total = product + c
-    part = total - product
-    lost = (product - (total - part)) + (c - part)
-    moves = (np.abs(lost) > 0) & (total.view(np.int64) & 1 == 0)
-    return np.where(moves, np.nextafter(total, lost * np.inf), total)
-
-
-def _shift_right(a, b):
-    unsigned = f"u{a.itemsize}"
-    return (a.view(unsigned) >> b.view(unsigned)).view(a.dtype)
-
 
 INSTRUCTIONS = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
-    "fma": _fma,
+    "fma": fma,
     "neg": np.negative,
     "abs": np.abs,
     "sqrt": np.sqrt,
@@ -43,7 +18,7 @@ INSTRUCTIONS = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "shl": np.left_shift,
-    "shr": _shift_right,
+    "shr": shift_right,
     "sar": np.right_shift,
     "min": np.minimum,
     "max": np.maximum,

@@ -1,14 +1,17 @@
-"""Compiles random programs and compares them with the reference interpreter.
+"""Compares compiled random programs with the reference, and with the interpreter of Kernel.
 
     python tools/fuzz.py --seeds 0..500      # every realization, level of CPU and thread count
+    python tools/fuzz.py --executors         # only `kernel` against `native`
     python tools/fuzz.py --seeds 17 --show   # print that program
 
-A failure prints its seed and keeps its source in build/fuzz/.
+A failure prints its seed and keeps its source and random realization in build/fuzz/.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
+import random
 import sys
 import traceback
 from collections import Counter
@@ -17,18 +20,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from agreement import BANDS, Reference, UnjudgeableError, check_same_bits, runnable_cpus
+import random_realizations
+from agreement import BANDS, Reference, check_same_bits, runnable_cpus
 from random_programs import ENTRY, Program, generate
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
 from xdsl.parser import Parser
 
 from presk import universe
+from presk.conformance.judge import UnjudgeableError
 from presk.dialects.core.structure import only_function
 from presk.driver.compilation import Compilation
+from presk.driver.executors import load
 from presk.driver.options import Options
 from presk.passes.core.differentiate import POLICIES
-from presk.runtime.executable import Executable
+from presk.runtime.executable import CheckFailed, Executable
 from presk.runtime.weights import Weights
 from presk.support.diagnostics import PreskError
 from presk.support.signature import Signature
@@ -123,6 +129,45 @@ def check_seed(seed: int, folder: Path, realizations: Sequence[str], cpus: Seque
     return outcome
 
 
+def check_executors(seed: int, folder: Path, cpus: Sequence[str], native: bool = True) -> str:
+    """Under a random realization, `kernel` on the first chip against `native` on the last.
+
+    What machine code refuses is interpreted on both.
+    """
+    program = generate(seed)
+    compilation = compilation_of(program, seed, folder)
+    try:
+        compilation.signature.check_dims(program.dims)
+    except PreskError:
+        return "is undefined at its dimensions"
+    record = random_realizations.generate(seed, compilation, native)
+    (folder / f"seed{seed}.json").write_text(realize := json.dumps(record), encoding="utf-8")
+    arguments = draw_arguments(compilation.signature, program.dims, seed)
+    weights, runs, failures = _weights(compilation.signature, arguments), {}, []
+    executors = (("kernel", cpus[0], 3), ("native" if native else "kernel", cpus[-1], 2))
+    for n, (backend, chip, threads) in enumerate(executors):
+        packs = record["params"] or record["quant"] or (seed + n) % 2
+        artifact = compilation.with_options(
+            realize=realize,
+            chip=chip,
+            backend=backend,
+            remat=POLICIES[seed % 2],
+            weights=weights.formats(realize) if packs else (),
+        ).artifact
+        try:
+            given = arguments | weights.packed(artifact)
+            runs[f"{backend} on {chip} ×{threads}"] = load(artifact, threads).run(
+                given, program.dims
+            )
+        except CheckFailed as failure:
+            failures.append(str(failure))
+    if failures:
+        assert failures[1:] == failures[:1], f"the executors fail differently: {failures}"
+        return "overflows in the same place under a random realization"
+    check_same_bits(runs)
+    return "has equal bits under a random realization"
+
+
 def _seeds(text: str) -> range:
     first, _, end = text.partition("..")
     return range(int(first), int(end or int(first) + 1))
@@ -136,6 +181,7 @@ def main() -> int:
     parser.add_argument("--seeds", type=_seeds, default=range(100), metavar="N[..END]")
     parser.add_argument("--realize", nargs="+", choices=list(BANDS), default=list(BANDS))
     parser.add_argument("--cpus", nargs="+", choices=chips, default=chips)
+    parser.add_argument("--executors", action="store_true", help="leave out the reference")
     parser.add_argument("--show", action="store_true", help="print the programs and run nothing")
     options = parser.parse_args()
     if options.show:
@@ -146,8 +192,12 @@ def main() -> int:
     outcomes: Counter[str] = Counter()
     for seed in options.seeds:
         try:
-            outcomes[check_seed(seed, folder, options.realize, options.cpus)] += 1
-            (folder / f"seed{seed}.psk").unlink()
+            if not options.executors:
+                outcomes[check_seed(seed, folder, options.realize, options.cpus)] += 1
+            pair = random.Random(seed).choices(options.cpus, k=2)
+            outcomes[check_executors(seed, folder, pair, native=seed % 4 > 0)] += 1
+            for file in folder.glob(f"seed{seed}.*"):
+                file.unlink()
         except Exception:
             outcomes["FAILS"] += 1
             print(f"seed {seed}:", traceback.format_exc(limit=-3), flush=True)

@@ -128,6 +128,11 @@ class Executable:
             raise CheckFailed([buffers[n] for n, flag in zip(self._checks, flags) if flag])
         return results
 
+    def converted(self, array: np.ndarray, dtype: type) -> np.ndarray:
+        """An input in its buffer's type."""
+        with np.errstate(over="ignore"):
+            return array.astype(dtype, order="C")
+
     def _execute(self, plan: Plan, table: np.ndarray) -> None:
         pool = pool_of(self.threads, self._library)
         with pool.lock:
@@ -152,7 +157,13 @@ class Bound:
             fixed = not any(dim.terms for dim in (*buffer.shape, buffer.bound))
             if buffer.role in ("parameter", "input", "state"):
                 if fixed and buffer.name in arguments:
-                    array = _checked(buffer, arguments[buffer.name], buffer.stored_shape({}), {})
+                    array = _checked(
+                        self._executable,
+                        buffer,
+                        arguments[buffer.name],
+                        buffer.stored_shape({}),
+                        {},
+                    )
                     self._arguments[buffer.name], self._table[self._first + n] = (
                         array,
                         array.ctypes.data,
@@ -166,13 +177,13 @@ class Bound:
             given = arguments.get(buffer.name, self._arguments.get(buffer.name))
             if given is None:
                 raise error("E7001", f"the argument `{buffer.name}` is missing")
-            alive.append(_checked(buffer, given, plan.shapes[n], plan.dims))
+            alive.append(_checked(self._executable, buffer, given, plan.shapes[n], plan.dims))
             table[self._first + n] = alive[-1].ctypes.data
         return self._executable.launch(plan, table)
 
 
 def _checked(
-    buffer: Buffer, given: Any, shape: tuple[int, ...], dims: dict[str, int]
+    executable: Executable, buffer: Buffer, given: Any, shape: tuple[int, ...], dims: dict[str, int]
 ) -> np.ndarray:
     """The argument as machine code expects it."""
     if buffer.role != "input":
@@ -198,6 +209,5 @@ def _checked(
                 f"`{buffer.name}` holds the index {stray}, which is out of range for {bound}",
             )
     if array.dtype != _DTYPES[buffer.format]:
-        with np.errstate(over="ignore"):
-            array = array.astype(_DTYPES[buffer.format], order="C")
+        array = executable.converted(array, _DTYPES[buffer.format])
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy(order="C")

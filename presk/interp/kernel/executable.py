@@ -25,6 +25,12 @@ class InterpretedExecutable(Executable):
         exec(compile(self.artifact.code, f"<kernels of {self.artifact.entry}>", "exec"), names)
         self._host, self._counting = names["host"], threading.Lock()
 
+    def converted(self, array: np.ndarray, dtype: type) -> np.ndarray:
+        result = super().converted(array, dtype)
+        with self._counting:
+            self.counts["infinities"] += int(np.count_nonzero(np.isinf(result) & ~np.isinf(array)))
+        return result
+
     def _execute(self, plan: Plan, table: np.ndarray) -> None:
         memory = arena.aligned_zeros(plan.arena_size)
         table[self._own_slots] = plan.offsets + memory.ctypes.data

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from presk.numerics.formats import BF16, F32, F64, NAMED, Float
+from presk.numerics.formats import BF16, F32, F64, NAMED, Affine, Float, Format
 
 _NUMPY_TYPES = {F64: "<f8", F32: "<f4", NAMED["f16"]: "<f2"}
 
@@ -40,6 +40,20 @@ def encode(values: np.ndarray, stored_as: Float) -> tuple[np.ndarray, np.ndarray
             )
         stored = decode(data, stored_as)
         return data, (stored != values) & ~(np.isnan(stored) & np.isnan(values))
+
+
+def bit_patterns(values: np.ndarray, format: Format) -> np.ndarray:
+    """Of numbers that the format holds, as unsigned integers. Every NaN is the same."""
+    if isinstance(format, Float):
+        patterns = _codes(np.where(np.isnan(values), np.nan, values).astype(np.float64), format)
+        if format.specials == "ieee":  # the usual quiet NaN
+            patterns[np.isnan(values)] = 2 * format.exponent_fields - 1 << format.precision - 2
+        return patterns
+    if isinstance(format, Affine):
+        codes = np.rint(values.astype(np.float64) / format.scale) + format.zero
+    else:
+        codes = np.ldexp(values.astype(np.float64), format.fraction)
+    return codes.astype(np.int64).view(np.uint64) & np.uint64(2**format.bits - 1)
 
 
 def _values(codes: np.ndarray, form: Float) -> np.ndarray:

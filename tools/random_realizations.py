@@ -1,0 +1,65 @@
+"""Random realization records for a compiled program, each made from a seed."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+from presk.dialects.core.base import TensorOp
+from presk.dialects.core.reductions import ContractOp
+from presk.dialects.syntax import origin_of
+from presk.driver.compilation import Compilation
+
+NATIVE = ("f64", "f32", "bf16", "f16", "e8m15")
+EMULATED = ("e5m2", "e4m3fn", "e2m1", "float(p=4,emin=-6,emax=8,specials=none,underflow=+0)")
+INTEGERS = ("i32", "i16/sat", "fixed(i64,frac=18)", "fixed(i16,frac=8)")
+AFFINE = ("affine(u8/sat,scale=0.02,zero=128)", "affine(i8,scale=2^-5,tie=away)")
+
+
+def _order(rng: random.Random, has_single_sums: bool) -> dict[str, Any]:
+    orders = [
+        {"kind": "standard"},
+        {"kind": "sequential"},
+        {"kind": "blocked", "width": 4},
+        {"kind": "interleaved", "partials": rng.choice((2, 3, 4))},
+        {"kind": "chunked", "size": rng.choice((1, 2, 5, 16))},
+    ]
+    return rng.choice(orders if has_single_sums else orders[:-1])
+
+
+def generate(seed: int, compilation: Compilation, native: bool) -> dict[str, Any]:
+    """With `native`, only what machine code must run."""
+    rng = random.Random(seed)
+    ops = [op for op in compilation.core.walk() if isinstance(op, TensorOp)]
+    origins = (origin_of(op) for op in ops if op.tensor.kind == "real")
+    sites = sorted({origin.site for origin in origins if origin})
+    sums = [op for op in ops if isinstance(op, ContractOp)]
+    products = sorted({origin.site for op in sums if (origin := origin_of(op))})
+    floats = NATIVE if native else NATIVE + EMULATED
+    computed = NATIVE[:2] if native else floats
+
+    def some(names: list[str], share: float, choices: tuple[Any, ...]) -> dict[str, Any]:
+        return {name: rng.choice(choices) for name in names if rng.random() < share}
+
+    leaves = {spec.name: spec for spec in compilation.signature.arguments if spec.initializer}
+    matrices = [name for name, spec in leaves.items() if len(spec.axes) >= 2]
+    quantizers = tuple(
+        {"bits": bits, "over": over, "scheme": scheme}
+        for bits in (8, 4)
+        for over in (-2, -1)
+        for scheme in ("absmax", "pow2")
+    )
+    quant = some(matrices, 0.5, quantizers)
+    return {
+        "default": rng.choice(floats),
+        "order": _order(rng, all(len(op.subscripts.data.consumed) <= 1 for op in sums)),
+        "fma": rng.random() < 0.5,
+        "storage": some(sites, 0.2, floats),
+        "functions": some(sorted({site.rpartition("/")[0] for site in sites}), 0.2, floats),
+        "arith": some(sites, 0.1, computed),
+        "product": some(products, 0.3, computed if native else computed + INTEGERS),
+        "accum": some(products, 0.3, computed if native else computed + INTEGERS),
+        "params": some([name for name in leaves if name not in quant], 0.3, NATIVE[1:] + EMULATED),
+        "quant": quant,
+        "scaled": {} if native else some(sites, 0.1, AFFINE),
+    }
