@@ -1,4 +1,4 @@
-"""Profiles a model's prefill and decoding by kernel and source line, against this machine's peaks.
+"""Profiles a model by kernel and source line, against this machine's peaks.
 
 A kernel's share of the peak is the larger of two: its contractions' arithmetic over the FMA peak,
 and its weights over the memory's bandwidth. Each kernel's time is the median over the rounds.
@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import argparse
 import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,9 @@ from presk.numerics.buffers import Launch, amount
 from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
 from presk.support import step
+
+Phase = tuple[str, list, dict[str, int]]
+"""A title, the timed rounds, and the dimensions at which work is counted."""
 
 
 def _place(launch: Launch) -> str:
@@ -55,55 +61,82 @@ def _row(
     return f"{name:12}{calls:6.0f}{spent * 1e3:9.3f}{spent / whole:7.1%}{rates} "
 
 
+def _timed(executable: Executable, run: Callable[[], object]) -> tuple[float, np.ndarray]:
+    executable.counters = np.zeros((len(executable.artifact.launches), 2), np.int64)
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started, executable.counters
+
+
+def _ids(*shape: int) -> np.ndarray:
+    return np.arange(np.prod(shape)).reshape(shape) * 131 % 100
+
+
+def _decoder(executable: Executable, packed: dict, options: argparse.Namespace) -> list[Phase]:
+    prompt, token = {"ids": _ids(options.prompt, 1)}, {"ids": _ids(1, 1)}
+    prefills, steps = [], []
+    for _ in range(options.rounds):
+        feed = Sequence(executable, packed).feed
+        prefills.append(_timed(executable, partial(feed, prompt)))
+        steps += [_timed(executable, partial(feed, token)) for _ in range(options.steps)]
+        del feed  # so that the next sequence takes over its memory
+
+    def dims(rows: int, mean_past: int) -> dict[str, int]:
+        return {step.PICKED: 1, step.SEQUENCES: 1, step.ROWS: rows, step.PAST: mean_past}
+
+    return [
+        (
+            f"Prefill of {options.prompt} tokens",
+            prefills,
+            dims(options.prompt, options.prompt // 2),
+        ),
+        ("Decoding a token", steps, dims(1, options.prompt + options.steps // 2)),
+    ]
+
+
+def _encoder(executable: Executable, packed: dict, options: argparse.Namespace) -> list[Phase]:
+    ids, dims = _ids(options.batch, options.prompt), {"B": options.batch, "T": options.prompt}
+    run = partial(
+        executable.bind(packed).run, {"ids": ids, "mask": ids >= 0, "types": 0 * ids}, dims
+    )
+    rounds = [_timed(executable, run) for _ in range(options.rounds)]
+    return [(f"Encoding {options.batch} × {options.prompt} tokens", rounds, dims)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompt", type=int, default=128, help="tokens in the prefill, to 576")
     parser.add_argument("--steps", type=int, default=32, help="tokens decoded after it")
+    parser.add_argument("--batch", type=int, default=8, help="sentences, for an encoder")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--chip", default="cpu", help="a level of CPU, or `unfused`")
+    parser.add_argument("--chip", default="cpu", help="one of `presk chips`")
     options = parser.parse_args()
 
     target = resolve(options.model)
     if target.model is None:
         raise SystemExit(f"{options.model} is no model")
-    settings = Options(
-        target.entry, (("B", 1),), consts=target.consts, cached=True, chip=options.chip
-    )
+    settings = Options(target.entry, consts=target.consts, chip=options.chip)
+    if not target.encoder:
+        settings = replace(settings, dims=(("B", 1),), cached=True)
     compilation = Compilation(target.path, settings)
     weights = target.model.weights(compilation.signature.formals[0])
     artifact = compilation.with_options(weights=weights.formats("f32")).artifact
-    executable, packed = Executable(artifact, options.threads), weights.packed(artifact)
+    executable, measure = (
+        Executable(artifact, options.threads),
+        _encoder if target.encoder else _decoder,
+    )
+    phases = measure(executable, weights.packed(artifact), options)
 
-    def timed(sequence: Sequence, count: int) -> tuple[float, np.ndarray]:
-        executable.counters = np.zeros((len(artifact.launches), 2), np.int64)
-        ids = (np.arange(count)[:, None] + sequence.length) * 131 % 100
-        started = time.perf_counter()
-        sequence.feed({compilation.signature.formals[1].name: ids})
-        return time.perf_counter() - started, executable.counters
-
-    prefills, steps = [], []
-    for _ in range(options.rounds):
-        sequence = Sequence(executable, packed)
-        prefills.append(timed(sequence, options.prompt))
-        steps += [timed(sequence, 1) for _ in range(options.steps)]
-
-    limits = (
+    flops, traffic = (
         peaks.flops_per_second(options.threads),
         peaks.bytes_per_second(options.threads),
-        peaks.cycles_per_second(),
     )
-    print(f"Peaks: {limits[0] / 1e9:.0f} GFLOP/s, {limits[1] / 1e9:.1f} GB/s")
-    dims = {
-        step.PICKED: 1,
-        step.SEQUENCES: 1,
-        step.ROWS: options.prompt,
-        step.PAST: options.prompt // 2,
-    }
-    report(f"Prefill of {options.prompt} tokens", executable, prefills, dims, limits)
-    dims |= {step.ROWS: 1, step.PAST: options.prompt + options.steps // 2}
-    report("Decoding a token", executable, steps, dims, limits)
+    print(f"Peaks: {flops / 1e9:.0f} GFLOP/s, {traffic / 1e9:.1f} GB/s")
+    limits = flops, traffic, peaks.cycles_per_second()
+    for title, rounds, dims in phases:
+        report(title, executable, rounds, dims, limits)
 
 
 if __name__ == "__main__":

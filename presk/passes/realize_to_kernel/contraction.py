@@ -17,7 +17,13 @@ from presk.dialects.realize import Schedule
 from presk.numerics.layouts import STORAGE_BYTES, Layout
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
-from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element, each_point
+from presk.passes.realize_to_kernel.loops import (
+    Range,
+    Ranges,
+    each_element,
+    each_point,
+    each_vector,
+)
 from presk.passes.realize_to_kernel.places import Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import whole_ranges
@@ -180,11 +186,13 @@ class TiledProduct:
             source = at.moved({lanes: at.at[lanes] + columns.start})
             at.write(staged, write, source.value(self._product.right))
 
-        ranges = {
-            **whole_ranges(point, self._product.reduction),
-            lanes: Range(NOUGHT, columns.count),
-        }
-        each_element(point, ranges, staged, write, 16, copy)
+        right, summed = self._product.right, whole_ranges(point, self._product.reduction)
+        local, width = Range(NOUGHT, columns.count), min(self._lanes.width, 16)
+        if isinstance(right, Read) and lane_axis(right.indices, lanes) != len(right.indices) - 1:
+            # It is transposed: finish with one vector's rows of the source while they are near.
+            each_vector(point, lanes, local, width, lambda at: each_point(at, summed, copy))
+        else:
+            each_element(point, {**summed, lanes: local}, staged, write, width, copy)
 
     def _shared_support(self, point: Point) -> tuple[Int, Int] | None:
         """As `_kept`, for a support that is the same in all rows, such as a padding mask."""
