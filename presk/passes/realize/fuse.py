@@ -15,9 +15,10 @@ from presk.analysis.nodes import op_name
 from presk.chips import Decompose, Graph, Group, Linking, Native, Refuse, Rule, Shim, allows
 from presk.chips.registry import find_chip
 from presk.dialects.core.structure import FoldOp, FunctionOp, functions
-from presk.dialects.realize import storage_of
+from presk.dialects.realize import GroupOp, storage_of
 from presk.dialects.syntax import origin_of, span_of
 from presk.passes.realize.activations import quantize_activations
+from presk.passes.realize.interior import tidy
 from presk.passes.realize.rules import QUANTIZING, rules_of
 from presk.support.diagnostics import UsageError, error
 from presk.support.spans import Origin
@@ -135,6 +136,9 @@ def fuse(
             apply(function.entry.data, graph, quantizing)
             _admit(graph, shim, graph.groups())
             graph.rebuild()
+            for group in owner.block.ops:
+                if isinstance(group, GroupOp):
+                    tidy(group)
     return candidates
 
 

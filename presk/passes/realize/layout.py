@@ -44,6 +44,8 @@ _SHORT_ROWS = 16
 """The most sequences of a batch that share a tile, when they are short."""
 _ATTENTION_ROWS = 24
 """Few, since a causal tile works as far as its last row does."""
+_STAGED_ATTENTION_ROWS = 72
+"""More, where each tile first copies its keys and values into panels."""
 
 
 def _length(extent: Dim) -> int:
@@ -97,7 +99,9 @@ class _Layouts:
         products = {n: p for n in nests if n.kind == "contract" and (p := self._product(n, panel))}
         if products:
             stops_early = any(_is_bounded(product) for product in products.values())
-            row_budget = _ATTENTION_ROWS if stops_early else _PRODUCT_ROWS
+            is_packed = all(self._packable(product, panel) for product in products.values())
+            few = _ATTENTION_ROWS if is_packed else _STAGED_ATTENTION_ROWS
+            row_budget = few if stops_early else _PRODUCT_ROWS
             tiles = _product_tiles(products, panel, row_budget)
         else:
             tiles = _plain_tiles(nests)
