@@ -30,8 +30,7 @@ def call_foreign(c: Checker, name: str, call: ast.Call) -> Value | None:
     if name not in FOREIGN_BUILTINS:
         return None
     c.program.calls_plugins = True
-    with plugins.blamed():
-        return call_builtin(c, name, call, FOREIGN_BUILTINS[name])
+    return call_builtin(c, name, call, FOREIGN_BUILTINS[name])
 
 
 def _form(count: int) -> str:
@@ -112,6 +111,7 @@ class ShapeRule:
         old, new = (shape.replace(LETTERS[n], s.upper()) for s in (label, self.result[1:]))
         return self._add(use, [x], Tensor("real", axes, tensor.prefix), f"{old}->{new}")
 
+    @plugins.blamed()
     def _result_axes(self, axes: dict[str, Axis]) -> list[Axis]:
         wanted = self.result.lstrip(".")
         consumed = [axis for label, axis in axes.items() if label not in wanted]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from xdsl.utils.exceptions import VerifyException
 
@@ -20,7 +20,7 @@ from presk.numerics.reals import Array
 from presk.numerics.scalars import Scalar
 from presk.support.diagnostics import UsageError
 from presk.support.dims import Dim
-from presk.support.plugins import PluginError
+from presk.support.plugins import PluginError, owner
 
 _REGULARITIES = {"smooth": SMOOTH, "kinked": KINKED, "discontinuous": DISCONTINUOUS}
 _SHAPES = re.compile(r"(?:\.\.\.)?[a-z]*(?:,(?:\.\.\.)?[a-z]*)*->(?:\.\.\.)?[a-z]*")
@@ -52,17 +52,14 @@ class Elementwise:
         return elementwise_forms(len(self.slopes), _regularity(self.name, self.regularity))
 
     def row(self, plugin: str) -> Scalar:
-        def checked(part: str, function: Callable, kind: type) -> Callable:
-            def call(*arguments: Any) -> Any:
-                if not isinstance(result := function(*arguments), kind):
-                    what = f"the {part} of `{self.name}` in the plug-in `{plugin}`"
-                    raise PluginError(f"{what} must give a {kind.__name__}, not {result!r:.40}")
-                return result
+        def recipe(*operands: Number) -> Number:
+            result = self.recipe(*operands)
+            if not isinstance(result, Number) or result.format != operands[0].format:
+                what = f"the recipe of `{self.name}` in the plug-in `{plugin}`"
+                raise PluginError(f"{what} must give a Number in the format of its operands")
+            return result
 
-            return call
-
-        recipe = checked("recipe", self.recipe, Number)
-        slopes = tuple(slope and checked("slope", slope, Term) for slope in self.slopes)
+        slopes = tuple(self.slopes)
         return Scalar(self.name, ("real",) * len(slopes), "real", recipe, self.value, slopes)
 
 
@@ -83,8 +80,11 @@ class Op(TensorOp):
     TYPING: ClassVar = Typing((), "real")
     """What builders read of it is the result's kind. `typing` gives the rest."""
 
+    def typing(self) -> Typing:
+        return self.declared_typing()
+
     @classmethod
-    def typing(cls) -> Typing:
+    def declared_typing(cls) -> Typing:
         shapes = cls._shapes()
         kinds = cls.KINDS or ("real",) * len(shapes.operands)
         if len(kinds) != len(shapes.operands) or not set(kinds) <= {"real", "mask"}:
@@ -110,7 +110,7 @@ class Op(TensorOp):
     @classmethod
     def forms(cls) -> Forms:
         shapes, regularity = cls._shapes(), _regularity(cls.name, cls.REGULARITY)
-        kinds, lengths = cls.typing().operands, cls.new_lengths
+        kinds, lengths = cls.declared_typing().operands, cls.new_lengths
         return ShapeRule(cls.name, shapes.operands, shapes.result, kinds, regularity, lengths).forms
 
     def verify_shapes(self) -> None:
@@ -122,6 +122,6 @@ class Op(TensorOp):
             raise VerifyException(f"the new axes must have the lengths {[*map(str, wanted)]}")
 
     def index_form(self) -> tuple[Piece, ...]:
-        raise PluginError(
-            f"the plug-in's op `{self.name}` has no index form, so only interp runs it"
-        )
+        plugin = owner("all_dialects", self.dialect_name())
+        what = f"the op `{self.name}` of the plug-in `{plugin and plugin.name}`"
+        raise PluginError(f"{what} has no index form, so only the backend `interp` runs it")

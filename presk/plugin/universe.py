@@ -51,7 +51,7 @@ class Universe(xdsl.universe.Universe):
     ) -> None:
         super().__init__(**tables)
         self.functions, self.ops, self.classes = tuple(functions), tuple(ops), tuple(classes)
-        self.chips, self.files = dict(chips or {}), set(map(os.fspath, files))
+        self.chips, self.files = dict(chips or {}), {os.fspath(file) for file in files}
         if not all(isinstance(function, Elementwise) for function in self.functions):
             raise UsageError("each of its `functions` must be an `Elementwise`")
         dialects: dict[str, list[Any]] = {}
@@ -109,7 +109,7 @@ def _check_op(op: Any) -> None:
         raise UsageError(f"the name of the op `{op.name}` needs a prefix, as in `mine.{op.name}`")
     if not hasattr(op, "SHAPES") or op.meaning is TensorOp.meaning:
         raise UsageError(f"the op `{op.name}` needs `SHAPES` and a `meaning`")
-    op.typing()
+    op.declared_typing()
 
 
 def _check_builtin(name: str) -> None:

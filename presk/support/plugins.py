@@ -6,7 +6,6 @@ something asks for a name that presk lacks, so that a command which needs none p
 
 from __future__ import annotations
 
-import hashlib
 import os
 import sys
 import threading
@@ -77,7 +76,7 @@ def load_installed() -> None:
 def load_files(paths: Iterable[str | os.PathLike[str]]) -> None:
     """A file that is loaded already is run again only if it has changed."""
     with _lock:
-        for name in map(os.fspath, paths):
+        for name in [os.fspath(each) for each in paths]:
             path, text = os.path.realpath(name), _read(name)
             earlier = next((p for p in _plugins if p.path == path), None)
             if earlier is not None and earlier.identity == _digest(text):
@@ -222,12 +221,14 @@ def _first_digest(path: str) -> str | None:
 def _file_digest(path: str) -> str | None:
     try:
         with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return _digest(file.read())
     except OSError:
         return None
 
 
 def _digest(data: bytes) -> str:
+    import hashlib
+
     return hashlib.sha256(data).hexdigest()
 
 

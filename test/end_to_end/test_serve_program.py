@@ -128,6 +128,30 @@ def test_top_k_narrows_the_programs_own_draw(program):
     assert generated == lm.expected(10, 9, top=2) != lm.expected(10, 9)
 
 
+POSITIVE = """
+from xdsl.passes import ModulePass
+from presk.plugin import MapOp, Universe, replace
+
+class Positive(ModulePass):
+    name = "positive"
+    def apply(self, ctx, op):
+        for each in list(op.walk()):
+            if isinstance(each, MapOp) and each.function.data == "neg":
+                replace(each, each.operands)
+
+UNIVERSE = Universe(all_passes={"positive": lambda: Positive})
+"""
+
+
+@pytest.mark.parametrize("how", [(), ("--backend", "interp")])
+def test_an_inserted_pass_changes_what_is_served(program, tmp_path, how):
+    (plugin := tmp_path / "positive.py").write_text(POSITIVE)
+    flags = ("--load", plugin, "--insert-pass", "after=presk-to-core:positive", *how)
+    lm = program()
+    served = lm.report("--entry", "least", "--tokens", 4, *flags)["generated"]
+    assert served == lm.expected(4, temperature=0) != lm.expected(4, temperature=0, sign=-1)
+
+
 def test_another_entry_without_a_key(program):
     lm = program()
     report = lm.report("--tokens", 4, "--entry", "least")

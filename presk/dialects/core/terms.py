@@ -110,6 +110,8 @@ class Pullback:
         """None if nothing flows into that operand."""
         if (term := self._op.adjoint(self, operand)) is None:
             return None
+        if not isinstance(term, Term) or tensor_of(term.value).kind != "real":
+            raise TypeError(f"the adjoint of {self._op.name} must give a real Term")
         wanted = self.operands[operand].labels
         if without(term.labels, wanted):
             kept = "".join(label for label in distinct(wanted) if label in term.labels)
