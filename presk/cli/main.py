@@ -23,6 +23,7 @@ COMMANDS = {
     "conform": "presk.cli.conform:command",
     "data": "presk.cli.data:command",
     "cache": "presk.cli.cache:command",
+    "chips": "presk.cli.chips:command",
     "help": "presk.cli.help:command",
 }
 """Each command is imported only when it is asked for."""
