@@ -107,7 +107,8 @@ def check_seed(seed: int, folder: Path, realizations: Sequence[str], cpus: Seque
     for realize in realizations:
         runs: list[dict[str, list[np.ndarray]]] = [{} for _ in calls]
         for n, chip in enumerate(cpus):
-            options = {"realize": realize, "chip": chip, "remat": POLICIES[(seed + n) % 2]}
+            options: dict[str, Any] = {"realize": realize, "chip": chip}
+            options["remat"] = POLICIES[(seed + n) % 2]
             packs, fixes = n % 2 == 1, n % 3 == 2
             if packs:
                 options["weights"] = _weights(signature, calls[0][0]).formats(realize)

@@ -58,7 +58,8 @@ def special(format):
 
 FLOAT = [("neg", 1), ("abs", 1), ("sqrt", 1), ("fma", 3)]
 FLOAT += [(name, 2) for name in ("add", "sub", "mul", "div", "lt", "le", "eq")]
-INTEGER = [(name, 2) for name in "add sub mul and or xor min max lt le eq div shl shr sar".split()]
+INTEGER = [(name, 2) for name in ("add", "sub", "mul", "div", "lt", "le", "eq", "min", "max")]
+INTEGER += [(name, 2) for name in ("and", "or", "xor", "shl", "shr", "sar")]
 
 
 @pytest.mark.parametrize("lanes", [1, 8])

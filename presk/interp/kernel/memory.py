@@ -28,7 +28,8 @@ class Region:
     def __init__(self, buffer: Buffer, number: int, address: int, size: int) -> None:
         self.buffer, self.low, self.high = buffer, 0, size
         self.name = f"the {buffer.role} " + (f"`{buffer.name}`" if buffer.name else f"#{number}")
-        self._bytes = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        memory = memoryview((ctypes.c_uint8 * size).from_address(address))
+        self._bytes = np.frombuffer(memory, np.uint8)
         self._views = {
             format: (self._bytes[: size - size % dtype.itemsize].view(dtype), dtype.itemsize)
             for format, dtype in DTYPES.items()
