@@ -19,6 +19,7 @@ PASSES = {
     "core-decompose": "presk.passes.core.decompose:DecomposePass",
     "core-simplify": "presk.passes.core.simplify:SimplifyPass",
     "core-carry-support": "presk.passes.core.support:CarrySupportPass",
+    "core-round": "presk.passes.core.round:RoundPass",
     "core-derive-cache": "presk.passes.core.cache:DeriveCachePass",
     "core-to-realize": "presk.passes.core_to_realize:CoreToRealizePass",
     "realize-fuse": "presk.passes.realize.fuse:FusePass",

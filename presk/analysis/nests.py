@@ -20,7 +20,7 @@ from presk.dialects.core.index_form import (
     variables,
     walk,
 )
-from presk.dialects.realize import NestOp
+from presk.dialects.realize import ROUND, NestOp
 from presk.support.dims import ONE, Dim
 
 
@@ -78,6 +78,13 @@ def lane_axis(indices: Sequence[Index], variable: str, alignment: int = 1) -> in
     return moved[0] if aligned else None
 
 
+def read_behind(factor: Expr) -> Read | None:
+    """The read that a factor is, but for roundings."""
+    while isinstance(factor, Call) and factor.function.startswith(ROUND):
+        (factor,) = factor.arguments
+    return factor if isinstance(factor, Read) else None
+
+
 @dataclass(frozen=True)
 class Product:
     """A contraction as a batch of matrix products: rows of `left` by panels of `right`."""
@@ -107,7 +114,8 @@ class Product:
             return None
         if lanes not in (used := variables(right)) or lanes not in piece.domain:
             return None
-        terms = [t for i in right.indices for t, _ in i.terms] if isinstance(right, Read) else []
+        read = read_behind(right)
+        terms = [t for i in read.indices for t, _ in i.terms] if read else []
         runs, keys = None, ()
         for variable in piece.domain:
             own = tuple(t for t in terms if not isinstance(t, str) and variable in variables(t))

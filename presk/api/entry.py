@@ -14,7 +14,11 @@ from presk.driver.build import Builder
 from presk.driver.compilation import Compilation
 from presk.driver.executors import load
 from presk.driver.options import Options
+from presk.driver.parameters import dequantized_values, packed_for_one_run
 from presk.io.values import atoms
+from presk.numerics.conversions import rounded
+from presk.numerics.formats import BF16, F32, carrier
+from presk.numerics.realization import parse_realization
 from presk.runtime.counts import Counts
 from presk.support.diagnostics import Diagnostic, Label, PreskError
 from presk.support.memory import require_memory
@@ -70,7 +74,7 @@ class Entry:
         signature = self.signature
         if signature.kind == "initializer":
             drawn = initialize(signature.result, values["key"], dims)
-            return Outcome([self.realized(array) for array in drawn])
+            return Outcome([self._initial(array) for array in drawn])
         if signature.injections:
             injected = signature.injected(values).items()
             values = values | {name: np.asarray(value) for name, value in injected}
@@ -87,6 +91,9 @@ class Entry:
     def realized(self, reals: np.ndarray) -> np.ndarray:
         """Machine numbers in the float that this backend returns."""
         return reals.astype(np.float64, copy=False)
+
+    def _initial(self, drawn: np.ndarray) -> np.ndarray:
+        return self.realized(drawn)
 
     def formats(self) -> list[str]:
         """That of each real tensor of the result, on a backend of machine numbers."""
@@ -126,7 +133,10 @@ class Interpreted(Entry):
         self, compilation: Compilation, bits: int = DEFAULT_BITS, certified_digits: int = 0
     ) -> None:
         super().__init__()
-        self._compilation, self._bits, self._digits = compilation, bits, certified_digits
+        self._bits, self._digits = bits, certified_digits
+        self._realize, self._compilation = compilation.options.realize, compilation
+        if not parse_realization(self._realize).is_uniform:
+            self._compilation = compilation.with_options(realize="f64")
         self.signature = compilation.signature
         self.warnings = tuple(compilation.program.warnings)
 
@@ -143,6 +153,7 @@ class Interpreted(Entry):
         from presk.interp import certify_function, run_function
 
         values, culprits = self._with_weights(values), list[Culprit]()
+        values = dequantized_values(self._realize, self.signature, values)
         arguments = [values[spec.name] for spec in self.signature.arguments]
 
         def blame(operation: str, origin: Origin | None) -> None:
@@ -171,6 +182,9 @@ class Native(Entry):
     def __init__(self, builder: Builder, options: Options, threads: int | None = None) -> None:
         super().__init__()
         self._builder, self._options, self._threads = builder, options, threads
+        self._realization = parse_realization(options.realize)
+        if options.backend == "native":
+            self._realization.require_native()
         described = builder.describe(options)
         self.signature, self.warnings = described.signature, described.warnings
         self._keys = [spec.name for spec in self.signature.arguments if spec.kind == "key"]
@@ -184,17 +198,24 @@ class Native(Entry):
         artifact = self._builder.build(replace(self._options, weights=formats)).artifact
         self._executable = load(artifact, self._threads)
         self.counts = self._executable.counts
-        packed = {} if weights is None else weights.packed(artifact, dims)
+        packed = {} if weights is None else weights.packed(artifact, dims, self.counts)
+        self._packs = any(b.name not in packed for b in artifact.with_role("parameter"))
         self._bound = self._executable.bind(packed)
 
     def realized(self, reals: np.ndarray) -> np.ndarray:
-        return reals.astype("f4" if self._options.realize == "f32" else "f8", copy=False)
+        realization = self._realization
+        is_single = realization.default in (F32, BF16) and not (
+            realization.params or realization.quant
+        )
+        return reals.astype("f4" if is_single else "f8", copy=False)
+
+    def _initial(self, drawn: np.ndarray) -> np.ndarray:
+        default = self._realization.default
+        return rounded(drawn, default).astype("f4" if carrier(default) == "f32" else "f8")
 
     def formats(self) -> list[str]:
         if self.signature.kind == "initializer":
-            from presk.numerics.realization import parse_realization
-
-            return [str(parse_realization(self._options.realize).default)] * len(self._kinds)
+            return [str(self._realization.default)] * len(self._kinds)
         results = self._executable.artifact.with_role("result")
         return [buffer.values or buffer.format for buffer in results if buffer.kind == "real"]
 
@@ -203,7 +224,10 @@ class Native(Entry):
 
     def _compute(self, values: Values, dims: Dims) -> Outcome:
         arguments = values | {name: np.frombuffer(values[name], "<i4") for name in self._keys}
-        results = self._bound.run(arguments, dims)
+        given, artifact = arguments, self._executable.artifact
+        if self._packs:
+            given = packed_for_one_run(artifact, arguments, dims, self.counts)
+        results = self._bound.run(given, dims)
         warning = None
         if not all(all_finite(x) for kind, x in zip(self._kinds, results) if kind == "real"):
             arguments = self._with_weights(arguments)

@@ -18,6 +18,7 @@ from presk.api.keywords import (
     dimensions,
     natural,
     plug_in,
+    realization,
     refuse_others,
     thread_count,
 )
@@ -43,7 +44,7 @@ def compile(
     *,
     dims: Mapping[str, int] | None = None,
     consts: Mapping[str, int | float] | None = None,
-    realize: str = "f32",
+    realize: str | os.PathLike[str] | Mapping[str, Any] = "f32",
     backend: str = "native",
     chip: str | None = None,
     threads: int | None = None,
@@ -59,7 +60,7 @@ def compile(
     refuse_others("compile", later)
     backend = "native" if backend == "llvm" else backend
     choose("backend", backend, "native", "kernel", "interp")
-    choose("realize", realize, "f32", "f64")
+    realize = realization(realize)
     choose("remat", remat, "store", "recompute")
     threads = thread_count(threads)
     target = resolve(os.fspath(program), None, constants(consts or {}))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import numbers
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from presk.io.realizations import read_realization
 from presk.support import plugins
 from presk.support.diagnostics import UsageError
 
@@ -38,6 +40,17 @@ def several(name: str, value: Any, kind: Any, what: str) -> tuple[Any, ...]:
     if not all(isinstance(item, kind) for item in items):
         raise UsageError(f"{name} must be {what} or a list of them; got {value!r}")
     return items
+
+
+def realization(realize: Any) -> str:
+    """A float's name, `"@FILE"`, a path, or a record as a dict."""
+    if isinstance(realize, os.PathLike):
+        realize = f"@{os.fspath(realize)}"
+    elif isinstance(realize, Mapping):
+        realize = json.dumps(dict(realize), default=repr)
+    if not isinstance(realize, str):
+        raise UsageError(f"realize must be a format, '@FILE' or a dict; got {realize!r}")
+    return read_realization(realize)
 
 
 def thread_count(threads: Any) -> int | None:

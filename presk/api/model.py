@@ -12,11 +12,11 @@ import numpy as np
 
 from presk.api.encoder import Encoder
 from presk.api.keywords import (
-    choose,
     constants,
     natural,
     plug_in,
     real,
+    realization,
     refuse_others,
     thread_count,
 )
@@ -34,7 +34,7 @@ PathName = str | os.PathLike[str]
 def load(
     model: PathName,
     *,
-    realize: str = "f32",
+    realize: str | os.PathLike[str] | Mapping[str, Any] = "f32",
     chip: str | None = None,
     threads: int | None = None,
     weights: PathName | None = None,
@@ -49,7 +49,7 @@ def load(
     The files are checked now. Machine code is compiled, or taken from the disk cache, at first use.
     """
     refuse_others("load", budget)
-    choose("realize", realize, "f32", "f64")
+    realize = realization(realize)
     threads = thread_count(threads)
     inserted = plug_in(load, insert_pass)
     target = resolve(os.fspath(model), _path(weights), constants(consts or {}))

@@ -42,11 +42,11 @@ def _number(text: str) -> int | float | None:
 
 
 def _realization(_context: Any, _parameter: Any, value: str | None) -> str | None:
-    if value in (None, "f32", "f64"):
-        return value
-    if value == "bf16" or value.startswith("@"):
-        raise UsageError(f"--realize {value} is not implemented yet; use f32 or f64")
-    raise UsageError(f"unknown realization `{value}`; use f32 or f64")
+    if value is None:
+        return None
+    from presk.io.realizations import read_realization
+
+    return read_realization(value)
 
 
 def _backend(_context: Any, _parameter: Any, value: str | None) -> str | None:
@@ -91,7 +91,10 @@ backend = click.option(
     help="The exact reference, the kernels interpreted, or machine code.",
 )
 realize = click.option(
-    "--realize", metavar="f32|f64", callback=_realization, help="The machine type of the reals."
+    "--realize",
+    metavar="FORMAT|@FILE",
+    callback=_realization,
+    help="How reals are rounded: f64, f32, bf16, another float, or a realization's file.",
 )
 chip = click.option(
     "--chip", metavar="NAME", help="What to compile for: one of `presk chips` (default cpu)."

@@ -11,6 +11,7 @@ import click
 
 from presk.cli import options as shared
 from presk.driver.options import Options, Pairs, chip_for
+from presk.numerics.realization import parse_realization
 from presk.runtime.counts import Counts, described
 from presk.support.diagnostics import Diagnostic, UsageError, error
 from presk.support.signature import Formal, Signature, TensorSpec, leaves
@@ -123,7 +124,13 @@ def command(**given: Any) -> None:
         target.path, options, backend, flags.threads, bits, flags.certify * flags.digits
     )
     run = _Run(flags, target, program)
-    run.report(run.evaluate(), bits, options.realize if backend != "interp" else None)
+    is_record = options.realize.startswith("{")
+    named = (
+        f"a realization on {parse_realization(options.realize).default}"
+        if is_record
+        else options.realize
+    )
+    run.report(run.evaluate(), bits, named if backend != "interp" else None)
     if backend == "kernel":
         _note(described(run.counts))
 

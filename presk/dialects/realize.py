@@ -7,11 +7,11 @@ tensor. A *group* is nests that run together, tile by tile.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Self
+from dataclasses import dataclass, fields, replace
+from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import ArrayAttr
-from xdsl.ir import Block, BlockArgument, Data, Dialect, OpResult, Region, SSAValue
+from xdsl.ir import Block, BlockArgument, Data, Dialect, Operation, OpResult, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_attr_definition,
@@ -26,13 +26,17 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from presk.dialects import syntax
-from presk.dialects.core.base import TensorOp
+from presk.dialects.core.base import TensorOp, Typing
+from presk.dialects.core.index_form import Call, Piece
 from presk.dialects.core.indexing import RememberOp
+from presk.dialects.core.meaning import Evaluation
 from presk.dialects.core.structure import FoldOp, FunctionOp, verify_shapes, yielded
 from presk.dialects.core.types import TensorType, tensor_of
 from presk.dialects.syntax import TextAttr
+from presk.numerics.formats import Affine, Format, container, parse_format
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
-from presk.numerics.machine import FLOAT_FORMATS
+from presk.numerics.pipeline import ORDERS, Order, Pipeline
+from presk.numerics.reals import Array
 from presk.support.diagnostics import UsageError
 
 ALONE = "nest"
@@ -52,6 +56,12 @@ CLASSES = {
     "quantizing": "any op and the quantizer of its result",
 }
 """The classes of fused op. `presk.chips.register_class` adds one."""
+
+
+ROUND = "round:"
+"""Starts the name of a rounding in an index form: `round:FORMAT:GUARD`."""
+
+_STEPS = ("storage", "product", "accum")
 
 
 def format_layout(layout: Layout) -> str:
@@ -77,6 +87,10 @@ def parse_layout(parser: AttrParser) -> Layout:
 class Storage:
     format: str
     layout: Layout = ROW_MAJOR
+    values: str = ""
+    """What a parameter is rounded to on loading, unless that is `format`: `e4m3fn`, `int4/pow2`."""
+    over: int | None = None
+    """The axis along which integer weights share a scale."""
 
 
 @irdl_attr_definition
@@ -88,10 +102,16 @@ class StorageAttr(Data[Storage]):
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Storage:
         with parser.in_angle_brackets():
-            return Storage(parser.parse_keyword_in(tuple(STORAGE_BYTES)), parse_layout(parser))
+            format, layout = parser.parse_keyword_in(tuple(STORAGE_BYTES)), parse_layout(parser)
+            values = syntax.parse_name(parser) if parser.parse_optional_keyword("values") else ""
+            over = parser.parse_integer() if parser.parse_optional_keyword("over") else None
+            return Storage(format, layout, values, over)
 
     def print_parameter(self, printer: Printer) -> None:
-        printer.print_string(f"<{self.data.format}{format_layout(self.data.layout)}>")
+        format, layout, values, over = vars(self.data).values()
+        rest = f" values {syntax.spelled(values)}" * bool(values)
+        rest += f" over {over}" * (over is not None)
+        printer.print_string(f"<{format}{format_layout(layout)}{rest}>")
 
 
 def storage_of(function: FunctionOp) -> dict[SSAValue, Storage]:
@@ -112,6 +132,99 @@ def set_storage(function: FunctionOp, storage: Sequence[Storage]) -> None:
 
 def stored_format(kind: str, real: str) -> str:
     return {"real": real, "mask": "i8"}.get(kind, "i32")
+
+
+def _parse_format(parser: AttrParser) -> Format:
+    try:
+        return parse_format(syntax.parse_name(parser))
+    except ValueError as fault:
+        parser.raise_error(str(fault))
+
+
+def _parse_pipeline(parser: AttrParser) -> Pipeline:
+    """`arith`, then what differs from its plain use: `f32 storage bf16 order chunked 64`."""
+    pipeline = Pipeline.of(_parse_format(parser))
+    for step in _STEPS:
+        if parser.parse_optional_keyword(step):
+            pipeline = replace(pipeline, **{step: _parse_format(parser)})
+    if parser.parse_optional_keyword("order"):
+        kind = parser.parse_keyword_in(tuple(ORDERS))
+        if (size := parser.parse_integer() if ORDERS[kind] else 0) < bool(ORDERS[kind]):
+            parser.raise_error("the size of an order is positive")
+        pipeline = replace(pipeline, order=Order(kind, size))
+
+    def codes() -> Affine | None:
+        format = None if parser.parse_optional_keyword("weights") else _parse_format(parser)
+        return format if isinstance(format, Affine | None) else parser.raise_error("not affine")
+
+    if parser.parse_optional_keyword("codes"):
+        pipeline = replace(pipeline, codes=tuple(syntax.parse_list(parser, "[]", codes)))
+    return pipeline
+
+
+def _format_pipeline(pipeline: Pipeline) -> str:
+    plain, text = Pipeline.of(pipeline.arith), syntax.spelled(str(pipeline.arith))
+    for step in _STEPS:
+        if (format := getattr(pipeline, step)) != getattr(plain, step):
+            text += f" {step} {syntax.spelled(str(format))}"
+    text += f" order {pipeline.order}" * (pipeline.order != plain.order)
+    codes = ", ".join(syntax.spelled(str(each or "weights")) for each in pipeline.codes)
+    return text + f" codes [{codes}]" * bool(codes)
+
+
+@irdl_attr_definition
+class PipelineAttr(Data[Pipeline]):
+    name = "realize.pipeline"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Pipeline:
+        with parser.in_angle_brackets():
+            return _parse_pipeline(parser)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{_format_pipeline(self.data)}>")
+
+
+def pipeline_of(op: Operation) -> Pipeline | None:
+    """What `core-round` has stated of a Core op."""
+    found = op.attributes.get("pipeline")
+    return found.data if isinstance(found, PipelineAttr) else None
+
+
+def set_pipeline(of: SSAValue | Operation, pipeline: Pipeline) -> None:
+    op = of.owner if isinstance(of, SSAValue) else of
+    assert isinstance(op, Operation)
+    op.attributes["pipeline"] = PipelineAttr(pipeline)
+
+
+@irdl_op_definition
+class RoundOp(TensorOp):
+    """Each element as the format `to` has it. Over ℝ that is the element itself.
+
+    With a `guard`, a finite number that overflows fails the run (E7007), naming that place.
+    """
+
+    name = "realize.round"
+    to = prop_def(TextAttr)
+    guard = prop_def(TextAttr)
+    TYPING: ClassVar = Typing(("real",), "real")
+    PARAMETERS: ClassVar = {"to": TextAttr, "guard": TextAttr}
+
+    @property
+    def format(self) -> Format:
+        return parse_format(self.to.data)
+
+    def verify_shapes(self) -> None:
+        try:
+            parse_format(self.to.data)
+        except ValueError as fault:
+            raise VerifyException(str(fault)) from None
+
+    def meaning(self, at: Evaluation) -> Array:
+        return at.operand(0)
+
+    def index_form(self) -> tuple[Piece, ...]:
+        return self.everywhere(Call(f"{ROUND}{self.to.data}:{self.guard.data}", (self.read(0),)))
 
 
 @dataclass(frozen=True)
@@ -178,19 +291,19 @@ class TilesAttr(Data[tuple[int, ...]]):
 class NestOp(IRDLOperation):
     """Computes the result of its last Core op; the ops before it are computed where they are read.
 
-    Each real operation rounds to `format`. Sums take the standard order.
+    Its pipeline, with the `realize.round` ops in it, fixes every bit of the result.
     """
 
     name = "realize.nest"
     result = result_def(TensorType)
-    format = prop_def(TextAttr)
+    pipeline = prop_def(PipelineAttr)
     schedule = prop_def(ScheduleAttr)
     body = region_def("single_block")
 
-    def __init__(self, format: str, schedule: Schedule, body: Block) -> None:
+    def __init__(self, pipeline: Pipeline, schedule: Schedule, body: Block) -> None:
         super().__init__(
             result_types=[yielded(body)[0].type],
-            properties={"format": TextAttr(format), "schedule": ScheduleAttr(schedule)},
+            properties={"pipeline": PipelineAttr(pipeline), "schedule": ScheduleAttr(schedule)},
             regions=[Region(body)],
         )
 
@@ -212,8 +325,8 @@ class NestOp(IRDLOperation):
             or yielded(self.block)[0].owner not in ops[-1:]
         ):
             raise VerifyException("a nest holds tensor ops, and yields the last one's result")
-        if self.format.data not in FLOAT_FORMATS:
-            raise VerifyException(f"a nest cannot compute in {self.format.data}")
+        if isinstance(arith := self.pipeline.data.arith, Affine):
+            raise VerifyException(f"a nest cannot compute in {arith}")
         schedule = self.schedule.data
         if unknown := set(schedule.tiled + schedule.lanes) - set(self.root.labels.labels):
             raise VerifyException(f'the nest has no label "{min(unknown)}"')
@@ -221,19 +334,19 @@ class NestOp(IRDLOperation):
             raise VerifyException("a vector's width is a power of two")
 
     def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self.format.data} ")
+        printer.print_string(f" {_format_pipeline(self.pipeline.data)} ")
         self.schedule.print_parameter(printer)
         syntax.print_origin(printer, self)
         syntax.print_body(printer, self.body)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        format, schedule = parser.parse_identifier(), ScheduleAttr.parse_parameter(parser)
+        pipeline, schedule = _parse_pipeline(parser), ScheduleAttr.parse_parameter(parser)
         attributes = syntax.parse_origin(parser)
         body = parser.parse_region().detach_block(0)
         if body.last_op is None or len(body.last_op.operands) != 1:
             parser.raise_error("a nest yields one value")
-        op = cls(format, schedule, body)
+        op = cls(pipeline, schedule, body)
         op.attributes.update(attributes)
         return op
 
@@ -333,4 +446,30 @@ def argument_behind(value: SSAValue) -> tuple[SSAValue, int] | None:
             value, depth = fold.operands[value.index], depth + 1
 
 
-REALIZE = Dialect("realize", [NestOp, GroupOp], [StorageAttr, ScheduleAttr, TilesAttr])
+def maker_of(value: SSAValue) -> NestOp | Storage:
+    """The nest that has made a stored value, or else how the argument is stored.
+
+    A carried value lies as the first one does.
+    """
+    assert isinstance(value, OpResult | BlockArgument)
+    op = value.op if isinstance(value, OpResult) else value.block.parent_op()
+    if isinstance(op, NestOp):
+        return op
+    if isinstance(op, FunctionOp):
+        return storage_of(op)[value]
+    assert isinstance(op, GroupOp | FoldOp)
+    if isinstance(op, FoldOp) and (value.owner is not op or value.index < len(op.initial)):
+        return maker_of(op.operands[value.index])
+    return maker_of(yielded(op.block)[value.index])
+
+
+def format_of(value: SSAValue) -> str:
+    """The narrowest format of memory that serves for a stored value."""
+    if isinstance(maker := maker_of(value), Storage):
+        return maker.format
+    return stored_format(tensor_of(value).kind, container(maker.pipeline.data.storage))
+
+
+REALIZE = Dialect(
+    "realize", [NestOp, GroupOp, RoundOp], [StorageAttr, PipelineAttr, ScheduleAttr, TilesAttr]
+)

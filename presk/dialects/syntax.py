@@ -146,23 +146,43 @@ def span_of(op: Operation) -> Span | None:
     return origin and origin.span
 
 
+def site_of(op: Operation) -> str:
+    origin = origin_of(op)
+    return origin.site if origin else ""
+
+
+def within_of(op: Operation) -> str:
+    """The site of the nest that the op's result stays inside of, unstored; else empty."""
+    attribute = op.attributes.get("within")
+    return attribute.data if isinstance(attribute, TextAttr) else ""
+
+
+def set_within(op: Operation, site: str) -> None:
+    if site:
+        op.attributes["within"] = TextAttr(site)
+
+
 def origin_attributes(origin: Origin | None) -> dict[str, Attribute]:
     return {} if origin is None else {"origin": OriginAttr(origin)}
 
 
 def print_origin(printer: Printer, op: Operation) -> None:
-    """Ends an op with `at<…>`, then whatever attributes a plug-in gave it."""
+    """Ends an op with `at<…>`, `in "site"`, then any other attributes."""
     if isinstance(origin := op.attributes.get("origin"), OriginAttr):
         printer.print_string(" at")
         origin.print_parameter(printer)
-    printer.print_op_attributes(op.attributes, reserved_attr_names=("origin",), print_keyword=True)
+    if within := within_of(op):
+        printer.print_string(f" in {quoted(within)}")
+    reserved = ("origin", "within")
+    printer.print_op_attributes(op.attributes, reserved_attr_names=reserved, print_keyword=True)
 
 
 def parse_origin(parser: Parser) -> dict[str, Attribute]:
     """The attributes that `print_origin` wrote."""
     origin = OriginAttr.parse_parameter(parser) if parser.parse_optional_keyword("at") else None
+    within = {"within": TextAttr(parse_text(parser))} if parser.parse_optional_keyword("in") else {}
     others = parser.parse_optional_attr_dict_with_keyword()
-    return origin_attributes(origin) | dict(others.data if others else {})
+    return origin_attributes(origin) | within | dict(others.data if others else {})
 
 
 def parse_optional_operand(parser: Parser) -> SSAValue | None:

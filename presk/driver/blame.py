@@ -19,6 +19,7 @@ from presk.driver.compilation import Compilation
 from presk.driver.executors import load, make_artifact
 from presk.driver.insertion import Insertion
 from presk.driver.options import Options
+from presk.driver.parameters import packed_for_one_run
 from presk.driver.pipelines import stage_passes
 from presk.interp.evaluate import name_of
 from presk.runtime.executable import CheckFailed
@@ -69,7 +70,9 @@ class Blame:
     ) -> tuple[str, Origin | None] | None:
         """The operation's name and origin. None if none is at fault, as when an input is."""
         try:
-            self._executable.run(arguments, dims)
+            self._executable.run(
+                packed_for_one_run(self._executable.artifact, arguments, dims), dims
+            )
         except CheckFailed as failure:
             for check in failure.failed:
                 if check.name.endswith(_MESSAGE):

@@ -134,7 +134,7 @@ class Builder:
         is_foreign = options.chip not in _OWN_CHIPS
         uses = is_foreign or program.calls_plugins or options.inserted or plugins.files_key()
         used = plugins.fingerprint() if uses else None
-        record = _Record(sources, tuple(program.warnings), refusal, payload, used)
+        record = _Record(sources, compilation.warnings, refusal, payload, used)
         # Nothing says when a chip that was registered by hand has changed.
         if text and (not is_foreign or plugins.owner("chips", options.chip)):
             data = record.to_bytes()

@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from presk.driver.options import Options
+from presk.numerics.realization import parse_realization
 from presk.support import plugins
-from presk.support.diagnostics import Diagnostic, UsageError
+from presk.support.diagnostics import Diagnostic, UsageError, error
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -54,7 +55,12 @@ class Compilation:
 
     @property
     def warnings(self) -> tuple[Diagnostic, ...]:
-        return tuple(self.program.warnings)
+        realization = parse_realization(self.options.realize)
+        if not realization.sites and not realization.functions:
+            return tuple(self.program.warnings)
+        from presk.driver.sites import unknown_names
+
+        return (*self.program.warnings, *unknown_names(realization, self.presk))
 
     @cached_property
     @plugins.blamed()
@@ -90,6 +96,9 @@ class Compilation:
     def realize(self) -> ModuleOp:
         if self.signature.kind == "initializer":
             raise UsageError(f"`{self.signature.entry}` only draws numbers, and has no kernels")
+        realization = parse_realization(self.options.realize)
+        if self.options.training and (realization.params or realization.quant):
+            raise error("E7001", "training keeps its weights in `default`: no `params` or `quant`")
         return self._stage("realize", self.core)
 
     @cached_property
@@ -100,6 +109,7 @@ class Compilation:
     def llvm(self) -> str:
         from presk.targets.llvm import emit_llvm
 
+        parse_realization(self.options.realize).require_native()
         return emit_llvm(self.kernel)
 
     @cached_property
@@ -107,6 +117,8 @@ class Compilation:
     def artifact(self) -> Artifact:
         from presk.driver.executors import make_artifact
 
+        if self.options.backend == "native":
+            parse_realization(self.options.realize).require_native()
         artifact = make_artifact(self.kernel, self.options.backend)
         return replace(artifact, signature=self.signature.to_json())
 

@@ -32,6 +32,7 @@ class Options:
     cached: bool = False
     """Compile the step over new positions (see `presk.runtime.sequence`), not the entry itself."""
     realize: str = "f32"
+    """A float, or the text of a realization's record: what `read_realization` returns."""
     weights: tuple[tuple[str, str], ...] = ()
     """Arguments that are packed once, each with the float that stores it: `("θ.head", "bf16")`."""
     chip: str = "cpu"

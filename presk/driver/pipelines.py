@@ -14,10 +14,12 @@ from xdsl.passes import ModulePass
 from presk import universe
 from presk.driver.insertion import Insertion, weave
 from presk.driver.options import Options
+from presk.io.realizations import read_realization
 from presk.support.diagnostics import UsageError
 from presk.support.settings import parse_settings
 
 STAGES = ("core", "realize", "kernel")
+_AMONG_PARTS = ("core-decompose", "core-round", "core-simplify")
 _FIRST = "presk-to-core"
 
 
@@ -81,17 +83,21 @@ def _own_passes(stage: str, options: Options) -> list[ModulePass]:
     possible with the compiler. It gives them up if a pass is inserted among their parts.
     """
     anchors = {Insertion.parse(text).anchor for text in options.inserted}
-    in_parts = options.cached or not anchors.isdisjoint(("core-decompose", "core-simplify"))
-    decomposition = ("core-decompose", "core-carry-support", "core-simplify")
+    in_parts = options.cached or not anchors.isdisjoint(_AMONG_PARTS)
+    decomposition = [
+        *_passes("core-decompose", "core-carry-support"),
+        _pass("core-round", realize=options.realize),
+        _pass("core-simplify"),
+    ]
     if stage == "core":
         derivatives = _pass("core-differentiate", remat=options.remat)
         if options.cached:
-            return [derivatives, *_passes(*decomposition, "core-derive-cache", "core-simplify")]
-        return [derivatives, *_passes("core-carry-support", *(decomposition if in_parts else ()))]
+            return [derivatives, *decomposition, *_passes("core-derive-cache", "core-simplify")]
+        return [derivatives, _pass("core-carry-support"), *(decomposition if in_parts else ())]
     if stage == "realize":
         weights = ",".join(f"{name}:{stored}" for name, stored in options.weights)
         return [
-            *([] if in_parts else _passes(*decomposition)),
+            *([] if in_parts else decomposition),
             _pass("core-to-realize", realize=options.realize, weights=weights),
             _pass("realize-fuse", chip=options.chip, hold=options.hold),
             _pass("realize-layout", chip=options.chip),
@@ -136,8 +142,8 @@ class LowerPass(ModulePass):
             unroll=self.unroll,
             remat=self.remat,
             cached=self.cached,
-            realize=self.realize,
-            weights=tuple((name, stored or self.realize) for name, _, stored in weights),
+            realize=read_realization(self.realize),
+            weights=tuple((name, stored) for name, _, stored in weights),
             chip=self.chip,
             inserted=self.insert,
             hold=self.hold,

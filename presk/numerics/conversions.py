@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
-from presk.numerics.formats import BF16, F32, Affine, Float, Format, Integer
+from presk.numerics.formats import BF16, E8M15, F16, F32, Affine, Float, Format, Integer
+from presk.numerics.rounding import nearest, to_odd
 
 EVENTS = ("saturations", "infinities", "nans", "wraps")
 
@@ -37,7 +39,20 @@ def round_to(
 
 def rounded(values: np.ndarray, format: Format) -> np.ndarray:
     """The numbers that stand for `values` in the format."""
-    result, _ = round_to(format, [values])
+    return _denoted(round_to(format, [values])[0], format)
+
+
+def rounded_exactly(value: Fraction, format: Format) -> float | None:
+    """A literal, rounded once. None if that is one of the `EVENTS`."""
+    is_narrow = isinstance(format, Float) and format.precision <= 51
+    wide = nearest(value, "f64")
+    if not np.isfinite(wide):
+        return None
+    result, events = round_to(format, [np.array([to_odd(value) if is_narrow else wide])])
+    return None if any(map(np.any, events.values())) else float(_denoted(result, format)[0])
+
+
+def _denoted(result: np.ndarray, format: Format) -> np.ndarray:
     if isinstance(format, Affine):
         return (result - format.zero) * format.scale
     return result if isinstance(format, Float) else np.ldexp(result, -format.fraction)
@@ -45,8 +60,11 @@ def rounded(values: np.ndarray, format: Format) -> np.ndarray:
 
 def _to_float(x: np.ndarray, format: Float) -> tuple[np.ndarray, Events]:
     """A NaN stays one even if the format has no code for it, so that it cannot go unseen."""
-    if x.dtype == np.float32 and format == Float(format.precision, F32.emin, F32.emax):
-        result = np.where(np.isnan(x), x, _shortened(x, F32.precision - format.precision))
+    if format in (F32, F16):
+        result = x.astype(f"f{format.width}").astype(x.dtype)
+        return result, {"infinities": np.isinf(result) & np.isfinite(x)}
+    if x.dtype == np.float32 and format in (BF16, E8M15):
+        result = _shortened(x, F32.precision - format.precision)
         return result, {"infinities": np.isinf(result) & np.isfinite(x)}
     wide = (x.astype(np.float32) if format == BF16 else x).astype(np.float64)
     exponent = np.frexp(wide)[1] - 1
@@ -71,10 +89,9 @@ def _to_float(x: np.ndarray, format: Float) -> tuple[np.ndarray, Events]:
 
 def _shortened(x: np.ndarray, dropped: int) -> np.ndarray:
     """With the exponents of `f32` the carry does everything, and weights load much faster."""
-    if not dropped:
-        return x
     bits, unit = x.view(np.uint32), np.uint32(1 << dropped)
     carried = bits + (bits >> np.uint32(dropped) & np.uint32(1)) + (unit // 2 - 1)
+    carried = np.where(np.isnan(x), bits | np.uint32(1 << 22), carried)
     return np.asarray(carried & ~(unit - 1), np.uint32).view(np.float32)
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from presk.numerics.formats import Affine, Format, carrier
+from presk.numerics.formats import F32, F64, Affine, Format
 
 ORDERS = {
     "standard": None,
@@ -31,6 +31,11 @@ class Order:
 STANDARD, SEQUENTIAL = Order(), Order("sequential")
 
 
+def registers(format: Format) -> str:
+    """An operation in another format than `f32` is one in `f64`, and then a rounding."""
+    return "f32" if format == F32 else "f64"
+
+
 @dataclass(frozen=True)
 class Pipeline:
     storage: Format
@@ -50,7 +55,9 @@ class Pipeline:
     @property
     def carrier(self) -> str:
         """`f32` or `f64`: the registers that it computes in."""
-        return carrier(self.arith)
+        return registers(self.arith)
 
-    def stored(self, storage: Format) -> Pipeline:
-        return replace(self, storage=storage)
+    @property
+    def is_emulated(self) -> bool:
+        """Whether its sum has a format that no CPU adds or multiplies in."""
+        return not {self.product, self.accum} <= {None, F32, F64}

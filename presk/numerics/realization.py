@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -30,6 +30,16 @@ class Quantizer:
 
     def __str__(self) -> str:
         return f"int{self.bits}/{self.scheme}"
+
+    def axis(self, argument: str, names: Sequence[str | None]) -> int:
+        """Of a parameter whose axes have these names."""
+        over = self.over
+        if isinstance(over, str) and over in names:
+            return names.index(over)
+        if isinstance(over, int) and -len(names) <= over < len(names):
+            return over % len(names)
+        message = f"`{argument}`, of rank {len(names)}, has no axis `{over}` to be quantized over"
+        raise error("E7001", message)
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,17 @@ class Realization:
             if found := self.params.get(path) or self.quant.get(path):
                 return found
         return None
+
+    def require_parameters(self, entry: str, arguments: Iterable[str]) -> None:
+        """`arguments` are the entry's real ones."""
+        known = [path for name in arguments for path in paths_of(name)]
+        for key, paths in (("params", self.params), ("quant", self.quant)):
+            for path in (path for path in paths if path not in known):
+                from difflib import get_close_matches
+
+                near = get_close_matches(path, known, 1)
+                message = f"`{key}` names `{path}`, which is no parameter of `{entry}`"
+                raise error("E7001", message, help=f"did you mean `{near[0]}`?" if near else None)
 
     def require_scales(self) -> None:
         if site := next((site for site, format in self.scaled.items() if format is None), None):

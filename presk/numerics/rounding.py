@@ -22,15 +22,19 @@ _FOLDS: dict[str, Callable] = {
 def nearest(value: float | int | Fraction, format: str) -> float:
     """The `f32` or `f64` nearest to `value`; ties go to the even one, and overflow to infinity."""
     try:
-        wide = float(value)
         if format == "f64":
-            return wide
-        # Rounding twice is wrong only if the first rounding lands on a tie of the second.
-        if wide != value and not math.isnan(wide) and struct.pack("<d", wide)[0] % 2 == 0:
-            wide = math.nextafter(wide, math.inf if value > wide else -math.inf)
-        return struct.unpack("<f", struct.pack("<f", wide))[0]
+            return float(value)
+        return struct.unpack("<f", struct.pack("<f", to_odd(value)))[0]
     except OverflowError:
         return math.inf if value > 0 else -math.inf
+
+
+def to_odd(value: float | int | Fraction) -> float:
+    """A binary64 that rounds to a narrower float as `value` does: it is no tie unless that is."""
+    wide = float(value)
+    if wide != value and not math.isnan(wide) and struct.pack("<d", wide)[0] % 2 == 0:
+        return math.nextafter(wide, math.inf if value > wide else -math.inf)
+    return wide
 
 
 def folded(name: str, operands: Sequence[float | None]) -> float | None:

@@ -10,10 +10,20 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.passes import ModulePass
 
+from presk.analysis.causality import not_causal
+from presk.analysis.formats import (
+    SUMS,
+    Formats,
+    behind_views,
+    drop_exact_rounds,
+    is_real,
+    reduction_kind,
+)
 from presk.analysis.forms import pointwise_form
 from presk.dialects.core.base import Subscripts, TensorOp
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.index_form import Call
+from presk.dialects.core.indexing import RememberOp
 from presk.dialects.core.structure import (
     FoldOp,
     FunctionOp,
@@ -27,6 +37,7 @@ from presk.dialects.core.views import BroadcastOp
 from presk.dialects.realize import (
     GroupOp,
     NestOp,
+    RoundOp,
     Schedule,
     Storage,
     argument_behind,
@@ -34,11 +45,16 @@ from presk.dialects.realize import (
     stored_format,
     updated,
 )
-from presk.dialects.syntax import origin_of
-from presk.numerics.layouts import STORAGE_BYTES
-from presk.numerics.machine import FLOAT_FORMATS
-from presk.support.diagnostics import UsageError
+from presk.dialects.syntax import origin_of, site_of, span_of
+from presk.io.realizations import read_realization
+from presk.numerics.formats import NAMED, Format, carrier, container, holds
+from presk.numerics.pipeline import SEQUENTIAL, STANDARD, Order, Pipeline
+from presk.numerics.realization import Quantizer, Realization, parse_realization
+from presk.numerics.storage import FLOATS
+from presk.passes.core.round import given_format
+from presk.support.diagnostics import UsageError, error
 from presk.support.dims import ONE
+from presk.support.step import PAST
 
 _MAX_NEST = 64
 """Ops that one nest absorbs."""
@@ -77,7 +93,10 @@ def _copy_carried_weights(fold: FoldOp, function: FunctionOp) -> None:
 class _Nests:
     """Finds the *roots*, whose results are stored. Any other op is computed where it is read."""
 
-    def __init__(self, function: FunctionOp) -> None:
+    def __init__(self, function: FunctionOp, formats: Formats) -> None:
+        self._arguments, self._pipelines = function.arguments, formats.pipelines
+        self.arith: dict[Operation, Format] = {}
+        """What each nest computes in, once an op in it does compute."""
         self.ops = [op for op in function.body.walk() if isinstance(op, TensorOp)]
         self.roots: set[Operation] = set()
         self._free: dict[Operation, int] = {}
@@ -97,11 +116,18 @@ class _Nests:
         constant = not op.tensor.rank and self._constants.issuperset(op.operands)
         kinds = {tensor_of(value).kind for value in op.operands}
         computes = isinstance(piece.value, Call) and kinds & {"real", "key"}
+        if isinstance(op, RoundOp) and self._is_packed(op.operands[0]):
+            computes = False  # a parameter is never copied
         size = 1 + sum(self._free.get(v.op, 0) for v in op.operands if isinstance(v, OpResult))
         if (constant or not computes) and size <= _MAX_FREE:
             self._free[op] = size
             if constant:
                 self._constants.add(op.result)
+
+    def _is_packed(self, value: SSAValue) -> bool:
+        while isinstance((value := behind_views(value)).owner, RoundOp):
+            value = value.owner.operands[0]
+        return value in self._arguments and self._arguments[value].role == "parameter"
 
     def _place(self, op: TensorOp) -> None:
         homes: set[TensorOp] = set()
@@ -114,12 +140,18 @@ class _Nests:
             homes |= self._homes[reader]
             if reader in self._repeated or _repeats(reader, use.index):
                 self._repeated.add(op)
+        arith = self._pipelines[op].arith if op in self._pipelines else None
+        if arith is not None and any(self.arith.get(home, arith) != arith for home in homes):
+            self._free.pop(op, None)
+            stored = True
         if op not in self._free and (stored or not self._absorbed(op, homes)):
             stored, homes = True, set()
             self._repeated.discard(op)
         if stored:
             self.roots.add(op)
             homes.add(op)
+        if arith is not None:
+            self.arith.update(dict.fromkeys(homes, arith))
         self._homes[op] = homes
         self._sizes.update(homes)
 
@@ -135,6 +167,7 @@ class _Nests:
 
         def copy(op: TensorOp) -> SSAValue:
             made = op.rebuilt([read(value) for value in op.operands])
+            made.attributes.pop("pipeline", None)
             made.result.name_hint = op.result.name_hint
             block.add_op(made)
             return made.result
@@ -164,21 +197,72 @@ def _repeats(reader: TensorOp, operand: int) -> bool:
     return set(own) != set(loops[: len(own)])
 
 
-def _realize(function: FunctionOp, format: str) -> None:
+def _order(op: TensorOp, order: Order) -> Order:
+    """What the realization's order means for this sum."""
+    summed = op.labels.consumed
+    if order == STANDARD or reduction_kind(op) == "scatter":
+        return STANDARD
+    if reduction_kind(op) == "sum" or (order.kind == "interleaved" and len(summed) != 1):
+        return SEQUENTIAL
+    if order.kind == "chunked" and len(summed) > 1:
+        message = f"the order `chunked` sums one axis, and `{site_of(op)}` sums {len(summed)}"
+        raise error("E7001", message, span_of(op))
+    if order.kind == "interleaved" and order.size > 1 and PAST in op.extents[summed].variables:
+        raise not_causal(op, "adds in an interleaved order, which depends on the whole length")
+    return order
+
+
+def _pipeline(
+    root: TensorOp, nests: _Nests, formats: Formats, realization: Realization
+) -> Pipeline:
+    storage = formats.of[root.result]
+    arith = nests.arith.get(root) or NAMED[carrier(storage)]
+    if root.tensor.kind != "real":
+        return Pipeline.of(arith)
+    if (kind := reduction_kind(root)) not in SUMS:
+        return replace(Pipeline.of(arith), storage=storage)
+    stated = formats.pipelines[root]
+    product = stated.product or (arith if kind == "contract" and not realization.fma else None)
+    return replace(stated, storage=storage, product=product, order=_order(root, realization.order))
+
+
+def _widen_carries(function: FunctionOp, formats: Formats) -> None:
+    """All values of a carry lie in memory as its first does, so that one must be wide enough."""
+    arguments = function.arguments
+    for fold in [op for op in function.walk() if isinstance(op, FoldOp)]:
+        for n, (initial, carry) in enumerate(zip(fold.initial, fold.carries)):
+            behind, wanted = argument_behind(initial), formats.of[carry]
+            is_packed = behind is not None and arguments[behind[0]].role == "parameter"
+            if is_packed or container(formats.of[initial]) != container(wanted):
+                labels = labels_of(tensor_of(initial))
+                copy = Builder.replacing(fold).op(BroadcastOp, [initial], f"{labels}->{labels}")
+                fold.operands[n], formats.of[copy] = copy, wanted
+
+
+def _realize(function: FunctionOp, realization: Realization, weights: dict[str, str]) -> None:
+    for op in function.body.walk():
+        if not isinstance(op, TensorOp | FoldOp | YieldOp):
+            raise UsageError(f"{op.name} cannot be realized: core-differentiate comes first, once")
+    storage, given, exact = _store_arguments(function, realization, weights)
+    arith = realization.arith_of("", realization.default)
+    drop_exact_rounds(function.block, exact, arith)
     for op in list(function.walk()):
-        if isinstance(op, FoldOp):
-            _copy_carried_weights(op, function)
         if isinstance(op, FunctionOp | FoldOp):
             _copy_results(op.block, op)
-        elif not isinstance(op, TensorOp | YieldOp):
-            raise UsageError(f"{op.name} cannot be realized: core-differentiate comes first, once")
-    try:
-        nests = _Nests(function)
-    except NotImplementedError as missing:
-        raise UsageError(f"{missing}: run core-decompose first") from None
-    bodies = {op: nests.body(op) for op in nests.ops if op in nests.roots}
-    for root, body in bodies.items():
-        nest = NestOp(format, Schedule(), body)
+    formats = Formats(function.block, given, arith)
+    _widen_carries(function, formats)
+    for op in function.walk():
+        behind = argument_behind(op.operands[0]) if isinstance(op, RememberOp) else None
+        if behind is not None and is_real(behind[0]):
+            storage[behind[0]] = Storage(container(formats.of[op.results[0]]))
+    set_storage(function, list(storage.values()))
+    nests = _Nests(function, formats)
+    made = {
+        op: NestOp(_pipeline(op, nests, formats, realization), Schedule(), nests.body(op))
+        for op in nests.ops
+        if op in nests.roots
+    }
+    for root, nest in made.items():
         group = GroupOp("nest", (), Block([nest, YieldOp(nest.result)]))
         Builder.replacing(root).insert(group).results[0].name_hint = root.result.name_hint
         root.result.replace_all_uses_with(group.results[0])
@@ -187,28 +271,53 @@ def _realize(function: FunctionOp, format: str) -> None:
         op.erase()
 
 
-def _store_arguments(function: FunctionOp, format: str, weights: dict[str, str]) -> None:
-    """Only what `weights` names stays a parameter: the rest may change from call to call."""
-    storage, arguments = [], []
-    for value, argument in function.arguments.items():
-        kind, narrow = tensor_of(value).kind, weights.pop(argument.name, None)
-        if narrow is not None and (kind != "real" or argument.role == "state"):
-            raise UsageError(f"`{argument.name}` holds no weights")
-        storage.append(Storage(narrow or stored_format(kind, format)))
-        role = "state" if argument.role == "state" else "parameter" if narrow else "input"
+def _store_arguments(
+    function: FunctionOp, realization: Realization, weights: dict[str, str]
+) -> tuple[dict[SSAValue, Storage], dict[SSAValue, Format], dict[SSAValue, Format]]:
+    """Each one's storage, its format, and the narrowest format that is known to hold it.
+
+    Only what `weights` or the realization names stays a parameter, and is packed.
+    """
+    entry, old = function.entry.data, function.arguments
+    if unknown := weights.keys() - {argument.name for argument in old.values()}:
+        raise UsageError(f"`{entry}` has no argument `{min(unknown)}`")
+    plain = (a.name for v, a in old.items() if is_real(v) and a.role in ("parameter", "input"))
+    realization.require_parameters(entry, plain)
+    storage, given, exact, arguments = {}, {}, {}, []
+    for value, argument in old.items():
+        tensor, name, role = tensor_of(value), argument.name, "parameter"
+        at_rest, format = realization.at_rest(name), given_format(realization, argument)
+        if name in weights and (tensor.kind != "real" or argument.role == "state"):
+            raise UsageError(f"`{name}` holds no weights")
+        if isinstance(at_rest, Quantizer):
+            over = at_rest.axis(name, [axis.name for axis in tensor.axes])
+            storage[value] = Storage("i8", values=str(at_rest), over=over)
+        elif at_rest or name in weights:
+            format = at_rest or realization.default
+            storage[value] = _packed(name, format, weights.get(name) or container(format))
+        else:
+            role = "state" if argument.role == "state" else "input"
+            storage[value] = Storage(stored_format(tensor.kind, str(format)))
+        narrow = NAMED.get(storage[value].format, format)
+        given[value], exact[value] = format, narrow if holds(format, narrow) else format
         arguments.append(replace(argument, role=role))
-    if weights:
-        raise UsageError(f"`{function.entry.data}` has no argument `{min(weights)}`")
     function.interface = InterfaceAttr(replace(function.interface.data, arguments=tuple(arguments)))
-    set_storage(function, storage)
+    return storage, given, exact
+
+
+def _packed(name: str, format: Format, stored: str) -> Storage:
+    narrow = NAMED[stored] if stored in FLOATS else None
+    if narrow is None or not (holds(format, narrow) or stored == container(format)):
+        raise UsageError(f"`{name}` cannot be stored as {stored} under {format}")
+    return Storage(stored, values="" if holds(format, narrow) else str(format))
 
 
 @dataclass(frozen=True)
 class CoreToRealizePass(ModulePass):
-    """Decomposed Core to Realize. Every real operation rounds to the format `realize`.
+    """Decomposed Core, with the rounding points of `realize` placed by `core-round`, to Realize.
 
-    `weights` lists the arguments that are packed once, each with the float that holds it exactly:
-    `θ.w:bf16,θ.b:f32`.
+    `weights` lists the arguments that are packed once, each perhaps with a narrower float that
+    holds it exactly: `θ.w:bf16,θ.b`.
     """
 
     name = "core-to-realize"
@@ -216,17 +325,13 @@ class CoreToRealizePass(ModulePass):
     weights: str = ""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if self.realize not in FLOAT_FORMATS:
-            raise UsageError(f"the realization `{self.realize}` is not implemented: use f32 or f64")
-        for function in functions(op):
-            _store_arguments(function, self.realize, self._weights())
-            _realize(function, self.realize)
-
-    def _weights(self) -> dict[str, str]:
+        realization = parse_realization(read_realization(self.realize))
         pairs = [item.strip().partition(":") for item in self.weights.split(",") if item]
-        weights = {name: stored or self.realize for name, _, stored in pairs}
-        widest = STORAGE_BYTES[self.realize]
-        for name, stored in weights.items():
-            if stored not in ("f64", "f32", "f16", "bf16") or STORAGE_BYTES[stored] > widest:
-                raise UsageError(f"`{name}` cannot be stored as {stored} under {self.realize}")
-        return weights
+        for function in functions(op):
+            is_rounded = function.attributes.pop("pipeline", None) is not None
+            if is_rounded == realization.is_uniform:
+                raise UsageError("core-round comes before core-to-realize, with the same realize=")
+            try:
+                _realize(function, realization, {name: stored for name, _, stored in pairs})
+            except NotImplementedError as missing:
+                raise UsageError(f"{missing}: run core-decompose first") from None

@@ -23,6 +23,7 @@ MAX_LENGTH = 2**31 - 1
 """Indices are `i32`."""
 
 _DTYPES = {"f64": np.float64, "f32": np.float32, "i32": np.int32, "i8": np.bool_}
+_WIDER = "give it a format with more range, such as bf16 or f32"
 Arrays = Mapping[str, Any]
 
 
@@ -31,7 +32,9 @@ class CheckFailed(PreskError):
 
     def __init__(self, failed: list[Buffer]) -> None:
         first = failed[0]
-        super().__init__(error("E7001", first.name, first.origin and first.origin.span).diagnostics)
+        code, advice = ("E7007", _WIDER) if first.values else ("E7001", None)
+        span = first.origin and first.origin.span
+        super().__init__(error(code, first.name, span, help=advice).diagnostics)
         self.failed = failed
 
 

@@ -6,23 +6,33 @@ import json
 import math
 import mmap
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from presk.numerics.buffers import Buffer
+from presk.numerics.buffers import SCALES, Buffer
+from presk.numerics.conversions import round_to
+from presk.numerics.formats import GUARDED, NAMED, Float, carrier, container, holds, parse_format
 from presk.numerics.layouts import Layout
+from presk.numerics.quantizers import quantize
+from presk.numerics.realization import Quantizer, parse_realization
 from presk.numerics.storage import FLOATS, convert
 from presk.runtime.artifact import Artifact
 from presk.runtime.cache import DiskCache, key_of, prefer_huge_pages
+from presk.runtime.counts import Counts
 from presk.support.diagnostics import error
 from presk.support.memory import require_memory
 
 Leaf = np.ndarray | Sequence[np.ndarray]
 """A tensor, or the layers of a stack, which need not lie together, in any of `FLOATS`."""
 
-_PACKING_VERSION = 1
+Rounding = Callable[[np.ndarray], np.ndarray]
+
+_DTYPES = {**FLOATS, "i8": np.dtype("i1")}
+_PACKING_VERSION = 2
 _ALIGNMENT = 4096
 _SLACK = 64 << 10
 """Kernels may prefetch and read a vector past the last weight."""
@@ -53,42 +63,52 @@ class Weights:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Each leaf as one array of `float32` or `float64`."""
-        return {
-            name: _whole(leaf, FLOATS["f64" if _width(leaf) == 8 else "f32"])
-            for name, leaf in self._leaves.items()
-        }
+        return {name: _whole(leaf, _exact_dtype(leaf)) for name, leaf in self._leaves.items()}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: shape_of(leaf) for name, leaf in self._leaves.items()}
 
     def formats(self, realize: str) -> tuple[tuple[str, str], ...]:
-        """For each leaf, the narrowest float that holds it exactly, and at most `realize`."""
+        """For each leaf, the narrowest float that holds it once `realize` has rounded it."""
         key = key_of("formats", self._identity, list(self._leaves), realize)
         if self._identity is not None and (known := DiskCache().read("facts", key)) is not None:
             return tuple(zip(self._leaves, json.loads(bytes(known))))
-        formats = [self._narrowest(leaf, realize) for leaf in self._leaves.values()]
+        realization = parse_realization(realize)
+        formats = [
+            self._narrowest(leaf, realization.at_rest(name) or realization.default)
+            for name, leaf in self._leaves.items()
+        ]
         if self._identity is not None:
             text = json.dumps(formats).encode()
             DiskCache().write("facts", key, len(text), [text])
         return tuple(zip(self._leaves, formats))
 
     def packed(
-        self, artifact: Artifact, dims: Mapping[str, int] | None = None
+        self,
+        artifact: Artifact,
+        dims: Mapping[str, int] | None = None,
+        counts: Counts | None = None,
     ) -> dict[str, np.ndarray]:
-        """The artifact's parameters. Artifacts with equal layouts share one copy."""
+        """Those of the artifact's parameters that are here. Equal layouts share one copy.
+
+        For the interpreter of Kernel, `counts` gets the events of rounding them.
+        """
         dims = dims or {}
         buffers = sorted(artifact.with_role("parameter"), key=lambda buffer: buffer.name)
-        for buffer in buffers:
+        buffers = [b for b in buffers if b.name.removesuffix(SCALES) in self._leaves]
+        for buffer in (buffer for buffer in buffers if buffer.name in self._leaves):
             if (shape := shape_of(self._leaves[buffer.name])) != buffer.lengths(dims):
                 wanted = list(buffer.lengths(dims))
                 raise error("E9005", f"`{buffer.name}` has the shape {list(shape)}, not {wanted}")
-        layouts = [(buffer.name, buffer.format, buffer.layout) for buffer in buffers]
+        if counts is not None and artifact.backend == "kernel":
+            deque(self._pieces(buffers, dims, counts), maxlen=0)
+        layouts = [(b.name, b.format, b.values, b.lengths(dims), b.layout) for b in buffers]
         key = key_of(_PACKING_VERSION, self._identity, layouts)
         if key not in self._packed:
             self._packed[key] = self._load(key, buffers, dims)
         arrays, offset = {}, 0
         for buffer in buffers:
-            shape, dtype = buffer.stored_shape(dims), FLOATS[buffer.format]
+            shape, dtype = buffer.stored_shape(dims), _DTYPES[buffer.format]
             arrays[buffer.name] = np.ndarray(shape, dtype, self._packed[key], offset)
             offset += _aligned(buffer.size(dims))
         return arrays
@@ -110,20 +130,31 @@ class Weights:
             memory.write(piece.data)
         return memoryview(memory)
 
-    def _pieces(self, buffers: list[Buffer], dims: Mapping[str, int]) -> Iterator[np.ndarray]:
+    def _pieces(
+        self, buffers: list[Buffer], dims: Mapping[str, int], counts: Counts | None = None
+    ) -> Iterator[np.ndarray]:
+        """The scales of integer weights follow their codes."""
+        named, leaves = {buffer.name: buffer for buffer in buffers}, dict(self._leaves)
         for buffer in buffers:
-            for piece in _pack(self._leaves[buffer.name], buffer.layout, FLOATS[buffer.format]):
+            if scales := named.get(buffer.name + SCALES):
+                integers = _quantized(leaves[buffer.name], buffer.values, scales.lengths(dims))
+                leaves[buffer.name], leaves[scales.name] = integers
+            rounded = partial(_rounded, buffer, Counts() if counts is None else counts)
+            for piece in _pack(leaves.pop(buffer.name), buffer.layout, rounded):
                 yield piece.reshape(-1).view(np.uint8)
                 self._release()
             yield np.zeros(-buffer.size(dims) % _ALIGNMENT, np.uint8)
         yield np.zeros(_SLACK, np.uint8)
 
-    def _narrowest(self, leaf: Leaf, realize: str) -> str:
+    def _narrowest(self, leaf: Leaf, target: Float | Quantizer) -> str:
+        if isinstance(target, Quantizer):
+            return "i8"
         layers = [leaf] if isinstance(leaf, np.ndarray) else leaf
         return next(
             format
             for format, dtype in FLOATS.items()
-            if format == realize or all(self._holds(dtype, layer) for layer in layers)
+            if format == container(target)
+            or (holds(target, NAMED[format]) and all(self._holds(dtype, x) for x in layers))
         )
 
     def _holds(self, dtype: np.dtype, array: np.ndarray) -> bool:
@@ -142,7 +173,34 @@ def shape_of(leaf: Leaf) -> tuple[int, ...]:
     return leaf.shape if isinstance(leaf, np.ndarray) else (len(leaf), *leaf[0].shape)
 
 
-def _pack(leaf: Leaf, layout: Layout, dtype: np.dtype) -> Iterator[np.ndarray]:
+def _quantized(leaf: Leaf, values: str, scales: tuple[int, ...]) -> tuple[Leaf, Leaf]:
+    """`values` is as `int4/pow2`, and `scales` their shape."""
+    bits, scheme = values.removeprefix("int").split("/")
+    shared = [axis for axis, length in enumerate(scales) if length == 1]
+    over = max(shared, key=lambda axis: shape_of(leaf)[axis] != 1)
+    if isinstance(leaf, np.ndarray) or over == 0:
+        whole = leaf if isinstance(leaf, np.ndarray) else _whole(leaf, _exact_dtype(leaf))
+        return quantize(whole, int(bits), scheme, over)
+    layers = [quantize(layer, int(bits), scheme, over - 1) for layer in leaf]
+    return [codes for codes, _ in layers], [each for _, each in layers]
+
+
+def _rounded(buffer: Buffer, counts: Counts, array: np.ndarray) -> np.ndarray:
+    """A piece of a parameter, as its buffer holds it."""
+    dtype = _DTYPES[buffer.format]
+    if buffer.format == "i8" or buffer.name.endswith(SCALES):
+        return array
+    format = parse_format(buffer.values or buffer.format)
+    if not any(array.dtype == FLOATS[name] and holds(format, NAMED[name]) for name in FLOATS):
+        exact = convert(array, FLOATS["f64"] if carrier(format) == "f64" else _exact_dtype(array))
+        array, events = round_to(format, [exact])
+        counts.update({event: int(np.count_nonzero(where)) for event, where in events.items()})
+        if format in GUARDED and events["infinities"].any():
+            raise error("E7007", f"a finite value at `{buffer.name}` overflows {format}")
+    return convert(array, dtype)
+
+
+def _pack(leaf: Leaf, layout: Layout, rounded: Rounding) -> Iterator[np.ndarray]:
     """Contiguous pieces that, end to end, are `leaf` in `layout`."""
     shape = shape_of(leaf)
     if 0 in shape:
@@ -152,22 +210,21 @@ def _pack(leaf: Leaf, layout: Layout, dtype: np.dtype) -> Iterator[np.ndarray]:
         if order[0] == 0 and not (layout.panel and layout.blocked == 0):
             inner = Layout(tuple(axis - 1 for axis in order[1:]), layout.blocked - 1, layout.panel)
             for layer in leaf:
-                yield from _pack(layer, inner, dtype)
+                yield from _pack(layer, inner, rounded)
             return
-        leaf = _whole(leaf, dtype)
+        leaf = _whole(leaf, _exact_dtype(leaf))
     if not shape:
-        yield _stored(leaf, layout, dtype)
+        yield _stored(rounded(leaf), layout)
         return
     outer = order[0]
     unit = layout.panel if layout.panel and layout.blocked == outer else 1
     step = unit * max(1, _PIECE_ELEMENTS * shape[outer] // (math.prod(shape) * unit))
     for start in range(0, shape[outer], step):
-        yield _stored(leaf[(slice(None),) * outer + (slice(start, start + step),)], layout, dtype)
+        yield _stored(rounded(leaf[(slice(None),) * outer + (slice(start, start + step),)]), layout)
 
 
-def _stored(array: np.ndarray, layout: Layout, dtype: np.dtype) -> np.ndarray:
+def _stored(array: np.ndarray, layout: Layout) -> np.ndarray:
     order = layout.axes(array.ndim)
-    array = convert(array, dtype)
     if not layout.panel:
         return np.ascontiguousarray(array.transpose(order))
     axis, panel = layout.blocked, layout.panel
@@ -183,8 +240,10 @@ def _whole(leaf: Leaf, dtype: np.dtype) -> np.ndarray:
     return np.stack([convert(layer, dtype) for layer in leaf])
 
 
-def _width(leaf: Leaf) -> int:
-    return leaf.itemsize if isinstance(leaf, np.ndarray) else max(each.itemsize for each in leaf)
+def _exact_dtype(leaf: Leaf) -> np.dtype:
+    """`float32` or `float64` for floats."""
+    layers = [leaf] if isinstance(leaf, np.ndarray) else leaf
+    return np.result_type(*("f4" if each.itemsize == 2 else each.dtype for each in layers))
 
 
 def _aligned(size: int) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from presk.driver.options import Options, chip_for
+from presk.driver.parameters import dequantized_values
 from presk.models import Target
 from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
@@ -107,7 +108,8 @@ class LogitsSource(Source):
         if cached:
             options = replace(options, cached=True, dims=(*options.dims, (self._batch, 1)))
         executable = self.load(options)
-        return _Loaded(executable, {**self._weights.packed(executable.artifact), **self._injected})
+        packed = self._weights.packed(executable.artifact, counts=executable.counts)
+        return _Loaded(executable, {**packed, **self._injected})
 
     def _dims(self, ids: np.ndarray) -> dict[str, int]:
         return {self._batch: ids.shape[0], self._time: ids.shape[1]}
@@ -120,8 +122,9 @@ class LogitsSource(Source):
         from presk.driver.compilation import Compilation
         from presk.interp import run_function, to_float64
 
-        function = only_function(Compilation(self.target.path, self._options).final("core"))
-        fixed, bits = self._plain_arguments(), self.settings.bits or 256
+        options, bits = replace(self._options, realize="f64"), self.settings.bits or 256
+        function = only_function(Compilation(self.target.path, options).final("core"))
+        fixed = dequantized_values(self._options.realize, self._signature, self._plain_arguments())
         return lambda ids: to_float64(
             run_function(function, {**fixed, self._ids.name: ids}, self._dims(ids), bits)[0]
         )

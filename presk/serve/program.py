@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from presk.driver.options import Options
+from presk.driver.parameters import already_dequantized, dequantized_values, packed_for_one_run
 from presk.models import Target
 from presk.runtime.weights import Weights, file_identity
 from presk.serve.clauses import honour
@@ -120,9 +121,11 @@ class ProgramSource(Source):
         generator.signature.check_dims(self._dims)
         if generator.positional_leaves:
             arrays = self._open_weights().arrays()
-            self._by_position = {
-                leaf.name: arrays[leaf.name] for leaf in generator.positional_leaves
-            }
+            # A short context takes a part of these, which must have the scales of the whole.
+            arrays = {leaf.name: arrays[leaf.name] for leaf in generator.positional_leaves}
+            realize = self._options.realize
+            self._by_position = dequantized_values(realize, generator.signature, arrays)
+            self._options = replace(self._options, realize=already_dequantized(realize, arrays))
         self.window = int(generator.length.evaluate(self._dims))
         if self.window == 0:
             raise error("E7001", "a window of 0 tokens holds no context")
@@ -215,7 +218,9 @@ class ProgramSource(Source):
 
     def _loaded(self, options: Options) -> tuple[Any, dict[str, np.ndarray]]:
         executable = self.load(options)
-        return executable, self._open_weights().packed(executable.artifact)
+        buffers = tuple(b for b in executable.artifact.buffers if b.name not in self._by_position)
+        artifact = replace(executable.artifact, buffers=buffers)
+        return executable, self._open_weights().packed(artifact, counts=executable.counts)
 
     def _cached(self, options: Options, numbers: dict[str, Any]) -> Run | None:
         from presk.runtime.sequence import Sequence
@@ -230,7 +235,10 @@ class ProgramSource(Source):
                 f"recomputing the context for each token: {refusal.diagnostics[0].message}"
             )
             return None
-        fixed = {**packed, **self._positional(self._dims), **numbers}
+        positional = packed_for_one_run(
+            executable.artifact, self._positional(self._dims), self._dims
+        )
+        fixed = {**packed, **positional, **numbers}
         sequence = Sequence(executable, fixed, self.window, self._dims)
 
         def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:
@@ -245,6 +253,7 @@ class ProgramSource(Source):
 
         def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:
             arguments, dims = self._arguments(context)
+            arguments = packed_for_one_run(executable.artifact, arguments, dims)
             return bound.run({**arguments, **key}, dims)
 
         return run
@@ -254,8 +263,11 @@ class ProgramSource(Source):
         from presk.driver.compilation import Compilation
         from presk.interp import run_function, to_float64
 
-        function = only_function(Compilation(self.target.path, options).final("core"))
+        function = only_function(
+            Compilation(self.target.path, replace(options, realize="f64")).final("core")
+        )
         fixed, bits = {**self._open_weights().arrays(), **numbers}, self.settings.bits or 256
+        fixed = dequantized_values(options.realize, self._generator.signature, fixed)
 
         def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:
             arguments, dims = self._arguments(context)

@@ -31,7 +31,8 @@ from presk.support.diagnostics import UsageError
 from presk.support.dims import Dim
 from presk.support.spans import Origin
 
-ROLES = ("parameter", "input", "state")
+ROLES = ("parameter", "input", "state", "number")
+"""A `number` is a hyperparameter, which the host has in binary64."""
 
 
 @dataclass(frozen=True)

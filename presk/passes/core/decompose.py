@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -27,7 +27,8 @@ from presk.dialects.core.reductions import (
     SumOp,
 )
 from presk.dialects.core.types import SCALAR, tensor_of
-from presk.passes.core.rewriting import replace
+from presk.dialects.syntax import within_of
+from presk.passes.core.rewriting import as_one_nest, replace
 
 
 def _mean(op: TensorOp, build: Builder) -> SSAValue:
@@ -111,6 +112,8 @@ class DecomposePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for composite in list(op.walk()):
             if isinstance(composite, TensorOp) and (parts := _PARTS.get(type(composite))):
-                replace(composite, [parts(composite, Builder.replacing(composite))])
+                build = Builder.replacing(composite)
+                result = as_one_nest(build, partial(parts, composite, build), within_of(composite))
+                replace(composite, [result])
             elif isinstance(composite, DropoutMaskOp):
                 _check_rate(composite.operands[1], Builder.replacing(composite))

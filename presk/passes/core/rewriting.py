@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from xdsl.ir import Operation, SSAValue
+
+from presk.dialects.core.builder import Builder
+from presk.dialects.syntax import set_within
+
+ValueT = TypeVar("ValueT", bound=SSAValue | None)
 
 
 def replace(op: Operation, values: Sequence[SSAValue]) -> None:
@@ -14,6 +20,17 @@ def replace(op: Operation, values: Sequence[SSAValue]) -> None:
         old.replace_all_uses_with(new)
     op.detach()
     op.erase()
+
+
+def as_one_nest(build: Builder, make: Callable[[], ValueT], within: str = "") -> ValueT:
+    """Of the ops that `make` adds, only its result is stored: and not that either if `within`."""
+    before = build.block.last_op if build.before is None else build.before.prev_op
+    result, site = make(), within or (build.origin.site if build.origin else "")
+    op = build.block.first_op if before is None else before.next_op
+    while op is not None and op is not build.before:
+        set_within(op, within if result in op.results else site)
+        op = op.next_op
+    return result
 
 
 def captured(op: Operation) -> list[SSAValue]:

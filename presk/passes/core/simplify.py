@@ -15,6 +15,7 @@ from presk.dialects.core.base import Subscripts, TensorOp, fresh_labels
 from presk.dialects.core.builder import Builder
 from presk.dialects.core.structure import FoldOp, functions, yielded
 from presk.dialects.core.views import BroadcastOp, ReshapeOp
+from presk.dialects.realize import pipeline_of
 from presk.passes.core.liveness import remove_unused
 from presk.passes.core.rewriting import captured, replace
 
@@ -51,7 +52,8 @@ def _share(block: Block, known: ChainMap[Hashable, SSAValue]) -> None:
     """Keeps the first of equal ops, whatever their origins."""
     for op in list(block.ops):
         if isinstance(op, TensorOp):
-            key = (op.name, tuple(op.operands), tuple(sorted(op.properties.items())), op.tensor)
+            properties = tuple(sorted(op.properties.items()))
+            key = (op.name, tuple(op.operands), properties, op.tensor, pipeline_of(op))
             if (value := known.get(key) or _simpler(op)) is not None:
                 replace(op, [value])
             known[key] = value or op.result

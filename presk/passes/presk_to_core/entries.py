@@ -19,8 +19,9 @@ from presk.dialects.core.types import Axis, tensor_of
 from presk.dialects.core.views import SliceOp
 from presk.dialects.presk.declarations import ConfigOp, FunctionDefinitionOp, ModuleDefinitionOp
 from presk.dialects.presk.types import Instance, TreeType
-from presk.dialects.syntax import DimAttr, origin_of, span_of
+from presk.dialects.syntax import DimAttr, origin_of, set_within, span_of
 from presk.passes.presk_to_core.dimensions import Declarations, Dimensions, Frame, plain_name
+from presk.passes.presk_to_core.groups import interior_ops
 from presk.passes.presk_to_core.inline import Inliner, Mode
 from presk.passes.presk_to_core.numbers import Numbers
 from presk.passes.presk_to_core.optimizer import AdamW
@@ -212,7 +213,8 @@ class _Entry:
         self.block.add_op(YieldOp(*results))
         used = _dims_used(self.block) if self._has_run_time_dims() else set[str]()
         signature = self.signature(kind, formals, spec, used)
-        arguments = (*self._arguments, *(Argument(name) for name, _ in signature.injections))
+        numbers = (Argument(name, "number") for name, _ in signature.injections)
+        arguments = (*self._arguments, *numbers)
         dims = tuple((name, self.dimensions.bound(name, used)) for name in signature.run_time_dims)
         interface = Interface(arguments, dims)
         return FunctionOp(self.frame.name, interface, self.block, self._origin), signature
@@ -324,4 +326,8 @@ def _lower_optimizer(program: Program, config: ConfigOp, member: str, request: R
     if member != "init":
         arguments[-2:] = [entry.numbers.real(n, Builder(entry.block)) for n in arguments[-2:]]
     result = getattr(AdamW(config, name, entry.block), member)(*arguments)
+    entry.block.add_op(end := YieldOp(*tensors(result)))
+    for op, site in interior_ops(entry.block).items():
+        set_within(op, site)
+    entry.block.erase_op(end)
     return entry.finish("optimizer", formals, result)

@@ -7,6 +7,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, cast
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -21,8 +22,9 @@ from presk.dialects.core.views import SliceOp
 from presk.dialects.presk import expressions as presk
 from presk.dialects.presk.declarations import FunctionDefinitionOp
 from presk.dialects.presk.types import NumberType
-from presk.dialects.syntax import origin_of, span_of
+from presk.dialects.syntax import origin_of, set_within, span_of
 from presk.passes.presk_to_core.dimensions import Frame
+from presk.passes.presk_to_core.groups import interior_ops
 from presk.passes.presk_to_core.numbers import Numbers
 from presk.passes.presk_to_core.program import Program
 from presk.passes.presk_to_core.tensors import fitted, instantiate
@@ -61,6 +63,7 @@ class Inliner:
     def __init__(self, program: Program, entry: Frame, numbers: Numbers, mode: Mode) -> None:
         self._program, self._entry, self._numbers = program, entry, numbers
         self._mode, self._ops = mode, 0
+        self._interior = cache(lambda block: interior_ops(block, mode.training))
 
     def run(self, function: FunctionDefinitionOp, arguments: Sequence[Value], into: Block) -> Value:
         size, depth = self._program.inlined_size(function)
@@ -98,7 +101,8 @@ class Inliner:
             build = Builder(into, origin_of(op))
             if isinstance(op, TensorOp):
                 greedy = self._mode.greedy and frame is self._entry
-                scope[op.result] = instantiate(op, operands, frame, build, greedy)
+                scope[op.result] = made = instantiate(op, operands, frame, build, greedy)
+                set_within(cast(Operation, made.owner), self._interior(block).get(op, ""))
             else:
                 scope[op.results[0]] = value = self._expression(op, operands, frame, scope, build)
                 frame.learn(op.results[0].type, value)

@@ -23,6 +23,8 @@ from presk.dialects.core.types import Axis, tensor_of
 from presk.dialects.core.views import ReshapeOp
 from presk.dialects.realize import NestOp, Schedule
 from presk.dialects.syntax import TextAttr, origin_of, span_of
+from presk.numerics.formats import NAMED
+from presk.numerics.pipeline import Pipeline
 from presk.passes.realize.rules import QUANTIZING
 from presk.support.diagnostics import PreskError, error
 from presk.support.dims import Dim
@@ -33,7 +35,7 @@ _SIGNIFICAND = {"f32": 24, "f64": 53}
 class _Quantizer:
     def __init__(self, source: SSAValue, axis: int, format: Activations, reader: NestOp) -> None:
         self._source, self._axis, self._format = source, axis, format
-        self._arith = "f64" if reader.format.data == "f64" else "f32"
+        self._arith = reader.pipeline.data.carrier
         self._origin = origin_of(reader.root)
         self._whole = labels_of(tensor_of(source))
         fresh = fresh_labels(self._whole)
@@ -45,7 +47,7 @@ class _Quantizer:
 
     def _nest(self, build: Builder, result: SSAValue) -> NestOp:
         build.insert(YieldOp(result))
-        nest = NestOp(self._arith, Schedule(), build.block)
+        nest = NestOp(Pipeline.of(NAMED[self._arith]), Schedule(), build.block)
         nest.root.attributes[QUANTIZES] = TextAttr(self._format.format)
         return nest
 

@@ -44,7 +44,8 @@ def _is_cheaper_than_a_store(nest: NestOp) -> bool:
         and bool(within_a_row)
         and within_a_row.isdisjoint(root.labels.operands[list(root.operands).index(shift)])
         and len(readers) <= 2
-        and all(r.format == nest.format and not isinstance(r.root, ContractOp) for r in readers)
+        and all(reader.pipeline.data.arith == nest.pipeline.data.arith for reader in readers)
+        and not any(isinstance(reader.root, ContractOp) for reader in readers)
     )
 
 

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from presk.analysis.forms import support_end
-from presk.analysis.nests import Nest, Product, lane_axis
+from presk.analysis.nests import Nest, Product, lane_axis, read_behind
 from presk.chips import find_chip
 from presk.dialects.core.index_form import Position, Read, variables
 from presk.dialects.core.structure import FunctionOp, functions
@@ -59,7 +59,7 @@ class _Layouts:
 
     def _packable(self, product: Product, panel: int) -> tuple[SSAValue, Layout] | None:
         """The argument that `product` would like in panels, and that layout."""
-        right = product.right
+        right = read_behind(product.right)
         behind = argument_behind(right.source) if isinstance(right, Read) else None
         if not isinstance(right, Read) or not behind or self._arguments[behind[0]].role == "input":
             return None
@@ -79,6 +79,8 @@ class _Layouts:
 
     def _product(self, nest: Nest, panel: int) -> Product | None:
         """Lanes lie along a stored factor if they can, else along a long and late axis."""
+        if nest.op.pipeline.data.is_emulated:
+            return None  # a register tile repeats rows, whose events would be counted twice
         found = filter(None, (Product.along(nest.pieces[0], v) for v in reversed(nest.domain)))
 
         def merit(product: Product) -> tuple[bool, int]:
@@ -94,7 +96,8 @@ class _Layouts:
 
     def schedule(self, group: GroupOp) -> None:
         nests, cpu = [Nest(op) for op in group.nests], self._cpu
-        vector = cpu.vector_bytes // STORAGE_BYTES[nests[0].op.format.data]
+        leader = next((nest for nest in nests if nest.kind == "contract"), nests[0])
+        vector = cpu.vector_bytes // STORAGE_BYTES[leader.op.pipeline.data.carrier]
         panel = 2 * vector
         products = {n: p for n in nests if n.kind == "contract" and (p := self._product(n, panel))}
         if products:

@@ -11,7 +11,7 @@ from xdsl.passes import ModulePass
 
 from presk.dialects.core.structure import FoldOp, YieldOp, only_function, yielded
 from presk.dialects.kernel.program import HostOp
-from presk.dialects.realize import GroupOp, NestOp, updated
+from presk.dialects.realize import GroupOp, updated
 from presk.dialects.syntax import TextAttr
 from presk.numerics.cpus import CPUS
 from presk.numerics.machine import Number
@@ -36,7 +36,10 @@ def _lower_fold(host: Host, fold: FoldOp, kernels: list[Operation]) -> None:
     """A carried value is read from one buffer and written to another; then the two swap."""
     emit, count, carried = host.emit, fold.count.data, len(fold.initial)
     initial = [host.stored[value] for value in fold.initial]
-    spares = [host.allocate(value) for value in (*fold.initial, *fold.initial)]
+    spares = [
+        host.allocate(value, format=host.stored[value].format)
+        for value in (*fold.initial, *fold.initial)
+    ]
     stacks = [host.destination(value) for value in fold.results[carried:]]
 
     def layer(counter: Int, *pointers: Number) -> list[Number]:
@@ -72,10 +75,7 @@ class RealizeToKernelPass(ModulePass):
         level = function.attributes.get("cpu")
         if not isinstance(level, TextAttr) or level.data not in CPUS:
             raise UsageError(f"`{function.entry.data}` has no schedule: run realize-layout first")
-        formats = {nest.format.data for nest in function.walk() if isinstance(nest, NestOp)}
-        if len(formats) > 1:
-            raise UsageError("nests of several formats are not implemented yet")
-        host, kernels = Host(function, CPUS[level.data], min(formats, default="f32")), []
+        host, kernels = Host(function, CPUS[level.data]), []
         _lower_block(host, function.block, kernels)
         remove_unused(host.block)
         op.body.block.erase_op(function)

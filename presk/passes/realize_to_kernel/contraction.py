@@ -1,21 +1,26 @@
 """The one contraction: register tiles of rows by packed panels.
 
-Each result is the running sum of fused chains of 128 terms, in increasing k. A lane is a result
-of its own, so no tile shape changes a bit.
+Each result is the running sum of chains of terms, as the nest's order says. A lane is a result of
+its own, so no tile shape changes a bit.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from presk.analysis.forms import support_end
-from presk.analysis.nests import Product, lane_axis
-from presk.dialects.core.index_form import Call, Index, Piece, Position, Read, variables
+from presk.analysis.nests import Product, lane_axis, read_behind
+from presk.dialects.core.index_form import Call, Expr, Index, Piece, Position, Read, variables
 from presk.dialects.kernel.instructions import PrefetchOp
 from presk.dialects.realize import Schedule
+from presk.numerics.formats import Affine
 from presk.numerics.layouts import STORAGE_BYTES, Layout
 from presk.numerics.machine import Number
+from presk.numerics.pipeline import CHAIN, STANDARD
+from presk.passes.realize_to_kernel.conversions import held
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import (
     Range,
@@ -27,9 +32,10 @@ from presk.passes.realize_to_kernel.loops import (
 from presk.passes.realize_to_kernel.places import Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import whole_ranges
+from presk.passes.realize_to_kernel.sums import Sums
+from presk.support.diagnostics import error
 from presk.support.dims import Dim
 
-CHAIN = 128
 _UNROLL = 4
 _BAND_BYTES = 160 << 10
 """Of panels that stay in a core's own cache, beside the next band and the rows."""
@@ -58,34 +64,62 @@ def _chains(
     emit, ranges = rows[0].around.emit, whole_ranges(rows[0], reduction)
     lengths = [span.count for span in ranges.values()]
     always, end = kept or _kept(piece, rows, Int.product(lengths))
-    zeros = [emit.literal(0, rows[0].around.format, width)] * (len(rows) * per_row)
+    pipeline = rows[0].around.pipeline
+    arithmetic, order = Sums(emit, pipeline, rows[0].live), pipeline.order
+    zeros = [arithmetic.zero(width)] * (len(rows) * per_row)
 
     def add(k: Int, sums: Sequence[Number], masked: bool) -> list[Number]:
         at = dict(zip(ranges, emit.unflatten(k, lengths)))
-        added = [left.fma(right, total) for (left, right), total in zip(step(at), sums)]
-        if not masked or reduction.support is None:
+        factors, support = step(at), reduction.support if masked else None
+        if support is not None and pipeline.is_emulated:
+            keeps = rows[0].moved(at).value(support)
+            factors = [(keeps.select(left, 0), keeps.select(right, 0)) for left, right in factors]
+        added = [arithmetic.add_product(total, *pair) for pair, total in zip(factors, sums)]
+        if support is None:
             return added
-        kept = [row.moved(at).value(reduction.support) for row in rows]
+        kept = [row.moved(at).value(support) for row in rows]
         return [kept[n // per_row].select(*pair) for n, pair in enumerate(zip(added, sums))]
 
-    def chain(number: Int, *totals: Number) -> list[Number]:
-        first = number * CHAIN
-        count = Int.of(CHAIN) if end.is_multiple(CHAIN) else emit.least(end - first, CHAIN)
-        sure = count if always == end else emit.most(emit.least(always - first, count), 0)
+    def chain(first: Int, stride: Int, count: Int, sure: Int, done: Int) -> Sequence[Number]:
+        """Of `count` terms, all rows keep `sure`. `done` rounds have come before."""
         rounds = NOUGHT if always == 0 else emit.quotient(sure, unroll)
 
         def unrolled(n: Int, *sums: Number) -> Sequence[Number]:
             if each_round is not None:
-                each_round(number * (CHAIN // unroll) + n)
+                each_round(done + n)
             for offset in range(unroll):
-                sums = tuple(add(first + n * unroll + offset, sums, False))
+                sums = tuple(add(first + (n * unroll + offset) * stride, sums, False))
             return sums
 
-        sums, done = emit.loop(rounds, unrolled, zeros), rounds * unroll
-        sums = emit.loop(count - done, lambda n, *s: add(first + done + n, s, True), sums)
-        return [total + part for total, part in zip(totals, sums)]
+        sums, taken = emit.loop(rounds, unrolled, zeros), rounds * unroll
+        return emit.loop(
+            count - taken, lambda n, *s: add(first + (taken + n) * stride, s, True), sums
+        )
 
-    return emit.loop(emit.covering(end, CHAIN), chain, zeros)
+    def run(number: Int, *totals: Number) -> list[Number]:
+        first = number * size
+        count = Int.of(size) if end.is_multiple(size) else emit.least(end - first, size)
+        sure = count if always == end else emit.most(emit.least(always - first, count), 0)
+        sums = chain(first, Int.of(1), count, sure, number * (size // unroll))
+        return list(map(arithmetic.add, totals, sums))
+
+    def interleaved(number: Int, *totals: Number) -> list[Number]:
+        count, sure = (
+            emit.quotient(emit.most(limit - number, 0) + partials - 1, partials)
+            for limit in (end, always)
+        )
+        return list(map(arithmetic.add, totals, chain(number, partials, count, sure, NOUGHT)))
+
+    if order.kind == "interleaved":
+        length = Int.product(lengths)
+        divides = Int.of(1) - emit.least(length - emit.quotient(length, order.size) * order.size, 1)
+        partials = divides * (order.size - 1) + 1
+        totals = emit.loop(emit.least(partials, end), interleaved, zeros)
+    elif size := CHAIN if order == STANDARD else order.size * (order.kind == "chunked"):
+        totals = emit.loop(emit.covering(end, size), run, zeros)
+    else:
+        totals = chain(NOUGHT, Int.of(1), end, always, NOUGHT)
+    return list(map(arithmetic.real, totals))
 
 
 def _kept(piece: Piece, rows: Sequence[Point], length: Int) -> tuple[Int, Int]:
@@ -111,10 +145,40 @@ def contract_at(point: Point, piece: Piece) -> Number:
     assert isinstance(value, Call)
 
     def step(at: dict[str, Int]) -> list[tuple[Number, Number]]:
-        left, right = map(point.moved(at).value, value.arguments)
+        here = point.moved(at)
+        left, right = (
+            map(partial(_code, here), value.arguments, codes)
+            if codes
+            else map(here.value, value.arguments)
+        )
         return [(left, right)]
 
-    return _chains(piece, [point], point.lanes.width if point.lanes else 1, 1, step, 1)[0]
+    if not (codes := point.around.pipeline.codes):
+        return _chains(piece, [point], point.lanes.width if point.lanes else 1, 1, step, 1)[0]
+    left, right = map(partial(_scale, point, piece), value.arguments, codes)
+    (total,) = _chains(piece, [point], point.lanes.width if point.lanes else 1, 1, step, 1)
+    return total.convert("f64") * (left * right)
+
+
+def _code(point: Point, factor: Expr, format: Affine | None) -> Number:
+    """Less its zero. An affine value is stored as a real, from which its code comes back."""
+    if format is not None:
+        return held(point.exact(factor), replace(format, quotient="f64"), point.live) - format.zero
+    assert isinstance(factor, Read)
+    place = point.around.place(factor.source)
+    return place.load(point.coordinates(factor.indices), point.lanes).convert("i64")
+
+
+def _scale(point: Point, piece: Piece, factor: Expr, format: Affine | None) -> Number:
+    if format is not None:
+        return point.around.emit.literal(format.scale, "f64")
+    assert piece.reduction is not None
+    if isinstance(factor, Read) and (scales := point.around.place(factor.source).scales):
+        own = (Position(i) for i, length in zip(factor.indices, scales.lengths) if length != 1)
+        if all(variables(index).isdisjoint(piece.reduction.over) for index in own):
+            return point.scale(factor).convert("f64")
+    message = "an integer product needs weights that are not merged, and have one scale in a sum"
+    raise error("E7001", message, help="quantize them `over` the axis that is summed")
 
 
 class TiledProduct:
@@ -141,7 +205,8 @@ class TiledProduct:
         each_point(point, {v: self._ranges[v] for v in self._product.batch}, self._runs)
 
     def _is_packed(self, point: Point) -> bool:
-        right, lanes, panel = self._product.right, self._product.lanes, self._schedule.width
+        right = read_behind(self._product.right)
+        lanes, panel = self._product.lanes, self._schedule.width
         if not isinstance(right, Read) or not self._ranges[lanes].start.is_multiple(panel):
             return False
         layout = point.around.place(right.source).layout
@@ -291,16 +356,17 @@ class TiledProduct:
         product = self._product
         if self._staged is not None or product.runs or product.reduction.support:
             return None
-        assert isinstance(product.right, Read)
-        return point.around.place(product.right.source)
+        right = read_behind(product.right)
+        return right and point.around.place(right.source)
 
     def _fetch(self, point: Point, place: Place, following: Int, tile: Int, blocks: Int) -> Round:
         """While blocks of rows reuse a band, memory is idle: it fetches from panel `following`."""
         product, emit, panel = self._product, self._emit, self._lanes.width
-        assert isinstance(product.right, Read)
+        right = read_behind(product.right)
+        assert right is not None
         summed = product.reduction.over
         beyond = self._along(point.moved(dict.fromkeys(summed, NOUGHT)), following * panel)
-        first = place.offset([each.first for each in beyond.coordinates(product.right.indices)])
+        first = place.offset([each.first for each in beyond.coordinates(right.indices)])
         rounds = emit.quotient(Int.product(map(emit.dim, summed.values())), self._unroll)
         round_bytes = self._unroll * panel * STORAGE_BYTES[place.format]
         stride = emit.least(emit.quotient(blocks + (round_bytes - 1), blocks), _CACHE_LINE)
@@ -348,7 +414,8 @@ class TiledProduct:
         """Packed `bf16`, which widens in one instruction a vector: even columns first, then odd."""
         if self._staged is not None or point.around.format != "f32":
             return None
-        assert isinstance(self._product.right, Read)
+        if not isinstance(self._product.right, Read):
+            return None
         place = point.around.place(self._product.right.source)
         return place if place.format == "bf16" else None
 

@@ -140,6 +140,9 @@ class Emitter:
     def literal(self, value: float | int | Fraction, format: str, lanes: int = 1) -> Number:
         return Number(self, self.constant(value, format, lanes), format)
 
+    def known(self, number: Number) -> float | None:
+        return self._constants.get(number.handle)
+
     def counting(self, lanes: int, format: str, step: int = 1) -> Number:
         """0, `step`, 2·`step`, … along the lanes."""
         numbers = tuple(step * lane for lane in range(lanes))

@@ -16,7 +16,7 @@ from presk.dialects.core.types import tensor_of
 from presk.dialects.kernel.instructions import INDEX
 from presk.dialects.kernel.program import FunctionOp, LaunchOp
 from presk.dialects.kernel.types import value_type
-from presk.dialects.realize import GroupOp, stored_format
+from presk.dialects.realize import GroupOp, RoundOp, format_of
 from presk.dialects.syntax import origin_of
 from presk.numerics.buffers import SCRATCH_ALIGNMENT, Buffer, Launch
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
@@ -132,9 +132,20 @@ class GroupKernel:
 
     def _reach(self, stored: Stored) -> Place:
         lengths = [self._emit.dim(length) for length in stored.shape]
-        return Place(
-            self._emit, self._argument(stored.pointer), stored.format, lengths, stored.layout
+        pointer, scales = (
+            self._argument(stored.pointer),
+            stored.scales and self._reach(stored.scales),
         )
+        return Place(self._emit, pointer, stored.format, lengths, stored.layout, scales=scales)
+
+    def _overflow_flag(self, format: str, guard: str) -> Place:
+        if (format, guard) not in self._places:
+            ops = (op for op in self._group.walk() if isinstance(op, RoundOp))
+            origin = next(origin_of(op) for op in ops if op.guard.data == guard)
+            message = f"a finite value at `{guard}` overflows {format}"
+            flag = Buffer(message, "check", "mask", "i8", (), origin=origin, values=format)
+            self._places[format, guard] = self._reach(self._host.declare(flag))
+        return self._places[format, guard]
 
     def _scratch(
         self, format: str, shape: Sequence[Dim], layout: Layout, origin: Sequence[Int] = ()
@@ -169,14 +180,19 @@ class GroupKernel:
             known = shape[axis].constant
             shape[axis] += panel if known is None else -known % panel
             layout = Layout((*(n for n in range(len(shape)) if n != axis), axis))
-        return self._scratch(stored_format(tensor.kind, nest.op.format.data), shape, layout, origin)
+        return self._scratch(format_of(nest.op.result), shape, layout, origin)
 
     # Nests
 
     def _lower(self, nest: Nest) -> None:
         op, schedule, tensor = nest.op, nest.op.schedule.data, tensor_of(nest.op.result)
         around = Surroundings(
-            self._emit, self._place, self._scratch, op.format.data, self._host.cpu
+            self._emit,
+            self._place,
+            self._scratch,
+            self._overflow_flag,
+            op.pipeline.data,
+            self._host.cpu,
         )
         point, first = Point(around, {}), nest.pieces[0]
         if isinstance(op.root, CheckOp):

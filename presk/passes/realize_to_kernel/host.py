@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 
 from xdsl.ir import Block, SSAValue
 
-from presk.dialects.core.structure import FunctionOp, yielded
+from presk.dialects.core.structure import Argument, FunctionOp, yielded
 from presk.dialects.core.types import Tensor, tensor_of
 from presk.dialects.kernel.program import BufferOp, DimOp
-from presk.dialects.realize import storage_of, stored_format, updated
-from presk.numerics.buffers import KEY_WORDS, Buffer
+from presk.dialects.realize import NestOp, Storage, format_of, maker_of, storage_of, updated
+from presk.numerics.buffers import KEY_WORDS, SCALES, Buffer
 from presk.numerics.cpus import Cpu
-from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
+from presk.numerics.formats import carrier
+from presk.numerics.layouts import STORAGE_BYTES, Layout
 from presk.passes.realize_to_kernel.emitter import Emitter
-from presk.passes.realize_to_kernel.integers import Int
+from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.places import strides_of
-from presk.support.dims import Dim
+from presk.support.dims import ONE, Dim
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,21 @@ class Stored:
     format: str
     shape: tuple[Dim, ...]
     layout: Layout
+    scales: Stored | None = None
+    """Of integer weights: of the same layout, but with a length of 1 where one scale is shared."""
 
 
 def stored_shape(tensor: Tensor) -> tuple[Dim, ...]:
     return (*tensor.lengths, Dim.of(KEY_WORDS)) if tensor.kind == "key" else tensor.lengths
 
 
+def _buffer(tensor: Tensor, name: str, role: str, format: str) -> Buffer:
+    return Buffer(name, role, tensor.kind, format, stored_shape(tensor), bound=tensor.bound)
+
+
 class Host:
-    def __init__(self, function: FunctionOp, cpu: Cpu, format: str) -> None:
-        self.block, self.cpu, self._format = Block(), cpu, format
+    def __init__(self, function: FunctionOp, cpu: Cpu) -> None:
+        self.block, self.cpu = Block(), cpu
         self.stored: dict[SSAValue, Stored] = {}
         """Set ahead for a value that must be made in a certain place."""
         self._kernels: Counter[str] = Counter()
@@ -50,12 +57,29 @@ class Host:
         for (value, argument), storage in zip(
             function.arguments.items(), storage_of(function).values()
         ):
-            self.stored[value] = self.allocate(
-                value, argument.name, argument.role, storage.format, storage.layout
-            )
+            self.stored[value] = self._argument(tensor_of(value), argument, storage)
         for n, value in enumerate(yielded(function.block)):
             if updated(value) is None:
-                self.stored[value] = self.allocate(value, str(n), "result")
+                self.stored[value] = self._result(value, str(n))
+
+    def _argument(self, tensor: Tensor, argument: Argument, storage: Storage) -> Stored:
+        buffer = _buffer(tensor, argument.name, argument.role, storage.format)
+        buffer = replace(buffer, layout=storage.layout, values=storage.values)
+        stored = self.declare(buffer)
+        if storage.over is None:
+            return stored
+        shape = tuple(ONE if n == storage.over else each for n, each in enumerate(buffer.shape))
+        scales = replace(buffer, name=buffer.name + SCALES, format="f32", shape=shape)
+        return replace(stored, scales=self.declare(scales))
+
+    def _result(self, value: SSAValue, name: str) -> Stored:
+        """Reals leave as `f32` or `f64`, which NumPy has."""
+        buffer, nest = _buffer(tensor_of(value), name, "result", format_of(value)), maker_of(value)
+        if buffer.kind == "real" and isinstance(nest, NestOp):
+            values = nest.pipeline.data.storage
+            format = carrier(values)
+            buffer = replace(buffer, format=format, values=str(values) * (str(values) != format))
+        return self.declare(buffer)
 
     def _first(self, op: DimOp | BufferOp) -> SSAValue:
         """Declarations stand before everything else, in order."""
@@ -77,19 +101,8 @@ class Host:
         pointer = self._first(BufferOp.make(buffer))
         return Stored(pointer, buffer.role, buffer.format, buffer.shape, buffer.layout)
 
-    def allocate(
-        self,
-        value: SSAValue,
-        name: str = "",
-        role: str = "temporary",
-        format: str | None = None,
-        layout: Layout = ROW_MAJOR,
-    ) -> Stored:
-        tensor = tensor_of(value)
-        format = format or stored_format(tensor.kind, self._format)
-        return self.declare(
-            Buffer(name, role, tensor.kind, format, stored_shape(tensor), layout, tensor.bound)
-        )
+    def allocate(self, value: SSAValue, format: str | None = None) -> Stored:
+        return self.declare(_buffer(tensor_of(value), "", "temporary", format or format_of(value)))
 
     def destination(self, value: SSAValue) -> Stored:
         if value not in self.stored:
@@ -101,6 +114,7 @@ class Host:
         lengths = [self.emit.dim(length) for length in stacked.shape]
         strides, _ = strides_of(self.emit, lengths, stacked.layout, STORAGE_BYTES[stacked.format])
         pointer = self.emit.moved(stacked.pointer, strides[0] * number)
-        return replace(
-            stacked, pointer=pointer, shape=stacked.shape[1:], layout=stacked.layout.layer()
-        )
+        scales = stacked.scales
+        scales = scales and self.layer(scales, NOUGHT if scales.shape[0] == ONE else number)
+        shape, layout = stacked.shape[1:], stacked.layout.layer()
+        return replace(stacked, pointer=pointer, shape=shape, layout=layout, scales=scales)

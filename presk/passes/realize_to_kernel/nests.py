@@ -6,11 +6,13 @@ from presk.dialects.core.index_form import Index, Piece
 from presk.dialects.core.types import Tensor
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.contraction import contract_at
+from presk.passes.realize_to_kernel.conversions import widened
 from presk.passes.realize_to_kernel.integers import NOUGHT
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element, each_point
 from presk.passes.realize_to_kernel.places import Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import reduce_row, whole_ranges
+from presk.passes.realize_to_kernel.sums import Sums
 
 
 def lower_piece(
@@ -22,7 +24,7 @@ def lower_piece(
     elif kind in (None, "contract"):
 
         def element(at: Point) -> None:
-            at.write(target, piece.write, contract_at(at, piece) if kind else at.value(piece.value))
+            at.write(target, piece.write, contract_at(at, piece) if kind else at.exact(piece.value))
 
         each_element(
             point, ranges, target, piece.write, 1 if result.kind == "key" else width, element
@@ -51,7 +53,9 @@ def _scatter(
     def add(at: Point) -> None:
         with emit.fence():
             before: Number = target.load(at.coordinates(piece.write), at.lanes)
-        at.write(target, piece.write, before + at.value(piece.value))
+        sums = Sums(emit, at.around.pipeline, at.live)
+        before = sums.term(widened(before, target.format, at.around.cpu))
+        at.write(target, piece.write, sums.real(sums.add(before, sums.term(at.value(piece.value)))))
 
     def source(at: Point) -> None:
         each_element(at, ranges, target, piece.write, width, add)

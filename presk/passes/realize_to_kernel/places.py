@@ -67,11 +67,13 @@ class Place:
         lengths: Sequence[Int],
         layout: Layout,
         origin: Sequence[Int] = (),
+        scales: Place | None = None,
     ) -> None:
         self.emit, self.pointer, self.format, self.layout = emit, pointer, format, layout
         self._origin, self._item = origin, STORAGE_BYTES[format]
         self._loaded = "i16" if format == "bf16" else format
         self.strides, self.size = strides_of(emit, lengths, layout, self._item)
+        self.lengths, self.scales = lengths, scales
 
     def contiguous_axis(self) -> int | None:
         if self.layout.panel:
@@ -149,13 +151,13 @@ class Place:
         return self.address(shared), [sum(parts[1:], parts[0]).handle]
 
     def store(self, at: Sequence[Coordinate], value: Number, lanes: Lanes | None = None) -> None:
-        """A vector goes to consecutive elements."""
+        """A vector goes to consecutive elements. An `i16` is the bits of a narrow float."""
         if lanes is not None:
             assert self.is_contiguous(at, lanes.width)
             value = self.emit.spread(value, lanes.width)
         pointer, displacement = self.address(at)
         mask = lanes.mask(self.emit) if lanes is not None and lanes_of(value) > 1 else []
-        stored = value.convert(self.format).handle
+        stored = (value if value.format == "i16" else value.convert(self.format)).handle
         self.emit.effect(StoreOp.make((displacement,), [pointer, stored, *mask], None))
 
 

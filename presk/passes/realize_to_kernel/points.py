@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from fractions import Fraction
+from typing import Any, TypeGuard
 
 from presk.dialects.core.index_form import Call, Expr, Index, Literal, Position, Read
 from presk.dialects.core.types import tensor_of
+from presk.dialects.realize import ROUND
 from presk.numerics import draws
 from presk.numerics.buffers import KEY_WORDS
+from presk.numerics.conversions import rounded_exactly
 from presk.numerics.cpus import Cpu
+from presk.numerics.formats import carrier, parse_format
 from presk.numerics.layouts import Layout
 from presk.numerics.machine import Number
+from presk.numerics.pipeline import Pipeline
 from presk.numerics.scalars import SCALARS
+from presk.passes.realize_to_kernel.conversions import (
+    Live,
+    any_lane,
+    denoted,
+    held,
+    narrowed,
+    widened,
+)
 from presk.passes.realize_to_kernel.emitter import Emitter, lanes_of
 from presk.passes.realize_to_kernel.integers import Int
 from presk.passes.realize_to_kernel.places import Coordinate, Lanes, Place
@@ -30,8 +44,18 @@ class Surroundings:
     place: Callable[[Hashable], Place]
     scratch: Callable[[str, Sequence[Dim], Layout], Place]
     """New memory of this worker's own: of a format, lengths and a layout."""
-    format: str
+    overflow_flag: Callable[[str, str], Place]
+    """Of a format and a guard."""
+    pipeline: Pipeline
     cpu: Cpu
+
+    @property
+    def format(self) -> str:
+        return self.pipeline.carrier
+
+
+def _is_rounding(expr: Expr) -> TypeGuard[Call]:
+    return isinstance(expr, Call) and expr.function.startswith(ROUND)
 
 
 class Point:
@@ -66,8 +90,19 @@ class Point:
     def coordinates(self, indices: Sequence[Index]) -> list[Coordinate]:
         return [self.coordinate(index) for index in indices]
 
+    @property
+    def live(self) -> Live:
+        return self.lanes.mask(self._emit) if self.lanes else []
+
     def value(self, expr: Expr) -> Any:
         """A `Number`, a scalar unless the lanes change it, or a `Key`."""
+        found = self.exact(expr)
+        is_foreign = isinstance(expr, Read) or _is_rounding(expr)
+        is_real = is_foreign and isinstance(found, Number) and found.format[0] == "f"
+        return found.convert(self.around.format) if is_real else found
+
+    def exact(self, expr: Expr) -> Any:
+        """As `value`, but a real that is read or rounded keeps a float that holds it."""
         if expr not in self._values:
             self._values[expr] = self._compute(expr)
         return self._values[expr]
@@ -92,8 +127,35 @@ class Point:
                 )
                 scale = (1 / (1 - wide)).convert(self.around.format)
                 return (self.value(uniform) < 1 - wide).select(scale, 0)
+            case Call(function, (operand,)) if _is_rounding(expr):
+                return self._round(operand, *function.removeprefix(ROUND).split(":", 1))
             case Call(function, arguments):
                 return self._call(function, [self.value(argument) for argument in arguments])
+
+    def _round(self, operand: Expr, spelling: str, guard: str) -> Number:
+        emit, format = self._emit, parse_format(spelling)
+        is_literal = isinstance(operand, Literal)
+        x = emit.literal(operand.value, "f64") if is_literal else self.exact(operand)
+        known = emit.known(x)
+        if known is not None and math.isfinite(known):
+            number = rounded_exactly(Fraction(known), format)
+            if number:  # a zero has a sign
+                return emit.literal(number, carrier(format))
+        result = denoted(held(x, format, self.live), format)
+        if guard:
+            overflows = (abs(x) < math.inf) & abs(result).equals(math.inf)
+            for live in self.live if lanes_of(overflows) > 1 else ():
+                overflows &= emit.number(live)
+            flag, failed = self.around.overflow_flag(spelling, guard), any_lane(overflows)
+            emit.when(emit.integer(failed), lambda: flag.store([], failed))
+        return result
+
+    def scale(self, read: Read) -> Number:
+        """Of an integer weight."""
+        scales = self.around.place(read.source).scales
+        assert scales is not None
+        indices = [Index() if n == 1 else i for i, n in zip(read.indices, scales.lengths)]
+        return scales.load(self.coordinates(indices), self.lanes)
 
     def _call(self, function: str, arguments: list[Any]) -> Number | Key:
         first, *others = arguments
@@ -126,28 +188,15 @@ class Point:
         stored = place.load(at, self.lanes)
         if kind == "mask":
             return stored > 0
-        return widened(stored, place.format, self.around) if kind == "real" else stored
+        if kind != "real":
+            return stored
+        real = widened(stored, place.format, self.around.cpu)
+        return real if place.scales is None else real * self.scale(read)
 
     def write(self, place: Place, indices: Sequence[Index], value: Number | Key) -> None:
         at = self.coordinates(indices)
         if isinstance(value, Number):
-            place.store(at, value, self.lanes)
+            place.store(at, narrowed(value, place.format, self.around.cpu), self.lanes)
         else:
             for word, number in enumerate(value):
                 place.store([*at, Coordinate(Int.of(word))], number)
-
-
-def widened(stored: Number, format: str, around: Surroundings) -> Number:
-    """A stored real in the nest's format, exactly."""
-    if format == "bf16":
-        stored = (stored.apply("widen", format="i32") << 16).bitcast("f32")
-    elif format == "f16" and not around.cpu.converts_halves:
-        stored = _half_by_bits(stored.bitcast("i16").apply("widen", format="i32"))
-    return stored.convert(around.format)
-
-
-def _half_by_bits(bits: Number) -> Number:
-    size = bits & 0x7FFF
-    normal = (size << 13) + (size < 0x7C00).select(size.like(112 << 23), 224 << 23)
-    subnormal = (size.convert("f32") * 2.0**-24).bitcast("i32")
-    return ((size < 0x400).select(subnormal, normal) | (bits & 0x8000) << 16).bitcast("f32")

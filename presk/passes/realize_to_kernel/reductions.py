@@ -1,7 +1,8 @@
-"""Reductions other than contractions, in the standard order.
+"""Reductions other than contractions.
 
-Element i of a row goes to lane i mod 16, and the lanes fold pairwise, whatever the machine's own
-vectors are. A sum of a whole tensor adds up such sums of blocks.
+In the standard order element i of a row goes to lane i mod 16, and the lanes fold pairwise,
+whatever the machine's own vectors are. A sum of a whole tensor adds up such sums of blocks. In
+every other order a sum takes its terms one by one.
 """
 
 from __future__ import annotations
@@ -15,11 +16,13 @@ from presk.dialects.core.index_form import Index, Piece, Reduction
 from presk.numerics import elementary
 from presk.numerics.layouts import ROW_MAJOR
 from presk.numerics.machine import Number
+from presk.numerics.pipeline import STANDARD
 from presk.passes.realize_to_kernel.emitter import lanes_of
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import Range, each_element, each_point, each_vector
 from presk.passes.realize_to_kernel.places import Place
 from presk.passes.realize_to_kernel.points import Point
+from presk.passes.realize_to_kernel.sums import Sums
 
 LANES = 16
 BLOCK = 4096
@@ -54,28 +57,38 @@ def _fold(point: Point, piece: Piece, reduction: Reduction) -> Number:
     emit, monoid = point.around.emit, _MONOIDS[reduction.kind]
     unit = emit.literal(monoid.unit, "i1" if reduction.kind == "any" else point.around.format)
     variable, count, term = _row(point, piece, reduction, unit)
+    sums, is_sum = Sums(emit, point.around.pipeline), reduction.kind == "sum"
+    start, combine = (sums.zero(), sums.add) if is_sum else (unit, monoid.combine)
+    if is_sum and point.around.pipeline.order != STANDARD:
+
+        def add(n: Int, total: Number) -> list[Number]:
+            return [sums.add(total, sums.term(term(point.moved({variable: n}))))]
+
+        return sums.real(emit.loop(count, add, [start])[0])
 
     def step(at: Point, total: Number) -> list[Number]:
         assert at.lanes is not None
         value = term(at)
         for live in at.lanes.mask(emit):
             value = emit.number(live).select(value, unit)
-        return [monoid.combine(total, value)]
+        return [combine(total, sums.term(value) if is_sum else value)]
 
     def fold(span: Range) -> Number:
-        (total,) = each_vector(point, variable, span, LANES, step, [emit.spread(unit, LANES)])
+        (total,) = each_vector(point, variable, span, LANES, step, [emit.spread(start, LANES)])
         while (half := lanes_of(total) // 2) >= 1:
             low, high = (emit.shuffle(range(n, n + half), total) for n in (0, half))
-            total = monoid.combine(low, high)
+            total = combine(low, high)
         return total
 
-    if piece.write or reduction.kind != "sum":
+    if not is_sum:
         return fold(Range(NOUGHT, count))
+    if piece.write:
+        return sums.real(fold(Range(NOUGHT, count)))
 
     def block(n: Int, total: Number) -> list[Number]:
-        return [total + fold(Range(n * BLOCK, emit.least(count - n * BLOCK, BLOCK)))]
+        return [sums.add(total, fold(Range(n * BLOCK, emit.least(count - n * BLOCK, BLOCK))))]
 
-    return emit.loop(emit.covering(count, BLOCK), block, [unit])[0]
+    return sums.real(emit.loop(emit.covering(count, BLOCK), block, [start])[0])
 
 
 def _row(

@@ -10,7 +10,9 @@ from xdsl.ir import Block, Operation, SSAValue
 from presk.dialects.kernel import instructions as ops
 from presk.dialects.kernel.program import BufferOp, DimOp, ForOp, FunctionOp, HostOp, LaunchOp
 from presk.dialects.kernel.types import Value, type_of
+from presk.numerics.cpus import Cpu
 from presk.numerics.rounding import nearest
+from presk.targets.llvm.rounding import expansion
 
 _SCALARS = {"f16": "half", "f32": "float", "f64": "double"}
 _FLOAT_OPS = {
@@ -69,8 +71,8 @@ def _conversion(source: Value, target: Value) -> str:
 
 
 class FunctionWriter:
-    def __init__(self, declarations: set[str]) -> None:
-        self._declarations = declarations
+    def __init__(self, declarations: set[str], cpu: Cpu) -> None:
+        self._declarations, self._cpu = declarations, cpu
         self._lines: list[str] = []
         self._names: dict[SSAValue, str] = {}
         self._count, self._label, self._launches = 0, "entry", 0
@@ -144,6 +146,8 @@ class FunctionWriter:
             # Unless it is frozen, strength reduction computes it again inside inner loops.
             opaque = result == ops.INDEX and given[0] in ("min", "max", "div")
             return self._new(f"freeze i64 {value}") if opaque else value
+        if isinstance(op, ops.RoundOp):
+            return self._round(op)
         if isinstance(op, ops.ShuffleOp):
             return self._shuffle(given, inputs, result)
         if isinstance(op, ops.OffsetOp):
@@ -179,6 +183,14 @@ class FunctionWriter:
                 f"insertelement {_type(result)} {vector}, {element} {loaded}, i32 {lane}"
             )
         return vector
+
+    def _round(self, op: ops.RoundOp) -> str:
+        (operand,) = Block(arg_types=op.operand_types[:1]).args
+        self._names[operand] = self._names[op.operands[0]]
+        parts, result = expansion(op, operand, self._cpu)
+        for part in parts:
+            self._names[part.results[0]] = self._value(part, type_of(part.results[0]))
+        return self._names[result]
 
     def _arithmetic(self, name: str, inputs: Sequence[SSAValue], result: Value) -> str:
         first = type_of(inputs[0])

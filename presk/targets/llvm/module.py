@@ -34,12 +34,14 @@ def _pool() -> str:
 def emit_llvm(module: ModuleOp) -> str:
     """`presk_run(pool, table)` runs the entry. The table holds its dimensions, then its buffers."""
     host, declarations = only_host(module), set[str]()
-    parts = []
+    cpu, parts = CPUS[host.cpu.data], []
     for kernel in (op for op in module.ops if isinstance(op, FunctionOp)):
         head = (
             f"internal void {kernel_symbol(kernel.kernel.data)}(ptr %table, i64 %task, i64 %worker)"
         )
-        parts.append(FunctionWriter(declarations).kernel(head, kernel))
-    parts.append(FunctionWriter(declarations).host("void @presk_run(ptr %pool, ptr %table)", host))
-    attributes = f"attributes #0 = {{ {_attributes(CPUS[host.cpu.data])} }}\n"
+        parts.append(FunctionWriter(declarations, cpu).kernel(head, kernel))
+    parts.append(
+        FunctionWriter(declarations, cpu).host("void @presk_run(ptr %pool, ptr %table)", host)
+    )
+    attributes = f"attributes #0 = {{ {_attributes(cpu)} }}\n"
     return "\n".join([*parts, _pool(), *sorted(declarations), attributes])

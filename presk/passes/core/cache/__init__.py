@@ -29,5 +29,6 @@ class DeriveCachePass(ModulePass):
             remove_unused(function.block)
             time = Time.of(function)
             prove_causal(function, time)
-            op.body.block.insert_op_before(build_step(function, time), function)
+            op.body.block.insert_op_before(step := build_step(function, time), function)
+            step.attributes.update(function.attributes)
             op.body.block.erase_op(function)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -13,7 +14,7 @@ from presk.dialects.core.terms import Pullback
 from presk.dialects.core.types import tensor_of
 from presk.dialects.syntax import origin_of
 from presk.passes.core.differentiate.residuals import supply_residuals
-from presk.passes.core.rewriting import captured
+from presk.passes.core.rewriting import as_one_nest, captured
 from presk.support.spans import Origin
 
 
@@ -60,7 +61,7 @@ class Sweep:
         back = Pullback(op, self.take(op.result), self._build)
         for n, operand in enumerate(op.operands):
             if operand in self._active:
-                self.add(operand, back.cotangent(n))
+                self.add(operand, as_one_nest(self._build, partial(back.cotangent, n)))
 
     def _fold(self, fold: FoldOp) -> None:
         """A fold the other way. It carries the cotangents of the carried values and of those that
