@@ -60,7 +60,10 @@ def thread_count(threads: Any) -> int | None:
 def real(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise UsageError(f"{name} must be a number; got {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise UsageError(f"{name} is too large") from None
 
 
 def choose(name: str, value: Any, *choices: str) -> None:
@@ -79,14 +82,21 @@ def natural(name: str, value: Any, low: int = 0, high: int = 2**64 - 1) -> int:
 
 
 def dimensions(dims: Mapping[str, int] | None) -> dict[str, int]:
-    return {name: natural(f"the dimension {name}", n) for name, n in (dims or {}).items()}
+    return {name: natural(f"the dimension {name}", n) for name, n in _by_name("dims", dims)}
 
 
 def constants(consts: Mapping[str, Any]) -> tuple[tuple[str, int | float], ...]:
-    for name, value in consts.items():
+    for name, value in _by_name("consts", consts):
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise UsageError(f"the constant {name} must be a number; got {value!r}")
     return tuple(
         (name, int(value) if isinstance(value, numbers.Integral) else float(value))
         for name, value in consts.items()
     )
+
+
+def _by_name(name: str, given: Any) -> list[tuple[str, Any]]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise UsageError(f"{name} must be a dict from names to numbers; got {given!r}")
+    return list(given.items())

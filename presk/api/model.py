@@ -52,7 +52,7 @@ def load(
     realize = realization(realize)
     threads = thread_count(threads)
     inserted = plug_in(load, insert_pass)
-    target = resolve(os.fspath(model), _path(weights), constants(consts or {}))
+    target = resolve(_anchored(model), _path(weights), constants(consts or {}))
     if target.encoder is not None:
         options = Options(
             consts=target.consts, inserted=inserted, chip=chip or "cpu", realize=realize
@@ -169,10 +169,20 @@ class Context:
 
     def __init__(self, source: LogitsSource) -> None:
         self._source, self._feed = source, source.context()
-        self._length, self._lock = 0, threading.Lock()
+        self._tokens, self._lock = list[int](), threading.Lock()
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._tokens)
+
+    def __copy__(self) -> Context:
+        """Feeds the tokens again, since two contexts cannot share a cache."""
+        other = Context(self._source)
+        if tokens := list(self._tokens):
+            other.feed(tokens)
+        return other
+
+    def __deepcopy__(self, memo: Any) -> Context:
+        return self.__copy__()
 
     def __bool__(self) -> bool:
         return True
@@ -182,9 +192,9 @@ class Context:
         tokens = _id_array(ids, "[seq]", 1).tolist()
         check_tokens(tokens, self._source.vocab)
         with self._lock:
-            _check_context(self._length + len(tokens), self._source.limit)
+            _check_context(len(self) + len(tokens), self._source.limit)
             logits = self._feed(tokens)
-            self._length += len(tokens)
+            self._tokens += tokens
         return logits
 
 
@@ -194,6 +204,7 @@ def _check_context(length: int, limit: int | None) -> None:
 
 
 def _id_array(ids: Any, shape: str, rank: int) -> np.ndarray:
+    ids = list(ids) if isinstance(ids, Iterator) else ids
     try:
         is_foreign = hasattr(ids, "__dlpack__") and not isinstance(ids, np.ndarray)
         array = np.from_dlpack(ids) if is_foreign else np.asarray(ids)
@@ -217,7 +228,12 @@ def _stop_texts(stop: Any) -> tuple[str, ...]:
 
 
 def _path(path: PathName | None) -> str | None:
-    return None if path is None else os.fspath(path)
+    return None if path is None else _anchored(path)
+
+
+def _anchored(path: PathName) -> str:
+    """Some files are read at first use, when the working folder may be another."""
+    return os.path.abspath(path) if os.path.exists(os.fspath(path)) else os.fspath(path)
 
 
 def _warn(diagnostics: Sequence[Diagnostic]) -> None:

@@ -52,7 +52,13 @@ class Optimizer(xDSLOptMain):
         self.available_passes = xdsl_table("all_passes")
 
     def register_all_targets(self) -> None:
-        self.available_targets = {**xdsl_table("all_targets")}
+        """xDSL's others print assembly for its own dialects."""
+        from xdsl.universe import XDSL_UNIVERSE
+
+        others = XDSL_UNIVERSE.all_targets.keys() - {"mlir"}
+        self.available_targets = {
+            name: target for name, target in xdsl_table("all_targets").items() if name not in others
+        }
 
     def register_all_frontends(self) -> None:
         self.available_frontends = {**xdsl_table("all_frontends"), "psk": self._read_source}

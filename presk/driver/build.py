@@ -23,7 +23,7 @@ from presk.numerics.cpus import CPUS
 from presk.runtime.artifact import Artifact
 from presk.runtime.cache import DiskCache, key_of
 from presk.support import plugins
-from presk.support.diagnostics import Diagnostic, Label, NotCausalError
+from presk.support.diagnostics import Diagnostic, Label, NotCausalError, UsageError
 from presk.support.signature import Signature
 from presk.support.source import MAX_SOURCE_BYTES
 from presk.support.spans import Span
@@ -68,9 +68,9 @@ class _Record:
     payload: bytes
     plugins: dict[str, Any] | None
 
-    @property
-    def is_current(self) -> bool:
-        if any(_file_digest(path) != digest for path, digest in self.sources.items()):
+    def is_current(self, sources: dict[str, str] | None) -> bool:
+        """Whether it was made from `sources`; with none, from the files as they are now."""
+        if self.sources != (sources or {path: _file_digest(path) for path in self.sources}):
             return False
         return self.plugins is None or plugins.is_current(self.plugins)
 
@@ -88,10 +88,16 @@ class _Record:
 
 
 class Builder:
-    """Builds one program under several options, reading and checking it at most once."""
+    """Builds one program under several options, reading and checking it at most once.
+
+    Every build is of the program as it first was, whatever becomes of its file.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
+        self._absolute, self._text = os.path.abspath(path), _file_text(self.path)
+        self._identity = self.path, os.path.realpath(path), self._text
+        self._sources: dict[str, str] | None = None
         self._checked: Compilation | None = None
         self._plugins = plugins.files_key()
 
@@ -117,12 +123,12 @@ class Builder:
     def _record(
         self, kind: str, options: Options, cpu: str | None, make: Callable[[Compilation], bytes]
     ) -> tuple[_Record, bool]:
-        disk, text = DiskCache(), _file_digest(self.path)
-        place = self.path, os.path.realpath(self.path)
-        key = key_of(_compiler_digest(), place, text, options, cpu, plugins.files_key())
+        disk, text = DiskCache(), self._text
+        key = key_of(_compiler_digest(), self._identity, options, cpu, plugins.files_key())
         if text and (stored := disk.read(kind, key)) is not None:
             record = _Record.from_bytes(bytes(stored))
-            if record.is_current:
+            if record.is_current(self._sources):
+                self._sources = record.sources
                 return record, False
         compilation = self._compilation(options)
         try:
@@ -130,11 +136,10 @@ class Builder:
         except NotCausalError as failure:
             payload, refusal = b"", failure.diagnostics
         program = compilation.program
-        sources = {os.path.abspath(p): _digest(data) for p, data in program.sources.items()}
         is_foreign = options.chip not in _OWN_CHIPS
         uses = is_foreign or program.calls_plugins or options.inserted or plugins.files_key()
         used = plugins.fingerprint() if uses else None
-        record = _Record(sources, compilation.warnings, refusal, payload, used)
+        record = _Record(self._sources or {}, compilation.warnings, refusal, payload, used)
         # Nothing says when a chip that was registered by hand has changed.
         if text and (not is_foreign or plugins.owner("chips", options.chip)):
             data = record.to_bytes()
@@ -143,11 +148,20 @@ class Builder:
 
     def _compilation(self, options: Options) -> Compilation:
         if self._checked is None or self._plugins != plugins.files_key():
-            self._checked, self._plugins = Compilation(self.path, options), plugins.files_key()
+            self._checked, self._plugins = self._check(options), plugins.files_key()
         # A copy, so that the later stages are freed when it is done.
         return self._checked.with_options(
             **{f.name: getattr(options, f.name) for f in fields(options)}
         )
+
+    def _check(self, options: Options) -> Compilation:
+        has_moved = os.path.abspath(self.path) != self._absolute
+        checked = Compilation(self._absolute if has_moved else self.path, options, self._text)
+        sources = {os.path.abspath(p): _digest(data) for p, data in checked.program.sources.items()}
+        if self._sources not in (None, sources):
+            raise UsageError(f"a file that {self.path} imports has changed; load it again")
+        self._sources = sources
+        return checked
 
 
 def _diagnostic(data: list[Any]) -> Diagnostic:
@@ -161,11 +175,15 @@ def _digest(data: bytes) -> str:
 
 
 def _file_digest(path: str) -> str | None:
+    return None if (text := _file_text(path)) is None else _digest(text.encode())
+
+
+def _file_text(path: str) -> str | None:
     """None for a pipe, which can be read only once, and for what the front end will refuse."""
     try:
         if os.path.isfile(path) and os.path.getsize(path) <= MAX_SOURCE_BYTES:
-            return _digest(Path(path).read_bytes())
-    except OSError:
+            return Path(path).read_bytes().decode()
+    except (OSError, UnicodeError):
         pass
     return None
 

@@ -26,12 +26,14 @@ if TYPE_CHECKING:
 class Compilation:
     """No stage changes an earlier one. `PRESK_VERIFY=1`, or a plug-in, has each pass verified."""
 
-    def __init__(self, path: str | os.PathLike[str], options: Options | None = None) -> None:
-        self.path, self.options = os.fspath(path), options or Options()
+    def __init__(
+        self, path: str | os.PathLike[str], options: Options | None = None, text: str | None = None
+    ) -> None:
+        self.path, self.options, self._text = os.fspath(path), options or Options(), text
 
     def with_options(self, **changes: Any) -> Compilation:
         """Another compilation of the same program, which is not read and checked again."""
-        other = Compilation(self.path, replace(self.options, **changes))
+        other = Compilation(self.path, replace(self.options, **changes), self._text)
         if other.options.consts == self.options.consts:
             other.program, other.presk = self.program, self.presk
         return other
@@ -51,7 +53,7 @@ class Compilation:
         """The checked source."""
         from presk.frontend import check_program
 
-        return check_program(self.path, dict(self.options.consts))
+        return check_program(self.path, dict(self.options.consts), self._text)
 
     @property
     def warnings(self) -> tuple[Diagnostic, ...]:

@@ -110,6 +110,9 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
         self._decode = tokenizer.decode
         self._before, self._waiting = list(prompt[-_CONTEXT_TOKENS:]), list[int]()
+        # Some decoders spoil a whole run of byte tokens if it starts within a character.
+        while self._before and self._decode(self._before).startswith(_UNFINISHED):
+            del self._before[0]
 
     def push(self, token: int) -> str:
         """The text that `token` completes."""

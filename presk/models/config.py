@@ -40,6 +40,10 @@ class Config:
     def __contains__(self, field: str) -> bool:
         return field in self._fields
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._fields
+
     def size(self, field: str, default: int | None = None) -> int:
         value = self._get(field, default)
         if type(value) is not int or not 0 < value <= MAX_SIZE:

@@ -70,7 +70,7 @@ def _sizes(config: Config) -> dict[str, int]:
 def _rotary(config: Config, context: int) -> dict[str, int | float]:
     """Older configs have `rope_theta` and `rope_scaling`; newer ones only `rope_parameters`."""
     older, newer = config.section("rope_scaling"), config.section("rope_parameters")
-    rope = older if "rope_scaling" in config else newer
+    rope = newer if older.is_empty else older
     base = rope.number("rope_theta", config.number("rope_theta", 10000.0))
     constants: dict[str, int | float] = {"BASE": base}
     kinds = ("default", "linear", "llama3")

@@ -61,7 +61,7 @@ class DiskCache:
     """Lives in `PRESK_CACHE` and holds at most `PRESK_CACHE_LIMIT` bytes."""
 
     def __init__(self) -> None:
-        self.folder = Path(os.environ.get("PRESK_CACHE") or _default_folder()).expanduser()
+        self.folder = _folder()
         self.limit = _limit()
 
     def read(self, kind: str, key: str) -> memoryview | None:
@@ -191,6 +191,13 @@ def _temporary_folder() -> Path:
     folder = tempfile.mkdtemp(prefix="presk-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+def _folder() -> Path:
+    try:
+        return Path(os.environ.get("PRESK_CACHE") or _default_folder()).expanduser()
+    except RuntimeError:  # a user without a home, as in a container
+        return _temporary_folder()
 
 
 def _default_folder() -> str:

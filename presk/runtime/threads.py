@@ -53,12 +53,15 @@ class Pool:
         self._words[_WORKERS] = threads
         self._address = self._words.ctypes.data
         self._alarms = [threading.Event() for _ in range(threads - 1)]
-        self._threads = [
-            threading.Thread(target=self._serve, args=(n + 1, alarm), name="presk", daemon=True)
-            for n, alarm in enumerate(self._alarms)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        for number, alarm in enumerate(self._alarms, 1):
+            thread = threading.Thread(None, self._serve, "presk", (number, alarm), daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:
+                self.stop()
+                raise UsageError(f"the system allows {number} of the {threads} threads") from None
+            self._threads.append(thread)
 
     def _serve(self, worker: int, alarm: threading.Event) -> None:
         while alarm.wait() and not self._words[_STOP]:

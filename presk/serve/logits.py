@@ -15,7 +15,7 @@ from presk.models import Target
 from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
 from presk.serve.sampling import Sampling
-from presk.serve.source import Settings, Source
+from presk.serve.source import Settings, Source, reading_weights
 from presk.support.diagnostics import NotCausalError, PreskError, UsageError, error
 from presk.support.signature import NumberSpec, Signature, TensorSpec, TreeSpec, leaves
 
@@ -56,7 +56,8 @@ class LogitsSource(Source):
         self._injected = signature.injected(
             {n.name: n.default or 0 for n in numbers if isinstance(n, NumberSpec)}
         )
-        self._weights = target.weights(signature.formals[0])
+        with reading_weights():
+            self._weights = target.weights(signature.formals[0])
         self._loaded: dict[bool, _Loaded | NotCausalError] = {}
         self._lock = threading.Lock()
 

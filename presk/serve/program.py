@@ -16,7 +16,7 @@ from presk.runtime.weights import Weights, file_identity
 from presk.serve.clauses import honour
 from presk.serve.generator import Generator
 from presk.serve.sampling import Sampling
-from presk.serve.source import Settings, Source
+from presk.serve.source import Settings, Source, reading_weights
 from presk.support import keys
 from presk.support.diagnostics import NotCausalError, PreskError, UsageError, error
 from presk.support.signature import SERVED_ENTRY, Serving, leaves
@@ -90,12 +90,8 @@ class ProgramSource(Source):
             return self._weights
         from presk.io.weights import read_weights
 
-        try:
+        with reading_weights():
             arrays, self._dims = read_weights(self.weights, self._generator.tree, self._dims)
-        except PreskError as failure:
-            if any(d.code in ("E9002", "E9003") for d in failure.diagnostics):
-                failure.exit_code = 2
-            raise
         identity = file_identity(self.weights), self._generator.tree, sorted(self._dims.items())
         self._weights = Weights(arrays, identity)
         return self._weights
@@ -189,7 +185,8 @@ class ProgramSource(Source):
         options = replace(
             options, weights=tuple(f for f in formats if f[0] not in self._by_position)
         )
-        self._recompute = cache(lambda: self._recomputed(options, numbers))
+        # `run` keeps its own: a later prompt may have another temperature.
+        self._recompute = recompute = cache(lambda: self._recomputed(options, numbers))
         is_full = self.window is not None and length >= self.window
         wanted = self.settings.cache and self._generator.time is not None
         step = None
@@ -198,12 +195,12 @@ class ProgramSource(Source):
         if step is None or is_full:
             if wanted and is_full:
                 self._note_window("is full")
-            return self._recompute()
+            return recompute()
         self.cached = True
 
         def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:
             fits = self.window is None or len(context) <= self.window
-            return (step if fits else self._recompute())(context, key)
+            return (step if fits else recompute())(context, key)
 
         return run
 

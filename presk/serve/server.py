@@ -104,7 +104,7 @@ class Server:
     def __init__(self, target: Target, settings: Settings, tokenizer: str | None = None) -> None:
         self.source = _source(target, settings)
         self._model = target.model or target.family
-        self._tokenizer_path = tokenizer or self.source.tokenizer_path
+        self._tokenizer_path = self.source.tokenizer_path if tokenizer is None else tokenizer
         if self._tokenizer_path is not None:
             _ = self.tokenizer
 
@@ -139,8 +139,9 @@ class Server:
         tokens = source.start(prompt, sampling)
         _check_length(len(prompt), stopping.tokens, source.limit)
         count = stopping.tokens
-        if count is None and self.tokenizer is not None and source.limit is not None:
+        if count is None and source.limit is not None:
             count = max(source.limit - len(prompt), 1)
+            count = min(count, DEFAULT_TOKENS) if self.tokenizer is None else count
         elif count is None and (self.tokenizer is None or not ends):
             count = DEFAULT_TOKENS
         source.expect(None if count is None else len(prompt) + count - 1)

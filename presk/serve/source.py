@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from presk.driver.executors import load
 from presk.driver.options import Options, Pairs
 from presk.models import Target
 from presk.serve.sampling import Sampling
-from presk.support.diagnostics import Diagnostic
+from presk.support.diagnostics import Diagnostic, PreskError
 
 if TYPE_CHECKING:
     from presk.runtime.counts import Counts
@@ -37,6 +38,17 @@ class Settings:
     warn: Callable[[Sequence[Diagnostic]], None] = lambda warnings: None
 
 
+@contextmanager
+def reading_weights() -> Iterator[None]:
+    """A weight file that is missing or cut short ends `serve` with status 2."""
+    try:
+        yield
+    except PreskError as failure:
+        if any(d.code in ("E9002", "E9003") for d in failure.diagnostics):
+            failure.exit_code = 2
+        raise
+
+
 class Source(ABC):
     """A source of tokens. Making one compiles nothing."""
 
@@ -57,6 +69,7 @@ class Source(ABC):
         self.target, self.settings = target, settings
         self.builds: dict[Options, Built] = {}
         self.counts: list[Counts] = []
+        self._executables: dict[Options, Executable] = {}
         self._builder = Builder(target.path)
 
     @abstractmethod
@@ -76,6 +89,7 @@ class Source(ABC):
         return self.builds[options]
 
     def load(self, options: Options) -> Executable:
-        executable = load(self.build(options).artifact, self.settings.threads)
-        self.counts.append(executable.counts)
-        return executable
+        if options not in self._executables:
+            self._executables[options] = load(self.build(options).artifact, self.settings.threads)
+            self.counts.append(self._executables[options].counts)
+        return self._executables[options]

@@ -69,6 +69,10 @@ module Attention {
     let scores = ein[seq, seq2](x * x) - distance / real(8)
     softmax(axis seq2, scores, where = causal_mask(seq: T)) · (x · v)
 
+  fn differential(x : Rows) -> Rows =
+    let p = softmax(axis seq2, ein[seq, seq2]((x · q) * x), where = causal_mask(seq: T))
+    mean_of(sqrt(p) - real(0.5) * level(), x · v)
+
   fn squared(x : Rows) -> Rows =
     let p = softmax(axis seq2, ein[seq, seq2](x * (x · k)), where = causal_mask(seq: T))
     mean_of(p, mean_of(p, x))
@@ -105,6 +109,7 @@ fn centred(x : Rows) -> Rows = x - mean(axis seq, x)
 fn unmasked(x : Rows) -> Rows = softmax(axis seq2, ein[seq, seq2](x * x)) · x
 fn by_columns(x : Rows) -> Rows =
   softmax(axis seq, ein[seq, seq2](x * x), where = causal_mask(seq: T)) · x
+fn both_ways(x : Rows) -> Rows = (level() + square(ein[seq2, seq](level()))) · x
 fn from_the_end(x : Rows) -> Rows = x - x[seq: -1]
 fn ahead(x : Rows) -> Rows = concat(axis seq, x, origin())[seq: 1..T + 1]
 fn by_length(x : Rows) -> Rows = x / real(T)
@@ -181,6 +186,7 @@ def bits(array):
         "Attention.transposed",
         "Attention.by_hand",
         "Attention.with_distance",
+        "Attention.differential",
         "Attention.squared",
         "Tower.apply",
         "Reversible.apply",
@@ -255,6 +261,7 @@ def test_the_step_stops_at_the_declared_bound(program):
         ("centred", "mean(axis seq, x)", "sequence|later"),
         ("unmasked", "softmax(axis seq2, ein[seq, seq2](x * x))", "later"),
         ("by_columns", "softmax(axis seq, ein[seq, seq2](x * x), where", "later"),
+        ("both_ways", "(level() + square", "later"),
         ("from_the_end", "x - x[seq: -1]", "last position"),
         ("ahead", "concat(axis seq, x, origin())", "later|length"),
         ("by_length", "real(T)", "length"),

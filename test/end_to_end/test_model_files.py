@@ -174,6 +174,11 @@ def test_an_older_config_with_a_bom_and_stored_buffers_mean_the_same(folder, ori
     assert presk.load(folder)([[1, 2]]).tobytes() == presk.load(original)([[1, 2]]).tobytes()
 
 
+def test_an_empty_older_section_does_not_hide_the_rotary_parameters(cli, folder):
+    edit_json(folder / "config.json", rope_scaling={}, rope_parameters={"rope_theta": 777.0})
+    assert "const BASE : f64 = 777.0" in cli("dump", folder, "--stage", "source").out
+
+
 def test_changed_weights_are_packed_again_even_with_the_old_time(folder):
     before, path = presk.load(folder)([[1, 2]]), folder / "model.safetensors"
     stat = path.stat()

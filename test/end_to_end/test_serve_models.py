@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy as shallow_copy
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -225,7 +227,7 @@ def test_a_bad_call_raises_a_presk_error(folder, call, words):
         call(presk.load(folder))
 
 
-@pytest.mark.parametrize("option", [{"budget_kl": 0.01}, {"realize": "bf16"}, {"threads": 0}])
+@pytest.mark.parametrize("option", [{"budget_kl": 0.01}, {"realize": 3}, {"threads": 0}])
 def test_load_refuses_an_option_by_name(folder, option):
     with pytest.raises(presk.PreskError, match=next(iter(option))):
         presk.load(folder, **option)
@@ -277,3 +279,37 @@ for _ in range(10):
             assert child.wait(60) == 0
         finally:
             child.kill()
+
+
+def test_the_default_count_of_ids_stops_at_the_end_of_the_context(serve, copy):
+    (copy / "tokenizer.json").unlink()
+    assert len(serve("--ids", "1 " * (CONTEXT - 5), model=copy)["generated"]) == 5
+
+
+def test_a_loaded_model_outlives_a_change_of_the_working_folder(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    model = presk.load(folder.name)
+    monkeypatch.chdir(tmp_path)
+    request = {"prompt": "hi", "tokens": 4, "chat": True}
+    assert model.generate(**request) == presk.load(folder).generate(**request)
+
+
+@pytest.mark.parametrize("duplicate", [shallow_copy, deepcopy])
+def test_a_copy_of_a_context_goes_its_own_way(folder, duplicate):
+    model = presk.load(folder)
+    first = model.sequence()
+    first.feed(iter([1, 2]))
+    second = duplicate(first)
+    logits = np.stack([second.feed([3]), first.feed([4])])
+    assert logits.tobytes() == model([[1, 2, 3], [1, 2, 4]])[:, -1].tobytes()
+
+
+@pytest.mark.parametrize("consts", [[1], {1: 2}])
+def test_constants_must_be_a_dict_by_name(folder, consts):
+    with pytest.raises(presk.PreskError, match="consts must be a dict"):
+        presk.load(folder, consts=consts)
+
+
+def test_a_missing_weight_file_is_a_usage_error(cli, folder):
+    outcome = cli("serve", folder, "--ids", "1", "--weights", "absent.safetensors")
+    assert outcome.code == 2 and "absent.safetensors" in outcome.err

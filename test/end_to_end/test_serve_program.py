@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import presk
 from presk.support import keys
 
 SOURCE = """
@@ -311,3 +312,11 @@ def test_a_program_without_the_block_is_a_usage_error(cli, tmp_path):
     (tmp_path / "f.psk").write_text("fn f(x : ℝ[]) -> ℝ[] = x", "utf-8")
     outcome = cli("serve", tmp_path / "f.psk", "--prompt", "1")
     assert outcome.code == 2 and "no `inference serve` block" in outcome.err
+
+
+def test_streams_of_one_model_keep_their_own_temperatures_past_the_window(program):
+    lm = program(window=5)
+    model, temperatures = presk.load(lm.path), (9, 0, 0.5)
+    with pytest.warns(UserWarning, match="will fill"):
+        streams = [model.stream([1, 2, 3], tokens=12, temperature=t) for t in temperatures]
+    assert list(map(list, streams)) == [lm.expected(12, t) for t in temperatures]

@@ -16,6 +16,7 @@ from presk.numerics.rounding import nearest
 from presk.numerics.storage import FLOATS, convert
 from presk.runtime import arena
 from presk.runtime.cpu import missing_features
+from presk.runtime.threads import Pool
 from presk.runtime.weights import Weights
 from presk.support.diagnostics import PreskError
 from presk.targets.llvm import compile_artifact
@@ -228,3 +229,18 @@ def test_a_constant_is_rounded_once():
     assert nearest(tie, "f32") == 1
     assert nearest(tie + Fraction(1, 2**80), "f32") == 1 + 2.0**-23
     assert nearest(Fraction(10**39), "f32") == np.inf == -nearest(Fraction(-(10**400)), "f64")
+
+
+def test_a_pool_that_cannot_start_its_threads_says_so_and_leaves_none(monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def at_most_two(thread):
+        if len(started) == 2:
+            raise RuntimeError("can't start new thread")
+        started.append(thread)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", at_most_two)
+    with pytest.raises(PreskError, match="allows 3 of the 9 threads"):
+        Pool(9, None)
+    assert not any(thread.is_alive() for thread in started)

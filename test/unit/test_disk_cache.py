@@ -125,3 +125,11 @@ def test_info_and_clear_touch_only_presks_files(cli, folder):
     assert "packed weights: 1 entry, 2.0 KiB" in info
     assert cli("cache", "clear").out.startswith("removed 1 entry")
     assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+def test_a_user_without_a_home_has_a_temporary_cache(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PRESK_CACHE", "~no-such-user/presk")
+    assert DiskCache().write("facts", key_of("homeless"), 2, [b"ab"])
+    assert DiskCache().read("facts", key_of("homeless")) == b"ab"
+    assert not list(tmp_path.iterdir())

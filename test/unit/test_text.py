@@ -97,3 +97,10 @@ def test_a_template_has_what_transformers_gives_it():
 def test_a_bad_template_gives_one_message(template, cause):
     with pytest.raises(UsageError, match=f"the chat template fails: .*{cause}"):
         render_chat(template, "hello", {})
+
+
+@pytest.mark.parametrize("extra", range(4))
+def test_a_prompt_that_ends_in_byte_tokens_spoils_no_later_character(extra):
+    pieces, smile = tokenizer([*FALLBACK, "<0x0A>"], PIECES._inner.decoder), [3, 4, 5, 6]
+    prompt = smile * 3 + [7] * extra
+    assert chunks(pieces, [*smile, 7, 1], prompt) == ["", "", "", "\U0001f600", "\n", "b", ""]

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from presk.analysis.forms import is_structural
 from presk.dialects.core.base import Subscripts, TensorOp
 from presk.dialects.core.builder import Builder
 from presk.dialects.core.elementwise import ConstantOp, MapOp
@@ -17,7 +18,11 @@ from presk.dialects.core.views import BroadcastOp, ReshapeOp, SliceOp
 from presk.passes.core.rewriting import replace
 
 # The operands whose zeros stay zeros.
-_ZERO_OPERANDS = {"mul": (0, 1), "div": (0,), "neg": (0,)}
+_ZERO_OPERANDS = {"mul": (0, 1)} | dict.fromkeys(
+    ("div", "neg", "abs", "sqrt", "relu", "gelu", "sin", "tanh", "erf"), (0,)
+)
+# These are zero where both operands are.
+_ZERO_TOGETHER = ("add", "sub", "max", "min")
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,34 @@ def _own_support(op: TensorOp) -> _Support | None:
     return None
 
 
+def _common_support(op: TensorOp, supports: dict[SSAValue, _Support]) -> _Support | None:
+    if not isinstance(op, MapOp) or op.function.data not in _ZERO_TOGETHER:
+        return None
+    first, second = (
+        support
+        and _Support(support.mask, tuple(op.labels.result.index(own[n]) for n in support.axes))
+        for support, own in zip(map(supports.get, op.operands), op.labels.operands)
+    )
+    if first and second and first.axes == second.axes and _are_equal(first.mask, second.mask):
+        return first
+    return None
+
+
+def _are_equal(first: SSAValue, second: SSAValue) -> bool:
+    """Equal ops are not shared yet, so a mask of positions may have been made twice."""
+    one, other = first.owner, second.owner
+    if first is second or not isinstance(one, TensorOp) or not isinstance(other, TensorOp):
+        return first is second
+    return (
+        is_structural(first)
+        and (one.name, one.properties, first.type) == (other.name, other.properties, second.type)
+        and len(one.operands) == len(other.operands)
+        and all(map(_are_equal, one.operands, other.operands))
+    )
+
+
 def _visit(op: TensorOp, supports: dict[SSAValue, _Support]) -> None:
-    if own := _own_support(op):
+    if own := _own_support(op) or _common_support(op, supports):
         supports[op.result] = own
         return
     labels = op.labels

@@ -25,5 +25,11 @@ core.function "f" [](
   // CHECK: %first = core.contract %moved, %v "ts,sd->td"
   // CHECK-NEXT: %second = core.sum %raised "ts->t"
   // CHECK-NEXT: %third = core.sum %inverse "ts->t"
-  core.yield %mixed, %rows, %first, %second, %third
+
+  // A difference keeps a mask that both sides have.
+  %bent = core.map tanh %p "ts->ts" : !core.real<2, 3>
+  %gap = core.map sub %p, %bent "ts,ts->ts" : !core.real<2, 3>
+  %fourth = core.sum %gap "ts->t" : !core.real<2>
+  // CHECK: %fourth = core.sum %gap, %mask "ts,ts->t"
+  core.yield %mixed, %rows, %first, %second, %third, %fourth
 }
