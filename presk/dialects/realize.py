@@ -33,7 +33,7 @@ from presk.dialects.core.meaning import Evaluation
 from presk.dialects.core.structure import FoldOp, FunctionOp, verify_shapes, yielded
 from presk.dialects.core.types import TensorType, tensor_of
 from presk.dialects.syntax import TextAttr
-from presk.numerics.formats import Affine, Format, container, parse_format
+from presk.numerics.formats import Affine, Format, carrier, container, parse_format
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.numerics.pipeline import ORDERS, Order, Pipeline
 from presk.numerics.reals import Array
@@ -241,6 +241,8 @@ class Schedule:
     """Rows of a contraction's register tile, which is one panel wide."""
     sweep: int = 0
     """Panels that a contraction of a single row takes at once."""
+    wide: int = 0
+    """If 1, a narrow result lies in memory as `f32`."""
 
 
 @irdl_attr_definition
@@ -464,10 +466,11 @@ def maker_of(value: SSAValue) -> NestOp | Storage:
 
 
 def format_of(value: SSAValue) -> str:
-    """The narrowest format of memory that serves for a stored value."""
+    """The format in memory of a stored value. A result or a carried value may lie wider."""
     if isinstance(maker := maker_of(value), Storage):
         return maker.format
-    return stored_format(tensor_of(value).kind, container(maker.pipeline.data.storage))
+    held = carrier if maker.schedule.data.wide else container
+    return stored_format(tensor_of(value).kind, held(maker.pipeline.data.storage))
 
 
 REALIZE = Dialect(

@@ -68,6 +68,7 @@ class _Rounding:
         self._function, self._realization = function, realization
         self._arguments = function.arguments
         self._interior: dict[SSAValue, str] = {}
+        self._masked: dict[str, Float] = {}
 
     def run(self) -> None:
         ops = list(self._function.body.walk())
@@ -97,7 +98,20 @@ class _Rounding:
                 use.operation.operands[use.index] = stored
 
     def _storage(self, site: str) -> Float:
-        return self._realization.named_storage(site) or self._realization.default
+        named = self._masked.get(site) or self._realization.named_storage(site)
+        return named or self._realization.default
+
+    def _follow_masked(self, mask: DropoutMaskOp) -> None:
+        """A dropout's mask and product, unless they are named, are stored as what they mask."""
+        product = mask.next_op
+        if product is None or mask.result not in product.operands or ".vjp/" in site_of(product):
+            return  # a sweep's copy of the mask, whose site is known by now
+        maker = behind_views(product.operands[0]).owner
+        format = maker.format if isinstance(maker, RoundOp) else None
+        for site in {site_of(mask), site_of(product)} - self._realization.storage.keys():
+            self._masked.pop(site, None)
+            if isinstance(format, Float):
+                self._masked[site] = format
 
     def _is_constant(self, value: SSAValue) -> bool:
         """A literal, a length or a hyperparameter: exact until something reads it."""
@@ -112,9 +126,7 @@ class _Rounding:
             if is_real(value) and self._is_constant(value):
                 maker = value.owner if isinstance(value.owner, Operation) else self._function
                 site, build = site_of(maker), Builder.replacing(op)
-                op.operands[n] = self._stored(
-                    build.at(origin_of(maker)), value, site
-                )
+                op.operands[n] = self._stored(build.at(origin_of(maker)), value, site)
 
     def _stored(self, build: Builder, value: SSAValue, site: str) -> SSAValue:
         format = self._storage(site)
@@ -136,6 +148,8 @@ class _Rounding:
         if isinstance(op, ConstantOp | LengthOp):
             set_pipeline(op.result, Pipeline.of(F64))
             return
+        if isinstance(op, DropoutMaskOp):
+            self._follow_masked(op)
         reals = [n for n, value in enumerate(op.operands) if is_real(value)]
         if not reals and not is_real(op.result):
             return
@@ -205,7 +219,7 @@ class _Rounding:
             return self._converted(build, value, storage, site) if fits else value
         size, zero = _exact(build, "abs", value), build.constant(0)
         too_small = _exact(build, "le", size, build.constant(low))
-        size = _exact(build, "where", too_small, build.constant(F64.largest), size)
+        size = _exact(build, "where", too_small, build.constant(high), size)
         fits = _exact(build, "lt", size, build.constant(high))
         narrow = _rounded(build, _exact(build, "where", fits, value, zero), storage)
         return _exact(build, "where", fits, narrow, value)

@@ -13,16 +13,20 @@ from xdsl.passes import ModulePass
 from presk.analysis.forms import support_end
 from presk.analysis.nests import Nest, Product, lane_axis, read_behind
 from presk.chips import find_chip
-from presk.dialects.core.index_form import Position, Read, variables
+from presk.dialects.core.index_form import Expr, Position, Read, variables
 from presk.dialects.core.structure import FunctionOp, functions
 from presk.dialects.realize import (
     GroupOp,
+    NestOp,
     Schedule,
     ScheduleAttr,
     TilesAttr,
     argument_behind,
+    format_of,
+    maker_of,
     set_storage,
     storage_of,
+    updated,
 )
 from presk.dialects.syntax import TextAttr
 from presk.numerics.cpus import Cpu
@@ -122,6 +126,16 @@ class _Layouts:
                 schedule = Schedule(tiled, panel, product.lanes, cpu.rows, sweep)
             nest.op.schedule = ScheduleAttr(schedule)
         group.tiles = TilesAttr(tuple(tiles.values()))
+        for product in products.values():
+            _keep_wide(product.left)
+
+
+def _keep_wide(factor: Expr) -> None:
+    """A left factor is read one element at a time, for each panel: too often to be widened."""
+    nest = maker_of(factor.source) if isinstance(factor, Read) else None
+    if isinstance(nest, NestOp) and updated(nest.result) is None:
+        wide = STORAGE_BYTES[format_of(nest.result)] < 4 or nest.schedule.data.wide
+        nest.schedule = ScheduleAttr(replace(nest.schedule.data, wide=int(wide)))
 
 
 def _sweep(columns: Dim, panel: int) -> int:
