@@ -33,6 +33,7 @@ from presk.dialects.core.structure import only_function
 from presk.driver.compilation import Compilation
 from presk.driver.executors import load
 from presk.driver.options import Options
+from presk.driver.parameters import packed_for_one_run
 from presk.passes.core.differentiate import POLICIES
 from presk.runtime.executable import CheckFailed, Executable
 from presk.runtime.weights import Weights
@@ -136,7 +137,7 @@ def check_executors(seed: int, folder: Path, cpus: Sequence[str], native: bool =
     What machine code refuses is interpreted on both.
     """
     program = generate(seed)
-    compilation = compilation_of(program, seed, folder)
+    compilation = compilation_of(program, seed, folder).with_options(training=seed % 3 == 0)
     try:
         compilation.signature.check_dims(program.dims)
     except PreskError:
@@ -147,16 +148,15 @@ def check_executors(seed: int, folder: Path, cpus: Sequence[str], native: bool =
     weights, runs, failures = _weights(compilation.signature, arguments), {}, []
     executors = (("kernel", cpus[0], 3), ("native" if native else "kernel", cpus[-1], 2))
     for n, (backend, chip, threads) in enumerate(executors):
-        packs = record["params"] or record["quant"] or (seed + n) % 2
         artifact = compilation.with_options(
             realize=realize,
             chip=chip,
             backend=backend,
             remat=POLICIES[seed % 2],
-            weights=weights.formats(realize) if packs else (),
+            weights=weights.formats(realize) if (seed + n) % 2 else (),
         ).artifact
         try:
-            given = arguments | weights.packed(artifact)
+            given = packed_for_one_run(artifact, arguments, program.dims)
             runs[f"{backend} on {chip} ×{threads}"] = load(artifact, threads).run(
                 given, program.dims
             )

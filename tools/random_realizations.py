@@ -41,7 +41,10 @@ def generate(seed: int, compilation: Compilation, native: bool) -> dict[str, Any
     def some(names: list[str], share: float, choices: tuple[Any, ...]) -> dict[str, Any]:
         return {name: rng.choice(choices) for name in names if rng.random() < share}
 
-    leaves = {spec.name: spec for spec in compilation.signature.arguments if spec.initializer}
+    at_rest = () if compilation.options.training else compilation.signature.arguments
+    leaves = {
+        s.name: s for s in at_rest if s.kind == "real" and (s.initializer or len(s.axes) == 2)
+    }
     matrices = [name for name, spec in leaves.items() if len(spec.axes) >= 2]
     quantizers = tuple(
         {"bits": bits, "over": over, "scheme": scheme}

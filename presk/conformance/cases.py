@@ -45,13 +45,13 @@ class Case:
 
     @cached_property
     def compilation(self) -> Compilation:
-        realize = self.format
+        realize, function = self.format, self.function
         if self.is_primitive and self.name == _INT4:
             record = {"default": realize, "order": {"kind": "standard"}, "fma": True}
             realize = json.dumps({**record, "quant": {"w": {"bits": 4, "over": -2}}})
-        return self.function.with_options(
-            realize=realize, weights=self.calls[0].weights.formats(realize)
-        )
+            function = function.with_options(training=False)
+        weights = self.calls[0].weights.formats(realize)
+        return function.with_options(realize=realize, weights=weights)
 
 
 class Call:
