@@ -333,9 +333,7 @@ def _dropout(use: Use, rate: Operand, k: Operand, x: Operand) -> Value:
         raise Fault("E2002", message, rate.at, f"this is `{type}`")
     operands = [rate.value, use.key(k), x.value]
     # Outside training a dropout is absent, so it must not move the numbers of later sites.
-    dropped = use.c.add("dropout", operands, use.tensor(x), use.at, helper=True)
-    dropped.site += ".dropout"
-    return dropped
+    return use.c.add("dropout", operands, use.tensor(x), use.at, helper=True)
 
 
 @builtin("split_key", "key")

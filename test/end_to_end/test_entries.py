@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from presk.dialects.core.structure import FoldOp, only_function
+from presk.dialects.syntax import origin_of, within_of
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
 from presk.interp import run_function, to_float64
@@ -262,3 +263,20 @@ def test_calls_may_nest_deeper_than_python_does(tmp_path):
 def test_inlining_that_would_not_end_is_refused(tmp_path):
     with pytest.raises(PreskError, match=r"E7001.*limit of 500,000 operations"):
         _ = chain(tmp_path, 60, "{0}({0}(x))").flat
+
+
+@pytest.mark.parametrize(
+    ("training", "numbers"), [(False, [3, 5, 6]), (True, [3, 4, 5, 7, 8, 9, 10])], ids=["off", "on"]
+)
+def test_a_dropout_has_two_sites_in_training_and_none_outside(tmp_path, training, numbers):
+    path = tmp_path / "p.psk"
+    path.write_text(
+        "fn f(k : key, x : ℝ[2]) uses Rand =\n"
+        "  let y = exp(dropout(0.5, k, x))\n"
+        "  -sin(dropout(0.25, k, y))\n",
+        "utf-8",
+    )
+    function = only_function(Compilation(str(path), Options("f", training=training)).flat)
+    ops = [op for op in function.body.ops if op.name in ("core.map", "core.dropout_mask")]
+    assert [origin_of(op).site for op in ops] == [f"f/%{n}" for n in numbers]
+    assert within_of(ops[-2]) == f"f/%{numbers[-1]}"

@@ -22,11 +22,11 @@ from presk.dialects.core.views import SliceOp
 from presk.dialects.presk import expressions as presk
 from presk.dialects.presk.declarations import FunctionDefinitionOp
 from presk.dialects.presk.types import NumberType
-from presk.dialects.syntax import origin_of, set_within, span_of
+from presk.dialects.syntax import set_within, span_of
 from presk.passes.presk_to_core.dimensions import Frame
-from presk.passes.presk_to_core.groups import interior_ops
 from presk.passes.presk_to_core.numbers import Numbers
 from presk.passes.presk_to_core.program import Program
+from presk.passes.presk_to_core.sites import Sites, later
 from presk.passes.presk_to_core.tensors import fitted, instantiate
 from presk.passes.presk_to_core.values import (
     Closure,
@@ -63,7 +63,7 @@ class Inliner:
     def __init__(self, program: Program, entry: Frame, numbers: Numbers, mode: Mode) -> None:
         self._program, self._entry, self._numbers = program, entry, numbers
         self._mode, self._ops = mode, 0
-        self._interior = cache(lambda block: interior_ops(block, mode.training))
+        self._sites = cache(lambda block: Sites(block, mode.training))
 
     def run(self, function: FunctionDefinitionOp, arguments: Sequence[Value], into: Block) -> Value:
         size, depth = self._program.inlined_size(function)
@@ -91,6 +91,7 @@ class Inliner:
         for formal, argument in zip(block.args, arguments):
             frame.learn(formal.type, argument, is_formal=len(scope.maps) == 1)
             scope[formal] = argument
+        sites = self._sites(block)
         for op in block.ops:
             operands = [scope[operand] for operand in op.operands]
             if isinstance(op, YieldOp):
@@ -98,11 +99,11 @@ class Inliner:
             self._ops += 1
             if self._ops > MAX_OPS:
                 raise self._too_large(op)
-            build = Builder(into, origin_of(op))
+            build = Builder(into, sites.origin(op))
             if isinstance(op, TensorOp):
                 greedy = self._mode.greedy and frame is self._entry
                 scope[op.result] = made = instantiate(op, operands, frame, build, greedy)
-                set_within(cast(Operation, made.owner), self._interior(block).get(op, ""))
+                set_within(cast(Operation, made.owner), sites.within(op))
             else:
                 scope[op.results[0]] = value = self._expression(op, operands, frame, scope, build)
                 frame.learn(op.results[0].type, value)
@@ -218,7 +219,8 @@ class Inliner:
         if not isinstance(rate, SSAValue):
             rate = self._numbers.real(_number(rate, build), build)
         drawn = Subscripts(("", ""), labels_of(tensor_of(x)))
-        return build.map("mul", x, build.op(DropoutMaskOp, [key, rate], drawn, tensor_of(x)))
+        mask = build.op(DropoutMaskOp, [key, rate], drawn, tensor_of(x))
+        return build.at(later(build.origin, 1)).map("mul", x, mask)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from presk.dialects.core.indexing import GatherOp, ShiftOp
 from presk.dialects.core.reductions import ArgmaxOp, CrossEntropyOp, MeanOp
 from presk.dialects.core.types import Tensor, tensor_of
 from presk.dialects.core.views import SliceOp
-from presk.dialects.syntax import DimAttr, span_of
+from presk.dialects.syntax import DimAttr, origin_attributes, origin_of, span_of
 from presk.passes.presk_to_core.dimensions import Dimensions, Frame
 from presk.passes.presk_to_core.values import Value
 from presk.support.diagnostics import error
@@ -57,6 +57,8 @@ def instantiate(
         copy = _with_dims(op.rebuilt(inputs, subscripts, result), frame)
     for natural, code, message in _requirements(op, copy):
         frame.entry.require(natural, code, message, span)
+    if build.origin is not origin_of(op):
+        copy.attributes.update(origin_attributes(build.origin))
     copy.result.name_hint = op.result.name_hint
     return build.insert(copy).result
 
