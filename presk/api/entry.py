@@ -75,10 +75,11 @@ class Entry:
         if signature.kind == "initializer":
             drawn = initialize(signature.result, values["key"], dims)
             return Outcome([self._initial(array) for array in drawn])
+        arguments = values
         if signature.injections:
             injected = signature.injected(values).items()
-            values = values | {name: np.asarray(value) for name, value in injected}
-        outcome = self._compute(values, dims)
+            arguments = values | {name: np.asarray(value) for name, value in injected}
+        outcome = self._compute(arguments, dims)
         if len(outcome.values) == len(self._results):
             return outcome
         steps, tensors = signature.evaluate(values), iter(outcome.values)
@@ -115,6 +116,10 @@ class Entry:
 
     def _not_finite(self, culprit: Culprit | None, values: Values) -> Diagnostic:
         message = f"the result of `{self.signature.entry}` holds inf or nan"
+        if step := self.signature.first_non_finite(values):
+            maker = "a literal" if step.operation == "literal" else f"`{step.operation}` on numbers"
+            labels = (Label(step.span, "this made the first one"),) if step.span else ()
+            return Diagnostic("W0005", f"{message}, first made by {maker}", labels)
         tensors = [spec.name for spec in self.signature.arguments if spec.kind == "real"]
         given = next((name for name in tensors if not all_finite(values[name])), None)
         notes = () if given is None else (f"the argument `{given}` already holds one",)

@@ -38,7 +38,7 @@ def _number(text: str) -> int | float | None:
         number = float(text)
     except ValueError:
         return None
-    return number if math.isfinite(number) else None
+    return number if math.isfinite(number) and text.isascii() and "_" not in text else None
 
 
 def _realization(_context: Any, _parameter: Any, value: str | None) -> str | None:

@@ -15,6 +15,7 @@ from presk.frontend.report import Fault, Report, did_you_mean
 from presk.frontend.scope import NATURALS, Scope
 from presk.frontend.solver import Goal
 from presk.frontend.types import Type, show
+from presk.support.diagnostics import UsageError
 
 D = TypeVar("D")
 N = TypeVar("N", bound=ast.Const | ast.Dimension | ast.Alias | ast.Function)
@@ -110,18 +111,19 @@ class _Elaborator:
                 message = f"the constant `{name}` depends on a dimension"
                 raise Fault("E1005", message, const.value.at, f"this is `{show(form)}`")
             value = form.offset
-        label = f"this is {value}" if name not in self.consts else f"replaced by {value}"
         if kind == "f64":
             if not abs(value) < 2**1024 - 2**970:
                 raise Fault("E1005", f"the constant `{name}` does not fit an `f64`", const.value.at)
             self.file.constants[name] = float(value)
         elif 0 <= value < NATURALS and value == int(value):
             self.file.constants[name] = int(value)
+        elif name in self.consts:
+            raise UsageError(f"the constant `{name}` takes a natural below 2^64, not {value}")
         else:
             is_decimal = isinstance(const.value, ast.Literal) and const.value.kind == "DEC"
             help = f"write `const {name} : f64 = …` for a decimal" if is_decimal else None
             message = f"the constant `{name}` must be a natural number below 2^64"
-            raise Fault("E1005", message, const.value.at, label[:80], help=help)
+            raise Fault("E1005", message, const.value.at, f"this is {value}"[:80], help=help)
 
     def dimension(self, dim: ast.Dimension) -> None:
         variable = self.program.new_variable(dim.name.text)

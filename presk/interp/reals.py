@@ -22,7 +22,7 @@ arb_mat: Any = flint.arb_mat
 Real = Any
 
 _GUARD_BITS = 64
-_MAX_EXPONENT = 2**30
+_MAX_EXPONENT = 2**62
 """Past this power of two a float becomes `inf`, and below its inverse 0."""
 _PRECISION_LOCK = threading.RLock()
 

@@ -103,7 +103,10 @@ class Dataset:
         count = stored - self._start
         if (count := count if self._samples is None else min(count, self._samples)) <= 0:
             message = f"no sample of {self.path} is selected: it has {stored}"
-            raise error("E9003", f"{message}, and the first wanted is number {self._start}")
+            wanted = f"the first wanted is number {self._start}"
+            raise error(
+                "E9003", f"{message}, and {'0 are wanted' if self._samples == 0 else wanted}"
+            )
         return count
 
     def _paired(self, signature: Signature) -> list[tuple[TensorSpec, Leaf]]:

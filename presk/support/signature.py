@@ -214,10 +214,16 @@ class Signature:
     def injected(self, numbers: Mapping[str, Number]) -> dict[str, Number]:
         """The value of each injected argument, by its name."""
         values = self.evaluate(numbers)
-        for _, step in self.injections:
-            if not math.isfinite(values[step]):
-                raise error("E7001", f"{values[step]} is no real number", self.steps[step].span)
         return {name: values[step] for name, step in self.injections}
+
+    def first_non_finite(self, numbers: Mapping[str, Number]) -> Step | None:
+        """The step, other than a formal, that made the inf or nan of an injected argument."""
+        step, pending = None, [number for _, number in self.injections]
+        values = self.evaluate(numbers) if pending else []
+        while broken := [n for n in pending if not math.isfinite(values[n])]:
+            step = self.steps[broken[0]]
+            pending = step.operands
+        return None if step is None or step.operation == "formal" else step
 
     def to_json(self) -> Any:
         return _encode(self)

@@ -45,6 +45,9 @@ fn kinds(k : key, i : idx[9][2], m : bool[n: 1], n : nat = 7, h : f64 = 0.25) = 
 fn hot(pair : (idx[T][batch: B], bool[batch: B])) =
   let (i, m) = pair
   (one_hot(i), m)
+fn echo(n : nat = 7, h : f64 = 2.0) = (n, n / 2, h, real(n) * real(h))
+fn over(x : ℝ[], h : f64 = 0.0) = abs(x) * real(1.0 / h + 1.0)
+fn under() = real(1.0 - 1.0 / 0.0)
 fn third() -> ℝ[] = real(1) / real(3)
 fn lost() -> ℝ[] = (real(1e100) + real(1) / real(3)) - real(1e100)
 fn nothing() -> ℝ[] = sqrt(real(2))^2 - real(2)
@@ -175,6 +178,21 @@ def test_every_kind_of_value_prints(run, document, backend):
     ]
     empty = run(f"--entry twice --dim a=2 --dim b=0 --backend {backend}")
     assert empty.out == "ℝ[a: 2, b: 0, 2] = [a: 2, b: 0, 2] [[], []]\n"
+
+
+@BACKENDS
+def test_a_number_made_a_real_is_still_a_number(run, document, backend):
+    assert run(f"--entry echo --backend {backend}").out == "(nat, int, f64, ℝ[]) = (7, 3, 2, 14)\n"
+    assert document(f"--entry echo --backend {backend}")["result"][:3] == [7, 3, 2.0]
+
+
+@BACKENDS
+@pytest.mark.parametrize(("entry", "printed"), [("over", "inf"), ("under", "-inf")])
+def test_a_number_divided_by_zero_is_carried_and_blamed(run, backend, entry, printed):
+    line = next(n for n, text in enumerate(PROGRAM.splitlines(), 1) if f"fn {entry}(" in text)
+    done = run(f"--entry {entry} --backend {backend}")
+    assert (done.code, done.out) == (0, f"ℝ[] = {printed}\n")
+    assert "[W0005]" in done.err and "`div`" in done.err and f"p.psk:{line}:" in done.err
 
 
 def test_verbose_shows_trees_by_field(run):
@@ -396,7 +414,7 @@ def test_an_entry_that_cannot_run_is_refused(run, flags, said):
         ("--entry third --out no/r.npy", "no folder"),
         ("--entry kinds --out r.npy", "one tensor"),
         ("--entry third --digits 0", "--digits"),
-        ("--entry third --realize bf16", "--realize bf16 is not implemented"),
+        ("--entry third --const N=1_0", "--const takes NAME=N"),
         *(
             (f"--entry third {f}", f"{f} is not implemented")
             for f in ("--opt", "--plan", "--budget")

@@ -7,6 +7,7 @@ import pytest
 from programs import checked, codes, diagnostics
 
 from presk.frontend.solver import Goal
+from presk.support.diagnostics import UsageError
 from presk.support.dims import Dim
 
 UNIT = "module U { param w : ℝ[2] }\nmodule G{N : dim} { param w : ℝ[N] }\n"
@@ -76,7 +77,9 @@ def test_constants_are_exact_and_follow_a_replaced_one():
     text = "const A = 7 / 2 * 4\nconst B = A * 1.5\nconst E : f64 = -1 / A\nconst F : f64 = 0.1"
     assert checked(text).main.constants == {"A": 14, "B": 21, "E": -1 / 14, "F": 0.1}
     assert checked(text, A=2, F=3).main.constants == {"A": 2, "B": 3, "E": -0.5, "F": 3.0}
-    assert codes(text, A=0.5).startswith("E1005")
+    for wrong in (0.5, -1, 2**64):
+        with pytest.raises(UsageError, match="`A` takes a natural"):
+            checked(text, A=wrong)
     (error,) = diagnostics("const WIDTH = 1", WIDHT=2)
     assert (error.code, error.labels, error.help) == ("E1011", (), "did you mean `WIDTH`?")
 

@@ -186,6 +186,8 @@ def test_printed_digits_are_those_of_printf():
 
 def test_the_exponent_is_wider_than_a_machines():
     assert format_real(run(unary("exp"), x=1e6)[()]) == "3.0332153968e434294"
+    # The usual additive mask: 10^(−10⁹·log₁₀ e), with log₁₀ e = 0.4342944819032518276511289…
+    assert format_real(run(unary("exp"), x=-1e9)[()], 6) == "1.24953e-434294482"
 
 
 @pytest.mark.parametrize(

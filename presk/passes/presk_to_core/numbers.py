@@ -10,7 +10,6 @@ from xdsl.ir import Block, SSAValue
 from presk.dialects.core.builder import Builder
 from presk.dialects.core.types import SCALAR
 from presk.passes.presk_to_core.values import Hyperparameter
-from presk.support.diagnostics import error
 from presk.support.hyperparameters import compute
 from presk.support.signature import Step
 from presk.support.spans import Span
@@ -44,16 +43,15 @@ class Numbers:
         self, operation: str, kind: str, operands: Sequence[Hyperparameter], span: Span | None
     ) -> Hyperparameter:
         known = [operand.value for operand in operands if operand.value is not None]
-        if len(known) == len(operands):
-            return Hyperparameter(kind, compute(operation, kind, known, span))
+        value = compute(operation, kind, known, span) if len(known) == len(operands) else None
+        # An inf or nan is left to the host, which can then name the operation that made it.
+        if value is not None and math.isfinite(value):
+            return Hyperparameter(kind, value)
         step = Step(operation, kind, tuple(map(self.step_of, operands)), span=span)
         return Hyperparameter(kind, step=self._add(step))
 
     def real(self, number: Hyperparameter, build: Builder) -> SSAValue:
-        if number.value is not None:
-            if not math.isfinite(number.value):
-                span = build.origin and build.origin.span
-                raise error("E7001", f"{number.value} is no real number", span)
+        if number.value is not None and math.isfinite(number.value):
             return build.constant(number.value)
         if (step := self.step_of(number)) not in self._injected:
             self._injected[step] = self._block.insert_arg(SCALAR.type, len(self._block.args))
