@@ -112,8 +112,8 @@ def _construct(block: _Block, expr: ast.Expr, known: Constructors) -> tuple[str,
         if key in values:
             raise _wrong(f"`{name}` is given this argument twice", argument.at)
         values[key] = readers[key](block, argument.value)
-    for key in {"_", "axis"} & (readers.keys() - values.keys()):
-        raise _wrong(f"`{name}` needs {'a name' if key == '_' else '`axis name`'}", expr.at)
+    if "_" in readers and "_" not in values:
+        raise _wrong(f"`{name}` needs a name", expr.at)
     return name, values
 
 

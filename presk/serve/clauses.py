@@ -22,7 +22,7 @@ def honour(clauses: dict[str, str], settings: Settings) -> str:
     if "cache" in clauses and settings.cache:
         if is_exact:
             settings.note(f"{shown['cache']}: the interpreter recomputes the context instead")
-        elif not re.search(r"\baxis\s+seq\b", clauses["cache"]):
+        elif re.search(r"\baxis\s+(?!seq\b)\w", clauses["cache"]):
             settings.note(f"{shown['cache']}: the context grows along `seq`; caching along that")
     if "target" not in clauses or is_exact or settings.chip or os.environ.get("PRESK_CPU"):
         return chip_for(settings.backend, settings.chip)

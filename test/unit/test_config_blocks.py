@@ -55,6 +55,10 @@ def test_a_training_run_keeps_its_pipeline():
     }
 
 
+def test_an_axis_argument_is_optional_like_any_other():
+    assert fields_of("inference serve", "model = M; cache = kv_cache()")["cache"] == "kv_cache()"
+
+
 def test_serving_takes_the_first_function_that_fits():
     clauses = "batching = static(batch = 2); precision = budget(kl = 0.01); | quantize(int8)"
     fields = fields_of("inference serve", f'model = M; tokenizer = "t.json"; {clauses}')
@@ -85,7 +89,7 @@ def test_serving_takes_the_first_function_that_fits():
             for field in (
                 *('data = "d"', 'data = stream "d"', 'data = stream "d" |> batch(B = 0)'),
                 *('data = stream "d" |> batch(B = 1) |> batch(B = 1)', "epochs = 1.0"),
-                *('data = stream "d" |> batch(B = 1, size = 1)', "parallel = tensor_parallel()"),
+                *('data = stream "d" |> batch(B = 1, size = 1)', "parallel = tensor_parallel(a)"),
                 "parallel = pipeline(stages = 2) | data_parallel(replicas = auto)",
             )
         ),
