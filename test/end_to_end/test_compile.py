@@ -197,7 +197,7 @@ def test_bad_arguments_are_named(program, tail):
         ({"entry": "tail", "consts": {"NONE": 1}}, "[E1011]"),
         ({"entry": "tail", "dims": {"T": -1}}, "dimension T"),
         ({"entry": "tail", "threads": 0}, "threads"),
-        ({"entry": "tail", "realize": "bf16"}, "realize='bf16' is not implemented"),
+        ({"entry": "tail", "realize": "f33"}, "`f33` is no format"),
         ({"entry": "tail", "budget": 0.1}, "budget= is not implemented"),
     ],
 )
