@@ -121,7 +121,7 @@ class Reference:
         return self._radii[format]
 
     def judge(self, results: Sequence[np.ndarray], format: str) -> Verdict:
-        """Raises `UnjudgeableError` only if some element is outside its band."""
+        """Raises `UnjudgeableError` only if some element is far outside its band."""
         band, worst, explained = BANDS[format], 0.0, 0
         for n, (found, exact) in enumerate(zip(results, self.results, strict=True)):
             if exact.dtype.kind not in "fiub":
@@ -136,13 +136,24 @@ class Reference:
                 outside = ~(errors <= allowed)
                 worst = float(np.max(errors / allowed, where=~outside & ~same, initial=worst))
             if outside.any():
-                allowed = np.maximum(allowed, self.radii(format)[n])
+                allowed = np.maximum(allowed, self._explained(n, errors, format))
                 explained += int(outside.sum())
             for at in map(tuple, np.argwhere(~(errors <= allowed))):
                 wanted = f"{exact[at]} ± {allowed[at]:.1e}" if allowed[at] else exact[at]
                 place = f"result {n} at {list(map(int, at))}"
                 return Verdict(fault=f"{place} is {found[at]}, not {wanted}")
         return Verdict(worst, explained)
+
+    def _explained(self, n: int, errors: np.ndarray, format: str) -> np.ndarray | float:
+        """Balls swell through a deep program. Then the band of the largest element has to do."""
+        try:
+            return self.radii(format)[n]
+        except UnjudgeableError as reason:
+            exact = self.results[n]
+            largest = np.abs(exact[np.isfinite(exact)]).max(initial=0) * (exact.dtype == float)
+            if errors.max() <= (allowed := BANDS[format].epsilon * float(largest)):
+                return allowed
+            raise UnjudgeableError(f"result {n} is off by {errors.max():.1e}; {reason}") from None
 
 
 def _radii(balls: np.ndarray) -> np.ndarray:

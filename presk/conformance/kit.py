@@ -102,6 +102,10 @@ def _found(case: Case, mutation: Mutation | None = None) -> Finding:
         return Finding(case.name, case.format, outcome, " ".join(str(detail).split()))
 
     try:
+        _ = case.function.with_options().signature
+    except PreskError as failure:  # its name alone is no entry
+        return finding("skipped", f"{failure}: name it as in --only 'M{{8, 4}}.f'")
+    try:
         kernel = case.compilation.kernel
         passed = _check(case, kernel)
         return finding("passed", passed if mutation is None else _catch(case, kernel, mutation))

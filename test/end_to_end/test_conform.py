@@ -156,3 +156,24 @@ def test_a_contract_widens_what_is_allowed(plugin):
 def test_bad_flags(cli, flags, message):
     outcome = cli("conform", *flags.split())
     assert outcome.code == 2 and message in outcome.err
+
+
+def test_a_files_functions_are_cases(tmp_path):
+    (path := tmp_path / "own.psk").write_text(
+        """dim N
+module Head{D : dim} {
+  param w : ℝ[D]
+  fn apply(x : ℝ[D]) = x · w
+}
+fn third(x : ℝ[n: N]) = x[n: 2]
+""",
+        "utf-8",
+    )
+    findings = presk.conform(path, realize="f32", dims={"N": 2})
+    assert {each.case: each.outcome for each in findings} == {
+        "Head.apply": "skipped",
+        "third": "skipped",
+    }
+    (head,) = presk.conform(path, only="Head{40}.apply", realize="bf16")
+    # Had `w` stayed zero, there would be no error at all.
+    assert head.outcome == "passed" and not head.detail.startswith("0%"), head
