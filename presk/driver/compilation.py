@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from presk.driver.options import Options
 from presk.numerics.realization import parse_realization
 from presk.support import plugins
-from presk.support.diagnostics import Diagnostic, UsageError, error
+from presk.support.diagnostics import Diagnostic, UsageError
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -98,9 +98,6 @@ class Compilation:
     def realize(self) -> ModuleOp:
         if self.signature.kind == "initializer":
             raise UsageError(f"`{self.signature.entry}` only draws numbers, and has no kernels")
-        realization = parse_realization(self.options.realize)
-        if self.options.training and (realization.params or realization.quant):
-            raise error("E7001", "training keeps its weights in `default`: no `params` or `quant`")
         return self._stage("realize", self.core)
 
     @cached_property

@@ -15,7 +15,8 @@ from presk import universe
 from presk.driver.insertion import Insertion, weave
 from presk.driver.options import Options
 from presk.io.realizations import read_realization
-from presk.support.diagnostics import UsageError
+from presk.numerics.realization import parse_realization
+from presk.support.diagnostics import UsageError, error
 from presk.support.settings import parse_settings
 
 STAGES = ("core", "realize", "kernel")
@@ -95,6 +96,9 @@ def _own_passes(stage: str, options: Options) -> list[ModulePass]:
             return [derivatives, *decomposition, *_passes("core-derive-cache", "core-simplify")]
         return [derivatives, _pass("core-carry-support"), *(decomposition if in_parts else ())]
     if stage == "realize":
+        realization = parse_realization(options.realize)
+        if options.training and (realization.params or realization.quant):
+            raise error("E7001", "training keeps its weights in `default`: no `params` or `quant`")
         weights = ",".join(f"{name}:{stored}" for name, stored in options.weights)
         return [
             *([] if in_parts else decomposition),

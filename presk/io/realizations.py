@@ -25,6 +25,7 @@ def read_realization(given: str) -> str:
     except PreskError as failure:
         raise UsageError(str(failure).removeprefix("[E9004] ")) from None
     if not text.lstrip().startswith("{"):
-        raise UsageError(f"{path}: a realization is a JSON object with `default` and `order`")
+        found = f"it starts with `{text.split()[0][:20]}`" if text.strip() else "it is empty"
+        raise UsageError(f"{path}: a realization is a JSON object, but {found}")
     parse_realization(text, path)
     return json.dumps(json.loads(text))

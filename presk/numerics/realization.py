@@ -130,13 +130,18 @@ def parse_realization(text: str, source: str = "the realization") -> Realization
             message = f"unknown realization: {fault}"
             raise UsageError(f"{message} (a file is given as @FILE)") from None
     try:
-        return _record(json.loads(text, object_pairs_hook=_without_repeats))
+        return _record(json.loads(text, object_pairs_hook=_without_repeats, parse_float=_number))
     except json.JSONDecodeError as fault:
         raise UsageError(f"{source}:{fault.lineno}:{fault.colno}: {fault.msg}") from None
     except RecursionError:
         raise UsageError(f"{source}: it is nested too deeply") from None
     except ValueError as fault:
         raise UsageError(f"{source}: {fault}") from None
+
+
+def _number(text: str) -> int | float:
+    """Some writers give `8.0` for 8."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -222,7 +227,9 @@ def _operation(given: Any) -> Format:
 
 def _choice(record: dict[str, Any], key: str, choices: tuple[Any, ...]) -> Any:
     if (value := record.get(key, choices[0])) not in choices:
-        raise ValueError(f"`{key}` must be {' or '.join(map(str, choices))}")
+        *others, last = map(str, choices)
+        given = json.dumps(value, ensure_ascii=False)[:40]
+        raise ValueError(f"`{key}` must be {', '.join(others)} or {last}, not {given}")
     return choices[choices.index(value)]
 
 

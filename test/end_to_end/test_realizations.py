@@ -9,6 +9,12 @@ import numpy as np
 import pytest
 
 import presk
+from presk.driver.compilation import Compilation
+from presk.driver.options import Options
+from presk.runtime.executable import Executable
+from presk.runtime.sequence import Sequence
+from presk.runtime.weights import Weights
+from presk.support.diagnostics import NotCausalError
 
 SOURCE = """
 dim K
@@ -337,3 +343,49 @@ def test_a_changed_file_is_compiled_again_and_a_stray_site_is_named(cli, path, t
         assert outcome.code == 0 and "W0004" in outcome.err and "times/%2" in outcome.err
         results.append(json.loads(outcome.out)["result"])
     assert results[0] != results[1]
+
+
+MODEL = """
+dim B
+dim T <= 300
+module Model {
+  param table : ℝ[11, c: 8]
+  param head : ℝ[8, vocab: 11]
+}
+fn attend(x : ℝ[batch: B, seq: T, c: 8]) -> ℝ[batch: B, seq: T, c: 8] =
+  let p = softmax(axis seq2, ein[batch, seq, seq2](x * x) / real(3), where = causal_mask(seq: T))
+  ein[batch, seq, c](p * tanh(x))
+fn forward(θ : params Model, ids : idx[11][batch: B, seq: T]) -> ℝ[batch: B, seq: T, vocab: 11] =
+  attend(embed(θ.table, ids)) · θ.head
+"""
+
+
+def test_the_cache_changes_no_bit_or_is_refused(tmp_path):
+    (path := tmp_path / "lm.psk").write_text(MODEL)
+    weights = Weights({"θ.table": draw(11, 8), "θ.head": draw(8, 11, seed=1)})
+    record = {"default": "e8m15", "functions": {"attend": "f16"}, "params": {"table": "e4m3fn"}}
+    record["quant"] = {"head": {"bits": 8, "over": 0}}
+
+    def compiled(order, cached):
+        realize = json.dumps({**record, "order": order})
+        options = {"realize": realize, "weights": weights.formats(realize), "cached": cached}
+        artifact = Compilation(path, Options("forward", (("B", 1),), **options)).artifact
+        return Executable(artifact, 2), weights.packed(artifact)
+
+    ids = np.random.default_rng(0).integers(0, 11, 70)
+    whole, packed = compiled({"kind": "chunked", "size": 5}, False)
+    step, fixed = compiled({"kind": "chunked", "size": 5}, True)
+    assert [state.format for state in step.artifact.with_role("state")] == ["bf16", "f16"]
+    sequence = Sequence(step, fixed)
+    pieces = [sequence.feed({"ids": piece[:, None]}, True)[0] for piece in np.split(ids, [3, 4])]
+    (expected,) = whole.run({**packed, "ids": ids[None]}, {"T": 70})
+    same(np.concatenate(pieces)[:, 0], expected[0])
+    with pytest.raises(NotCausalError, match="interleaved"):
+        compiled({"kind": "interleaved", "partials": 2}, True)
+
+
+def test_a_group_has_at_most_64_nodes(tmp_path):
+    (path := tmp_path / "long.psk").write_text("fn f(x : ℝ[50]) -> ℝ[50] = x" + " + x" * 40)
+    x = bf16(draw(50))
+    # The last 31 additions and their 32 leaves are one group, and the first 9 another.
+    same(presk.compile(path, "f", realize="bf16")(x), bf16(bf16(10 * x) + 31 * x))

@@ -320,3 +320,17 @@ def test_streams_of_one_model_keep_their_own_temperatures_past_the_window(progra
     with pytest.warns(UserWarning, match="will fill"):
         streams = [model.stream([1, 2, 3], tokens=12, temperature=t) for t in temperatures]
     assert list(map(list, streams)) == [lm.expected(12, t) for t in temperatures]
+
+
+def test_a_realization_holds_with_and_without_the_cache(cli, tmp_path):
+    program, file = Program(cli, tmp_path, window=6), tmp_path / "r.json"
+    quant = {name: {"bits": 4, "over": 0} for name in ("place", "head")}
+    file.write_text(json.dumps({"default": "f64", "order": {"kind": "standard"}, "quant": quant}))
+    exact = program.expected(60, temperature=4)
+    for name in quant:
+        scales = (np.abs(program.weights[name]).max(0) / 7).astype(np.float32)
+        program.weights[name] = np.rint(program.weights[name] / scales).astype("f4") * scales
+    assert (expected := program.expected(60, temperature=4)) != exact
+    for flags in ((), ("--no-cache",), ("--backend", "interp")):
+        found = program.report("--tokens=60", "--temperature=4", f"--realize=@{file}", *flags)
+        assert found["generated"] == expected

@@ -142,7 +142,7 @@ def test_integer_weights(bits, scheme):
         ({"order": {"kind": "chunked"}}, "the key `size` is missing"),
         ({"order": {"kind": "chunked", "size": 0}}, "`size` must be an integer from 1"),
         ({"order": {"kind": "standard", "size": 4}}, "unknown key `size`"),
-        ({"order": {"kind": []}}, "`kind` must be standard or"),
+        ({"order": {"kind": []}}, "`kind` must be standard, "),
         ({"storge": {}}, "unknown key `storge`"),
         ({"fma": 1}, "`fma` must be true or false"),
         ({"version": 2}, "its version is 2"),

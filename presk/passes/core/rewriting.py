@@ -38,6 +38,6 @@ def captured(op: Operation) -> list[SSAValue]:
     if not op.regions:
         return list(dict.fromkeys(op.operands))
     inner = list(op.walk())
-    own = {value for o in inner for value in o.results}
+    own: set[SSAValue] = {value for o in inner for value in o.results}
     own.update(arg for o in inner for region in o.regions for arg in region.block.args)
     return list(dict.fromkeys(v for o in inner for v in o.operands if v not in own))

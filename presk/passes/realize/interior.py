@@ -40,7 +40,7 @@ def _is_cheaper_than_a_store(nest: NestOp) -> bool:
     within_a_row = set(root.domain(root.labels.result)) - set(nest.schedule.data.tiled)
     readers = _readers(nest)
     return (
-        whole.owner not in nest.block.ops
+        whole.owner not in list(nest.block.ops)
         and bool(within_a_row)
         and within_a_row.isdisjoint(root.labels.operands[list(root.operands).index(shift)])
         and len(readers) <= 2
