@@ -206,7 +206,7 @@ def test_several_summed_axes_are_sequential_or_refused(make):
     a, b = draw(3, 4, 5).astype(f32), draw(4, 5, 2, seed=1).astype(f32)
     found = make("twice", "f32", order={"kind": "interleaved", "partials": 2})(a, b)
     same(found, chain(a.reshape(3, 20), b.reshape(20, 2), range(20), strict))
-    with pytest.raises(presk.PreskError, match="E7001.*twice/%2"):
+    with pytest.raises(presk.PreskError, match=r"E7001.*twice/%2"):
         make("twice", "f32", order={"kind": "chunked", "size": 2})
 
 
@@ -313,7 +313,7 @@ def test_a_finite_value_that_overflows_f16_fails_the_run(make, backend):
     same(rms(f32([200, -200])), [1, -1])
     with pytest.raises(presk.PreskError, match=r"E7007.*`rms/%1` overflows f16.*p.psk:\d+"):
         rms(f32([300, -300]))
-    with pytest.raises(presk.PreskError, match="E7007.*`x` overflows f16"):
+    with pytest.raises(presk.PreskError, match=r"E7007.*`x` overflows f16"):
         rms(f32([1] * 40 + [76800]))
 
 

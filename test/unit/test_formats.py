@@ -157,7 +157,7 @@ def test_integer_weights(bits, scheme):
 def test_a_bad_file_names_itself_and_the_key(tmp_path, changes, message):
     path = tmp_path / "r.json"
     path.write_text(json.dumps({"default": "f32", "order": {"kind": "sequential"}} | changes))
-    with pytest.raises(UsageError, match="r.json") as failure:
+    with pytest.raises(UsageError, match=r"r\.json") as failure:
         read_realization(f"@{path}")
     assert message in str(failure.value)
 
