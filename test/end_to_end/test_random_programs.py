@@ -5,13 +5,14 @@ import re
 import numpy as np
 import pytest
 from agreement import Reference, runnable_cpus
-from core_cases import parse
-from fuzz import check_seed
+from core_cases import CASES, parse
+from fuzz import check_round_trip, check_seed
+from native_core import lowered
 from random_programs import generate
 
 from presk.dialects.core.structure import only_function
 
-SEEDS = range(16)
+SEEDS = [*range(16), 19, 27, 43]  # the last three have both a stack and a gradient
 BUILTINS = """exp log sqrt sin cos tanh sigmoid gelu relu abs max min clamp sum mean softmax matmul
     real embed one_hot cross_entropy argmax sample positions causal_mask split merge concat
     split_heads merge_heads dropout split_key grad ein stack"""
@@ -29,6 +30,10 @@ def test_the_generator_uses_every_builtin_and_repeats_itself():
     sources = "".join(generate(seed).source for seed in range(200))
     assert set(BUILTINS.split()) <= set(re.findall(r"\w+(?=[(\[{])", sources))
     assert generate(3) == generate(3) != generate(4)
+
+
+def test_a_kernel_with_nothing_to_do_parses_back():
+    check_round_trip(lowered(parse(CASES["slice-empty"])))
 
 
 def test_a_sum_is_judged_by_its_terms():
