@@ -119,6 +119,8 @@ class Compilation:
         if self.options.backend == "native":
             parse_realization(self.options.realize).require_native()
         artifact = make_artifact(self.kernel, self.options.backend)
+        if parse_realization(self.options.realize).codes:
+            artifact = replace(artifact, realize=self.options.realize)
         return replace(artifact, signature=self.signature.to_json())
 
     def final(self, stage: str) -> ModuleOp:

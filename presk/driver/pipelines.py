@@ -20,7 +20,7 @@ from presk.support.diagnostics import UsageError, error
 from presk.support.settings import parse_settings
 
 STAGES = ("core", "realize", "kernel")
-_AMONG_PARTS = ("core-decompose", "core-round", "core-simplify")
+_AMONG_PARTS = ("core-rewrite", "core-decompose", "core-round", "core-simplify")
 _FIRST = "presk-to-core"
 
 
@@ -85,7 +85,9 @@ def _own_passes(stage: str, options: Options) -> list[ModulePass]:
     """
     anchors = {Insertion.parse(text).anchor for text in options.inserted}
     in_parts = options.cached or not anchors.isdisjoint(_AMONG_PARTS)
+    is_rewritten = parse_realization(options.realize).rewrites
     decomposition = [
+        *([_pass("core-rewrite", realize=options.realize)] if is_rewritten else ()),
         *_passes("core-decompose", "core-carry-support"),
         _pass("core-round", realize=options.realize),
         _pass("core-simplify"),

@@ -1,6 +1,8 @@
-"""Integer weights: a code for each element, and an `f32` scale for each run along one axis."""
+"""Integer weights: a code for each element, and a scale for each run or group along one axis."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,3 +43,34 @@ def dequantized(weights: np.ndarray, bits: int, scheme: str, over: int) -> np.nd
     codes, scales = quantize(weights, bits, scheme, over)
     with np.errstate(all="ignore"):
         return codes * scales
+
+
+class Codes(NamedTuple):
+    """Grouped weights. The scales are `f16`, and their grouped axis has one for each group."""
+
+    codes: np.ndarray
+    scales: np.ndarray
+
+    def values(self) -> np.ndarray:
+        """The weights that they stand for, which `f32` holds exactly."""
+        values = self.scales.astype(np.float32)
+        for axis, (length, groups) in enumerate(zip(self.codes.shape, self.scales.shape)):
+            values = values if length == groups else values.repeat(length // groups, axis)
+        return values * self.codes
+
+
+def round_to_nearest(weights: np.ndarray, bits: int, group: int, over: int) -> Codes:
+    """Codes from −2^(bits−1) to below 2^(bits−1), in `f32` arithmetic.
+
+    A group's weight of the largest magnitude, the negative one in a tie, gets the lowest code.
+    """
+    over, lowest, shape = over % weights.ndim, -(2 ** (bits - 1)), weights.shape
+    groups = convert(weights, FLOATS["f32"]).reshape(*shape[:over], -1, group, *shape[over + 1 :])
+    with np.errstate(all="ignore"):
+        least, most = groups.min(over + 1, keepdims=True), groups.max(over + 1, keepdims=True)
+        scales = (np.where(most > -least, most, least) / np.float32(lowest)).astype(np.float16)
+        steps = groups / np.where(scales == 0, np.inf, scales).astype(np.float32)
+        np.clip(np.rint(steps, steps), lowest, -lowest - 1, steps)
+        if not np.isfinite(scales).all():
+            steps[np.isnan(steps)] = 0
+    return Codes(steps.astype(np.int8).reshape(shape), scales.squeeze(over + 1))

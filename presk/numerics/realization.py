@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
 from presk.numerics import formats
 from presk.numerics.formats import F32, F64, Affine, Float, Format, Integer, holds, parse_format
+from presk.numerics.grouped import ACTIVATIONS, GROUPS, WIDTHS, Grouping, Runs
 from presk.numerics.pipeline import ORDERS, STANDARD, Order
+from presk.numerics.rewrites import BLOCKS, CodesFile, Rewrite
 from presk.support.diagnostics import PreskError, UsageError, error
 
 VERSION = 1
@@ -43,6 +46,19 @@ class Quantizer:
 
 
 @dataclass(frozen=True)
+class GroupedQuantizer(Quantizer):
+    """With an `f16` scale for each group. With `runs`, `bits` is the most that any has."""
+
+    group: int = 32
+    activations: int = 8
+    runs: Runs = ()
+
+    def grouping(self, argument: str, names: Sequence[str | None]) -> Grouping:
+        bits, over = self.runs or self.bits, self.axis(argument, names)
+        return Grouping(bits, self.group, self.activations, over)
+
+
+@dataclass(frozen=True)
 class Realization:
     default: Float
     order: Order = STANDARD
@@ -56,6 +72,8 @@ class Realization:
     quant: Mapping[str, Quantizer] = field(default_factory=dict)
     scaled: Mapping[str, Affine | None] = field(default_factory=dict)
     """None stands for a scheme whose scale is still to be found."""
+    rewrites: tuple[Rewrite, ...] = ()
+    codes: CodesFile | None = None
 
     @property
     def sites(self) -> list[str]:
@@ -81,6 +99,11 @@ class Realization:
             if found := self.params.get(path) or self.quant.get(path):
                 return found
         return None
+
+    def is_folded(self, argument: str) -> bool:
+        """Whether a rewrite changes or adds this argument, whose value is then in `codes`."""
+        paths = paths_of(argument.partition("$")[0])
+        return any(path in rewrite.weights for rewrite in self.rewrites for path in paths)
 
     def require_parameters(self, entry: str, arguments: Iterable[str]) -> None:
         """`arguments` are the entry's real ones."""
@@ -174,7 +197,9 @@ def _at(key: str, read: Callable[[Any], T], given: Any) -> T:
 def _record(given: Any) -> Realization:
     if isinstance(given, dict) and given.get("version") not in (None, VERSION):
         raise ValueError(f"its version is {given['version']!r}, and this presk reads {VERSION}")
-    record = _object(given, ("default", "order"), ("version", "fma", *_MAPS, "envelope"))
+    record = _object(
+        given, ("default", "order"), ("version", "fma", *_MAPS, "rewrites", "codes", "envelope")
+    )
     if not isinstance(fma := record.get("fma", False), bool):
         raise ValueError("`fma` must be true or false")
     if not isinstance(record.get("envelope", ""), str):
@@ -185,11 +210,15 @@ def _record(given: Any) -> Realization:
     }
     if both := maps["params"].keys() & maps["quant"].keys():
         raise error("E7001", f"the parameter `{min(both)}` is in both `params` and `quant`")
+    file = _at("codes", _codes_file, record["codes"]) if "codes" in record else None
+    rewrites = _at("rewrites", _rewrites, record.get("rewrites", []))
+    if rewrites and file is None:
+        raise ValueError("`rewrites` need their tensors, but the key `codes` is missing")
     default, order = (
         _at("default", _float, record["default"]),
         _at("order", _order, record["order"]),
     )
-    return Realization(default, order, fma, **maps)
+    return Realization(default, order, fma, rewrites=rewrites, codes=file, **maps)
 
 
 def _map(key: str, entries: Any) -> dict[str, Any]:
@@ -229,7 +258,8 @@ def _choice(record: dict[str, Any], key: str, choices: tuple[Any, ...]) -> Any:
     if (value := record.get(key, choices[0])) not in choices:
         *others, last = map(str, choices)
         given = json.dumps(value, ensure_ascii=False)[:40]
-        raise ValueError(f"`{key}` must be {', '.join(others)} or {last}, not {given}")
+        listed = f"{', '.join(others)} or {last}" if others else last
+        raise ValueError(f"`{key}` must be {listed}, not {given}")
     return choices[choices.index(value)]
 
 
@@ -243,10 +273,64 @@ def _order(given: Any) -> Order:
     return Order("sequential") if kind == "blocked" else Order(kind, record[key] if key else 0)
 
 
+def _rewrites(given: Any) -> tuple[Rewrite, ...]:
+    if not isinstance(given, list):
+        raise ValueError("expected a list")
+    rewrites, seen = tuple(map(_rewrite, given)), set()
+    for path in (path for rewrite in rewrites for path in rewrite.weights):
+        if path in seen:
+            raise ValueError(f"`{path}` is rewritten twice")
+        seen.add(path)
+    return rewrites
+
+
+def _rewrite(given: Any) -> Rewrite:
+    record = _object(given, ("weights",), ("balance", "rotate", "centre"))
+    paths = record["weights"]
+    if not isinstance(paths, list) or not paths or not all(isinstance(p, str) for p in paths):
+        raise ValueError("`weights` must be a list of parameters")
+    for key in ("balance", "centre"):
+        if not isinstance(record.setdefault(key, False), bool):
+            raise ValueError(f"`{key}` must be true or false")
+    rotate = _choice(record, "rotate", BLOCKS)
+    return Rewrite(tuple(paths), record["balance"], rotate, record["centre"])
+
+
+def _codes_file(given: Any) -> CodesFile:
+    record = _object(given, ("file", "sha256"), ())
+    if not isinstance(path := record["file"], str) or not path or "\0" in path:
+        raise ValueError("`file` must be a path")
+    if not isinstance(digest := record["sha256"], str) or not re.fullmatch("[0-9a-f]{64}", digest):
+        raise ValueError("`sha256` must be 64 hexadecimal digits")
+    return CodesFile(path, digest)
+
+
+def _run(given: Any) -> tuple[int, int]:
+    if not isinstance(given, list) or len(given) != 2 or type(given[0]) is not int or given[0] < 1:
+        raise ValueError("a run in `bits` is [count, bits], with a positive count")
+    return given[0], _choice({"bits": given[1]}, "bits", WIDTHS)
+
+
+def _grouped(record: dict[str, Any]) -> GroupedQuantizer:
+    runs = tuple(map(_run, record["bits"])) if isinstance(record["bits"], list) else ()
+    return GroupedQuantizer(
+        max(bits for _, bits in runs) if runs else _choice(record, "bits", WIDTHS),
+        record["over"],
+        _choice(record, "scheme", ("nearest",)),
+        _choice(record, "group", GROUPS),
+        _choice(record, "activations", ACTIVATIONS),
+        runs,
+    )
+
+
 def _quantizer(given: Any) -> Quantizer:
-    record = _object(given, ("bits", "over"), ("scheme",))
+    record = _object(given, ("bits", "over"), ("scheme", "group", "activations"))
     if type(over := record["over"]) not in (int, str):
         raise ValueError("`over` must be the name or the position of an axis")
+    if "group" in record:
+        return _grouped(record)
+    if "activations" in record:
+        raise ValueError("`activations` goes with `group`")
     bits, scheme = _choice(record, "bits", (8, 4)), _choice(record, "scheme", ("absmax", "pow2"))
     return Quantizer(bits, over, scheme)
 

@@ -27,6 +27,8 @@ class Artifact:
     signature: Any = None
     """The entry's formals and result as the source has them: `Signature.to_json()`."""
     backend: str = "native"
+    realize: str = "f32"
+    """The realization, if it has a file of `codes`: parameters are then packed from that."""
 
     def with_role(self, *roles: str) -> list[Buffer]:
         return [buffer for buffer in self.buffers if buffer.role in roles]

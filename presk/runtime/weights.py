@@ -16,13 +16,16 @@ import numpy as np
 from presk.numerics.buffers import SCALES, Buffer
 from presk.numerics.conversions import round_to
 from presk.numerics.formats import GUARDED, NAMED, Float, carrier, container, holds, parse_format
+from presk.numerics.grouped import Grouping
 from presk.numerics.layouts import Layout
 from presk.numerics.quantizers import quantize
 from presk.numerics.realization import Quantizer, parse_realization
 from presk.numerics.storage import FLOATS, convert
 from presk.runtime.artifact import Artifact
 from presk.runtime.cache import DiskCache, key_of, prefer_huge_pages
+from presk.runtime.codes import Coded, with_codes
 from presk.runtime.counts import Counts
+from presk.runtime.panels import packed_panels
 from presk.support.diagnostics import error
 from presk.support.memory import require_memory
 
@@ -60,16 +63,45 @@ class Weights:
     ) -> None:
         self._leaves, self._identity, self._release = leaves, identity, release
         self._packed: dict[str, memoryview] = {}
+        self._coded: tuple[str, Weights] | None = None
+
+    @property
+    def identity(self) -> object:
+        return self._identity
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Each leaf as one array of `float32` or `float64`."""
         return {name: _whole(leaf, _exact_dtype(leaf)) for name, leaf in self._leaves.items()}
+
+    def leaf(self, name: str) -> Leaf:
+        return self._leaves[name]
+
+    def floats(self, name: str, layer: int | None = None) -> np.ndarray:
+        """A leaf, or one layer of it, in `float32`."""
+        leaf = self._leaves[name]
+        return _whole(leaf if layer is None else leaf[layer], FLOATS["f32"])
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: shape_of(leaf) for name, leaf in self._leaves.items()}
 
     def formats(self, realize: str) -> tuple[tuple[str, str], ...]:
         """For each leaf, the narrowest float that holds it once `realize` has rounded it."""
+        return self._under(realize)._formats(realize)
+
+    def _under(self, realize: str) -> Weights:
+        """With the tensors of a realization's `codes`. Only the last such are kept."""
+        realization = parse_realization(realize)
+        if realization.codes is None:
+            return self
+        if (coded := self._coded) is None or coded[0] != realize:
+            identity = (
+                None if self._identity is None else (self._identity, realization.codes.sha256)
+            )
+            weights = Weights(with_codes(self._leaves, realization), identity, self._release)
+            self._coded = coded = realize, weights
+        return coded[1]
+
+    def _formats(self, realize: str) -> tuple[tuple[str, str], ...]:
         key = key_of("formats", self._identity, list(self._leaves), realize)
         if self._identity is not None and (known := DiskCache().read("facts", key)) is not None:
             return tuple(zip(self._leaves, json.loads(bytes(known))))
@@ -93,7 +125,11 @@ class Weights:
 
         For the interpreter of Kernel, `counts` gets the events of rounding them.
         """
-        dims = dims or {}
+        return self._under(artifact.realize)._arrays_for(artifact, dims or {}, counts)
+
+    def _arrays_for(
+        self, artifact: Artifact, dims: Mapping[str, int], counts: Counts | None
+    ) -> dict[str, np.ndarray]:
         buffers = sorted(artifact.with_role("parameter"), key=lambda buffer: buffer.name)
         buffers = [b for b in buffers if b.name.removesuffix(SCALES) in self._leaves]
         for buffer in (buffer for buffer in buffers if buffer.name in self._leaves):
@@ -140,7 +176,12 @@ class Weights:
                 integers = _quantized(leaves[buffer.name], buffer.values, scales.lengths(dims))
                 leaves[buffer.name], leaves[scales.name] = integers
             rounded = partial(_rounded, buffer, Counts() if counts is None else counts)
-            for piece in _pack(leaves.pop(buffer.name), buffer.layout, rounded):
+            leaf, layout = leaves.pop(buffer.name), buffer.layout
+            if how := Grouping.parse(buffer.values):
+                pieces = packed_panels(buffer.name, leaf, shape_of(leaf), how, layout.panel)
+            else:
+                pieces = _pack(leaf, layout, rounded)
+            for piece in pieces:
                 yield piece.reshape(-1).view(np.uint8)
                 self._release()
             yield np.zeros(-buffer.size(dims) % _ALIGNMENT, np.uint8)
@@ -169,8 +210,8 @@ class Weights:
         return True
 
 
-def shape_of(leaf: Leaf) -> tuple[int, ...]:
-    return leaf.shape if isinstance(leaf, np.ndarray) else (len(leaf), *leaf[0].shape)
+def shape_of(leaf: Leaf | Coded) -> tuple[int, ...]:
+    return leaf.shape if isinstance(leaf, np.ndarray | Coded) else (len(leaf), *leaf[0].shape)
 
 
 def _quantized(leaf: Leaf, values: str, scales: tuple[int, ...]) -> tuple[Leaf, Leaf]:

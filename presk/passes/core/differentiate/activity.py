@@ -13,10 +13,11 @@ from presk.dialects.core.types import tensor_of
 Flow = tuple[SSAValue, SSAValue]
 
 
-def active_values(block: Block) -> set[SSAValue]:
-    """The reals on a path of reals from an argument of `block` to its result."""
+def active_values(block: Block, sources: Iterable[SSAValue] | None = None) -> set[SSAValue]:
+    """The reals on a path of reals from `sources`, or any argument of `block`, to its result."""
     flows = [flow for flow in _flows(block) if all(tensor_of(v).kind == "real" for v in flow)]
-    return _reached(block.args, flows) & _reached(yielded(block), ((b, a) for a, b in flows))
+    varying = _reached(block.args if sources is None else sources, flows)
+    return varying & _reached(yielded(block), ((b, a) for a, b in flows))
 
 
 def _flows(block: Block) -> Iterator[Flow]:

@@ -1,0 +1,104 @@
+"""Finds the weight matrices of a function by dataflow, and what each multiplies."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from presk.dialects.core.indexing import GatherOp
+from presk.dialects.core.reductions import ContractOp
+from presk.dialects.core.structure import FoldOp, FunctionOp, YieldOp
+from presk.dialects.core.types import tensor_of
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An argument of fixed size that one product reads, and besides that only lookups of rows."""
+
+    name: str
+    argument: SSAValue
+    fold: FoldOp | None
+    """Of a stack, whose layers are the matrices."""
+    product: ContractOp
+    side: int
+    """Which operand of the product it is."""
+    over: int
+    """Which of a matrix's two axes is summed."""
+    depth: int
+    outputs: int
+    lookups: tuple[GatherOp, ...]
+
+    @property
+    def input(self) -> tuple[SSAValue, int]:
+        """The other factor, and its summed axis."""
+        labels, other = self.product.labels, 1 - self.side
+        return self.product.operands[other], labels.operands[other].index(labels.consumed)
+
+    @property
+    def output_axis(self) -> int:
+        """Of the product's result."""
+        labels = self.product.labels
+        return labels.result.index(labels.operands[self.side][1 - self.over])
+
+    @property
+    def layers(self) -> int:
+        return 1 if self.fold is None else self.fold.count.data
+
+    @property
+    def is_head(self) -> bool:
+        """Whether the product is only returned, with the matrix's outputs as its last axis."""
+        returned = all(isinstance(use.operation, YieldOp) for use in self.product.result.uses)
+        return self.fold is None and returned and self.output_axis == self.product.tensor.rank - 1
+
+
+def find_matrices(function: FunctionOp, names: Collection[str]) -> list[list[Matrix]]:
+    """Those among the arguments `names`. Matrices that multiply the same input form one list."""
+    groups: dict[object, list[Matrix]] = {}
+    for value, argument in function.arguments.items():
+        if argument.name in names and (matrix := _matrix(function, argument.name, value)):
+            groups.setdefault((matrix.input, matrix.fold), []).append(matrix)
+    return list(groups.values())
+
+
+def _matrix(function: FunctionOp, name: str, argument: SSAValue) -> Matrix | None:
+    value, fold, block = argument, None, function.block
+    if (use := argument.get_unique_use()) and isinstance(fold := use.operation, FoldOp):
+        if fold.parent is not block or use.index < len(fold.initial) or not fold.count.data:
+            return None
+        value, block = fold.block.args[use.index], fold.block
+    else:
+        fold = None
+    tensor, uses = tensor_of(value), list(value.uses)
+    if tensor.kind != "real" or tensor.rank != 2 or not all(n.constant for n in tensor.lengths):
+        return None
+    products = [(op, use.index) for use in uses if isinstance(op := use.operation, ContractOp)]
+    if len(products) != 1 or any(use.operation.parent is not block for use in uses):
+        return None
+    ((product, side),) = products
+    if (over := _summed_axis(product, side)) is None:
+        return None
+    readers = [use.operation for use in uses if use.operation is not product]
+    lookups = [op for op in readers if isinstance(op, GatherOp) and _reads_rows(op, over)]
+    if len(lookups) != len(readers) or (lookups and fold is not None):
+        return None
+    depth, outputs = (int(tensor.lengths[axis].offset) for axis in (over, 1 - over))
+    return Matrix(name, argument, fold, product, side, over, depth, outputs, tuple(lookups))
+
+
+def _summed_axis(product: ContractOp, side: int) -> int | None:
+    labels = product.labels
+    own, other, summed = labels.operands[side], labels.operands[1 - side], labels.consumed
+    if product.support is not None or len(summed) != 1 or len(set(other)) != len(other):
+        return None
+    kept = own.replace(summed, "")
+    return own.index(summed) if len(kept) == 1 and kept not in other else None
+
+
+def _reads_rows(lookup: GatherOp, over: int) -> bool:
+    """A row is all the weights of one output."""
+    table, indices = lookup.labels.operands
+    return (
+        table[1 - over] == lookup.labels.consumed and table[over] not in indices + table[1 - over]
+    )
