@@ -18,6 +18,7 @@ import peaks
 
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
+from presk.io.realizations import read_realization
 from presk.models import resolve
 from presk.numerics.buffers import Launch, amount
 from presk.runtime.executable import Executable
@@ -112,17 +113,19 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8, help="sentences, for an encoder")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chip", default="cpu", help="one of `presk chips`")
+    parser.add_argument("--realize", default="f32", help="a float, or @FILE")
     options = parser.parse_args()
 
     target = resolve(options.model)
     if target.model is None:
         raise SystemExit(f"{options.model} is no model")
-    settings = Options(target.entry, consts=target.consts, chip=options.chip)
+    realize = read_realization(options.realize)
+    settings = Options(target.entry, consts=target.consts, chip=options.chip, realize=realize)
     if not target.encoder:
         settings = replace(settings, dims=(("B", 1),), cached=True)
     compilation = Compilation(target.path, settings)
     weights = target.model.weights(compilation.signature.formals[0])
-    artifact = compilation.with_options(weights=weights.formats("f32")).artifact
+    artifact = compilation.with_options(weights=weights.formats(realize)).artifact
     executable, measure = (
         Executable(artifact, options.threads),
         _encoder if target.encoder else _decoder,

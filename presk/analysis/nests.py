@@ -20,7 +20,7 @@ from presk.dialects.core.index_form import (
     variables,
     walk,
 )
-from presk.dialects.realize import ROUND, NestOp
+from presk.dialects.realize import ROUND, NestOp, quantizer_of
 from presk.support.dims import ONE, Dim
 
 
@@ -57,6 +57,16 @@ class Nest:
         """Whether it is a product with a matrix. Rows that meet only each other make none."""
         piece = self.pieces[0]
         return self.kind == "contract" and any(Product.along(piece, v) for v in self.domain)
+
+    @cached_property
+    def grouped_weights(self) -> Read | None:
+        """If it is an integer product: the factor beside the quantized activations."""
+        value = self.pieces[0].value
+        if self.kind != "contract" or not isinstance(value, Call):
+            return None
+        reads = [factor for factor in value.arguments if isinstance(factor, Read)]
+        plain = [read for read in reads if quantizer_of(read.source) is None]
+        return plain[0] if len(plain) < len(reads) else None
 
     @property
     def writes_at_indices(self) -> bool:

@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 from presk.analysis.nests import Nest, factor_sources
 from presk.dialects.core.index_form import Read
 from presk.dialects.core.structure import FunctionOp
-from presk.dialects.realize import argument_behind, updated
+from presk.dialects.realize import QuantizeOp, argument_behind, updated
 
 QUANTIZES = "quantizes"
 """Marks the last op of a quantizer's nests, with its format."""
@@ -29,7 +29,7 @@ def reads_weights(nest: Nest) -> bool:
 
 def op_name(nest: Nest) -> str:
     """By what the whole nest does, whichever Core op comes last in it."""
-    if QUANTIZES in nest.op.root.attributes:
+    if QUANTIZES in nest.op.root.attributes or isinstance(nest.op.root, QuantizeOp):
         return "act_quant"
     if nest.kind != "map":
         return _REDUCTIONS.get(nest.kind, nest.kind)

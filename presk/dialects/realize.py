@@ -6,6 +6,7 @@ tensor. A *group* is nests that run together, tile by tile.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar, Self
@@ -34,6 +35,7 @@ from presk.dialects.core.structure import FoldOp, FunctionOp, verify_shapes, yie
 from presk.dialects.core.types import TensorType, tensor_of
 from presk.dialects.syntax import TextAttr
 from presk.numerics.formats import Affine, Format, carrier, container, parse_format
+from presk.numerics.grouped import HEADER_BYTES
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.numerics.pipeline import ORDERS, Order, Pipeline
 from presk.numerics.reals import Array
@@ -225,6 +227,44 @@ class RoundOp(TensorOp):
 
     def index_form(self) -> tuple[Piece, ...]:
         return self.everywhere(Call(f"{ROUND}{self.to.data}:{self.guard.data}", (self.read(0),)))
+
+
+@irdl_op_definition
+class QuantizeOp(TensorOp):
+    """Each element as an integer code, with a scale for each group along the result's last axis.
+
+    Over ℝ that is the element itself. It ends its nest, and only products with grouped weights
+    read it. `to` is as `int8/g32`.
+    """
+
+    name = "realize.quantize"
+    to = prop_def(TextAttr)
+    TYPING: ClassVar = Typing(("real",), "real")
+    PARAMETERS: ClassVar = {"to": TextAttr}
+
+    @property
+    def bits(self) -> int:
+        return int(self.to.data[3:].partition("/")[0])
+
+    @property
+    def group(self) -> int:
+        return int(self.to.data.partition("/g")[2])
+
+    @property
+    def group_bytes(self) -> int:
+        return HEADER_BYTES + self.group * self.bits // 8
+
+    def verify_shapes(self) -> None:
+        if not re.fullmatch("int(8|16)/g(32|64)", self.to.data):
+            raise VerifyException("activations are int8 or int16, in groups of 32 or 64")
+        if not self.tensor.rank or (self.tensor.lengths[-1].constant or 1) % self.group:
+            raise VerifyException(f"the last axis is no fixed number of groups of {self.group}")
+
+    def meaning(self, at: Evaluation) -> Array:
+        return at.operand(0)
+
+    def index_form(self) -> tuple[Piece, ...]:
+        return self.everywhere(Call("quantize", (self.read(0),)))
 
 
 @dataclass(frozen=True)
@@ -465,6 +505,12 @@ def maker_of(value: SSAValue) -> NestOp | Storage:
     return maker_of(yielded(op.block)[value.index])
 
 
+def quantizer_of(value: SSAValue) -> QuantizeOp | None:
+    """The op that has made a stored value, if that is quantized activations."""
+    maker = maker_of(value) if isinstance(value, OpResult) else None
+    return maker.root if isinstance(maker, NestOp) and isinstance(maker.root, QuantizeOp) else None
+
+
 def format_of(value: SSAValue) -> str:
     """The format in memory of a stored value. A result or a carried value may lie wider."""
     if isinstance(maker := maker_of(value), Storage):
@@ -474,5 +520,7 @@ def format_of(value: SSAValue) -> str:
 
 
 REALIZE = Dialect(
-    "realize", [NestOp, GroupOp, RoundOp], [StorageAttr, PipelineAttr, ScheduleAttr, TilesAttr]
+    "realize",
+    [NestOp, GroupOp, RoundOp, QuantizeOp],
+    [StorageAttr, PipelineAttr, ScheduleAttr, TilesAttr],
 )

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from presk.numerics.quantizers import dequantized
-from presk.numerics.realization import Quantizer, parse_realization, paths_of
+from presk.numerics.realization import GroupedQuantizer, Quantizer, parse_realization, paths_of
 from presk.runtime.artifact import Artifact
 from presk.runtime.counts import Counts
+from presk.runtime.panels import grouped_values
 from presk.runtime.weights import Weights
+from presk.support.diagnostics import UsageError
 from presk.support.signature import Signature
 
 
@@ -24,7 +26,17 @@ def dequantized_values(
     reals = [spec for spec in signature.arguments if spec.kind == "real"]
     realization.require_parameters(signature.entry, (spec.name for spec in reals))
     for spec in (spec for spec in reals if spec.name in values):
-        if isinstance(how := realization.at_rest(spec.name), Quantizer):
+        how = realization.at_rest(spec.name)
+        if realization.is_folded(spec.name) or (
+            realization.codes and isinstance(how, GroupedQuantizer)
+        ):
+            message = f"`{spec.name}` is in the realization's `codes`"
+            raise UsageError(f"{message}, which only the backends native and kernel read")
+        if isinstance(how, GroupedQuantizer):
+            grouping = how.grouping(spec.name, [name for name, _ in spec.axes])
+            array = _floats(values[spec.name])
+            changed[spec.name] = grouped_values(spec.name, array, array.shape, grouping)
+        elif isinstance(how, Quantizer):
             over = how.axis(spec.name, [name for name, _ in spec.axes])
             changed[spec.name] = dequantized(_floats(values[spec.name]), how.bits, how.scheme, over)
     return changed

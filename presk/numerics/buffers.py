@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from presk.numerics.grouped import Grouping
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.support.dims import ZERO, Dim
 from presk.support.spans import Origin
@@ -46,13 +47,16 @@ class Buffer:
     """The format of its reals, where that is not `format` itself: `e4m3fn` kept in `bf16`.
 
     A parameter is rounded to it on loading. For integer weights it is as `int4/pow2`, both in the
-    codes and in the buffer of their scales, whose name ends in `SCALES`.
+    codes and in the buffer of their scales, whose name ends in `SCALES`. Grouped weights
+    have a `Grouping` here, and are one run of bytes, in panels of the layout's width.
     """
 
     def lengths(self, dims: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(int(length.evaluate(dims)) for length in self.shape)
 
     def stored_shape(self, dims: Mapping[str, int]) -> tuple[int, ...]:
+        if self.values and (grouping := Grouping.parse(self.values)):
+            return (grouping.size(self.lengths(dims), self.layout.panel),)
         return self.layout.stored_shape(self.lengths(dims))
 
     def size(self, dims: Mapping[str, int]) -> int:

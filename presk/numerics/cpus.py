@@ -19,6 +19,11 @@ class Cpu:
     converts_halves: bool
 
     @property
+    def sums_quads(self) -> bool:
+        """Whether one instruction adds four products of bytes to 32 bits."""
+        return "avx512vnni" in self.features or "avxvnni" in self.features
+
+    @property
     def key(self) -> str:
         """For cache keys."""
         import platform

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -197,9 +197,10 @@ def _at(key: str, read: Callable[[Any], T], given: Any) -> T:
 def _record(given: Any) -> Realization:
     if isinstance(given, dict) and given.get("version") not in (None, VERSION):
         raise ValueError(f"its version is {given['version']!r}, and this presk reads {VERSION}")
-    record = _object(
-        given, ("default", "order"), ("version", "fma", *_MAPS, "rewrites", "codes", "envelope")
-    )
+    optional = "version", "fma", *_MAPS, "rewrites", "codes", "envelope", "certificate"
+    record = _object(given, ("default", "order"), optional)
+    if not isinstance(record.get("certificate", {}), dict):
+        raise ValueError("`certificate` must be an object")
     if not isinstance(fma := record.get("fma", False), bool):
         raise ValueError("`fma` must be true or false")
     if not isinstance(record.get("envelope", ""), str):

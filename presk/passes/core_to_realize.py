@@ -37,6 +37,7 @@ from presk.dialects.core.views import BroadcastOp
 from presk.dialects.realize import (
     GroupOp,
     NestOp,
+    QuantizeOp,
     RoundOp,
     Schedule,
     Storage,
@@ -49,9 +50,10 @@ from presk.dialects.syntax import origin_of, site_of, span_of
 from presk.io.realizations import read_realization
 from presk.numerics.formats import NAMED, Format, carrier, container, holds
 from presk.numerics.pipeline import SEQUENTIAL, STANDARD, Order, Pipeline
-from presk.numerics.realization import Quantizer, Realization, parse_realization
+from presk.numerics.realization import GroupedQuantizer, Quantizer, Realization, parse_realization
 from presk.numerics.storage import FLOATS
 from presk.passes.core.round import given_format
+from presk.passes.integer_factors import quantize_factors
 from presk.support.diagnostics import UsageError, error
 from presk.support.dims import ONE
 from presk.support.step import PAST
@@ -111,7 +113,7 @@ class _Nests:
 
     def _find_free(self, op: TensorOp) -> None:
         """Views, positions, their comparisons and constant scalars cost a reader nothing."""
-        if (piece := pointwise_form(op)) is None:
+        if (piece := pointwise_form(op)) is None or isinstance(op, QuantizeOp):
             return
         constant = not op.tensor.rank and self._constants.issuperset(op.operands)
         kinds = {tensor_of(value).kind for value in op.operands}
@@ -246,6 +248,7 @@ def _realize(function: FunctionOp, realization: Realization, weights: dict[str, 
     storage, given, exact = _store_arguments(function, realization, weights)
     arith = realization.arith_of("", realization.default)
     drop_exact_rounds(function.block, exact, arith)
+    quantize_factors(function, storage)
     for op in list(function.walk()):
         if isinstance(op, FunctionOp | FoldOp):
             _copy_results(op.block, op)
@@ -289,10 +292,13 @@ def _store_arguments(
         at_rest, format = realization.at_rest(name), given_format(realization, argument)
         if name in weights and (tensor.kind != "real" or argument.role == "state"):
             raise UsageError(f"`{name}` holds no weights")
-        if isinstance(at_rest, Quantizer):
+        if isinstance(at_rest, GroupedQuantizer):
+            grouping = at_rest.grouping(name, [axis.name for axis in tensor.axes])
+            storage[value] = Storage("i8", values=str(grouping))
+        elif isinstance(at_rest, Quantizer):
             over = at_rest.axis(name, [axis.name for axis in tensor.axes])
             storage[value] = Storage("i8", values=str(at_rest), over=over)
-        elif at_rest or name in weights:
+        elif at_rest or name in weights or realization.is_folded(name):
             format = at_rest or realization.default
             storage[value] = _packed(name, format, weights.get(name) or container(format))
         else:

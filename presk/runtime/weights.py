@@ -69,6 +69,10 @@ class Weights:
     def identity(self) -> object:
         return self._identity
 
+    def uncached(self) -> Weights:
+        """The same weights, of which nothing is kept on disk."""
+        return Weights(self._leaves, None, self._release)
+
     def arrays(self) -> dict[str, np.ndarray]:
         """Each leaf as one array of `float32` or `float64`."""
         return {name: _whole(leaf, _exact_dtype(leaf)) for name, leaf in self._leaves.items()}

@@ -13,6 +13,7 @@ KERNEL = Dialect(
         instructions.ConstantOp,
         instructions.ArithOp,
         instructions.RoundOp,
+        instructions.DotOp,
         instructions.ShuffleOp,
         instructions.OffsetOp,
         instructions.LoadOp,

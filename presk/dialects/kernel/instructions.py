@@ -180,6 +180,33 @@ class RoundOp(Instruction):
 
 
 @irdl_op_definition
+class DotOp(Instruction):
+    """Each lane is the sum of the products of some neighbouring lanes of two vectors.
+
+    `bytes`: pairs of unsigned by signed `i8`, to `i16`. `signed_bytes`: the same, but both are
+    signed and the second is not −128. The sum must fit, since some CPUs saturate and others wrap.
+    `words`: pairs of `i16`, to `i32`. `quads`: four as in `bytes`, added to a third vector of `i32`.
+    """
+
+    name = "kernel.dot"
+    SHAPE: ClassVar = "bytes, signed_bytes, words or quads, and vectors of the types that it needs"
+
+    def accepts(self, given: Immediates, inputs: list[Value], result: Value | None) -> bool:
+        if result is None or result.lanes == 1:
+            return False
+        pairs = [Value("i8", 2 * result.lanes)] * 2, "i16"
+        forms = {
+            ("bytes",): pairs,
+            ("signed_bytes",): pairs,
+            ("words",): ([Value("i16", 2 * result.lanes)] * 2, "i32"),
+            ("quads",): ([*[Value("i8", 4 * result.lanes)] * 2, result], "i32"),
+        }
+        return any(
+            found == (inputs, result.format) for form, found in forms.items() if form == given
+        )
+
+
+@irdl_op_definition
 class ShuffleOp(Instruction):
     """The given lanes of one vector or of two joined. A scalar is one lane."""
 

@@ -107,6 +107,15 @@ def unsigned(x: Lanes) -> Lanes:
     return x.view(f"u{x.itemsize}")
 
 
+def dot(form: str, a: Lanes, b: Lanes, total: Lanes = 0) -> Lanes:
+    """Pairs of bytes saturate, as on x86, so that a kernel which overflows them is wrong here too."""
+    products = (unsigned(a) if form in ("bytes", "quads") else a).astype(np.int32) * b
+    sums = products[::2] + products[1::2]
+    if form == "quads":
+        return sums[::2] + sums[1::2] + total
+    return sums if form == "words" else sums.clip(-(2**15), 2**15 - 1).astype(np.int16)
+
+
 def quotient(a: Lanes, b: Lanes) -> Lanes:
     if not b.all():
         raise ZeroDivisionError

@@ -170,6 +170,9 @@ class _Writer:
             self._shuffle(op)
         elif isinstance(op, ops.ArithOp):
             self._arithmetic(op)
+        elif isinstance(op, ops.DotOp):
+            form, operands = op.immediates.data[0], self._listed(op.operands)
+            self._define(op.results[0], f"dot({form!r}, {operands})")
         elif isinstance(op, ops.RoundOp):
             self._round(op)
         elif isinstance(op, ops.LoadOp | ops.GatherOp | ops.StoreOp):

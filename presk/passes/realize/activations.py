@@ -95,7 +95,7 @@ class _Quantizer:
 def _asked(graph: Graph, shim: Shim) -> Iterator[tuple[Nest, int, Read, Activations]]:
     for nest in (nest for group in graph.groups() for nest in group.nests):
         product = nest.pieces[0].value
-        if nest.kind == "contract" and isinstance(product, Call):
+        if nest.kind == "contract" and isinstance(product, Call) and not nest.grouped_weights:
             for operand, factor in enumerate(product.arguments):
                 is_activation = isinstance(factor, Read) and not is_weights(factor.source)
                 if is_activation and (format := shim.activation(nest, operand, graph)):

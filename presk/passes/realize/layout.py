@@ -15,9 +15,11 @@ from presk.analysis.nests import Nest, Product, lane_axis, read_behind
 from presk.chips import find_chip
 from presk.dialects.core.index_form import Expr, Position, Read, variables
 from presk.dialects.core.structure import FunctionOp, functions
+from presk.dialects.core.types import tensor_of
 from presk.dialects.realize import (
     GroupOp,
     NestOp,
+    QuantizeOp,
     Schedule,
     ScheduleAttr,
     TilesAttr,
@@ -30,6 +32,7 @@ from presk.dialects.realize import (
 )
 from presk.dialects.syntax import TextAttr
 from presk.numerics.cpus import Cpu
+from presk.numerics.grouped import Grouping
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.runtime.cpu import resolve_cpu
 from presk.support.dims import Dim
@@ -44,6 +47,8 @@ _MAX_SWEEP = 6
 """Their running sums fill the registers of AVX2."""
 _PRODUCT_ROWS = 144
 """Rows that meet a panel while it is in the cache."""
+_INTEGER_ROWS = 3
+"""Of an integer product's register tile."""
 _SHORT_ROWS = 16
 """The most sequences of a batch that share a tile, when they are short."""
 _ATTENTION_ROWS = 24
@@ -60,6 +65,11 @@ class _Layouts:
     def __init__(self, function: FunctionOp, cpu: Cpu) -> None:
         self._cpu, self._arguments = cpu, function.arguments
         self.storage = storage_of(function)
+        for value, storage in self.storage.items():
+            if grouping := Grouping.parse(storage.values):
+                rank, panel = tensor_of(value).rank, 2 * cpu.vector_bytes // STORAGE_BYTES["f32"]
+                layout = Layout(tuple(range(rank)), grouping.columns(rank), panel)
+                self.storage[value] = replace(storage, layout=layout)
 
     def _packable(self, product: Product, panel: int) -> tuple[SSAValue, Layout] | None:
         """The argument that `product` would like in panels, and that layout."""
@@ -85,6 +95,9 @@ class _Layouts:
         """Lanes lie along a stored factor if they can, else along a long and late axis."""
         if nest.op.pipeline.data.is_emulated:
             return None  # a register tile repeats rows, whose events would be counted twice
+        if (weights := nest.grouped_weights) and (behind := argument_behind(weights.source)):
+            columns = weights.indices[self.storage[behind[0]].layout.blocked - behind[1]]
+            return Product.along(nest.pieces[0], columns.variable or "")
         found = filter(None, (Product.along(nest.pieces[0], v) for v in reversed(nest.domain)))
 
         def merit(product: Product) -> tuple[bool, int]:
@@ -112,6 +125,7 @@ class _Layouts:
             tiles = _product_tiles(products, panel, row_budget)
         else:
             tiles = _plain_tiles(nests)
+        _keep_groups_whole(tiles, nests)
         for nest in nests:
             tiled = "".join(nest.op.schedule.data.tiled[axis] for axis in tiles)
             schedule = Schedule(tiled, min(2 * vector, 16))
@@ -124,10 +138,21 @@ class _Layouts:
                 panels = -(-(tile or _length(nest.domain[product.lanes])) // panel)
                 sweep = panels if panels <= _MAX_SWEEP else 4
                 schedule = Schedule(tiled, panel, product.lanes, cpu.rows, sweep)
+                if nest.grouped_weights:
+                    schedule = replace(schedule, rows=_INTEGER_ROWS, sweep=1)
             nest.op.schedule = ScheduleAttr(schedule)
         group.tiles = TilesAttr(tuple(tiles.values()))
         for product in products.values():
             _keep_wide(product.left)
+
+
+def _keep_groups_whole(tiles: dict[int, int], nests: list[Nest]) -> None:
+    """A tile quantizes whole groups of activations."""
+    for nest in nests:
+        root, tiled = nest.op.root, nest.op.schedule.data.tiled
+        if isinstance(root, QuantizeOp) and (label := root.labels.result[-1]) in tiled:
+            tile = max(tiles[tiled.index(label)], 0)
+            tiles[tiled.index(label)] = tile + -tile % root.group
 
 
 def _keep_wide(factor: Expr) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -16,14 +17,16 @@ from presk.dialects.core.types import tensor_of
 from presk.dialects.kernel.instructions import INDEX
 from presk.dialects.kernel.program import FunctionOp, LaunchOp
 from presk.dialects.kernel.types import value_type
-from presk.dialects.realize import GroupOp, RoundOp, format_of
+from presk.dialects.realize import GroupOp, QuantizeOp, RoundOp, format_of
 from presk.dialects.syntax import origin_of
 from presk.numerics.buffers import SCRATCH_ALIGNMENT, Buffer, Launch
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.contraction import TiledProduct
 from presk.passes.realize_to_kernel.emitter import Emitter, remove_unused
+from presk.passes.realize_to_kernel.grouped import GroupedPlace, quantize_rows
 from presk.passes.realize_to_kernel.host import Host, Stored, stored_shape
+from presk.passes.realize_to_kernel.integer_product import IntegerProduct
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.limits import find_limits, tile_axis
 from presk.passes.realize_to_kernel.loops import Range, each_point
@@ -136,6 +139,9 @@ class GroupKernel:
             self._argument(stored.pointer),
             stored.scales and self._reach(stored.scales),
         )
+        if how := stored.grouping:
+            cpu, panel = self._host.cpu, stored.layout.panel
+            return GroupedPlace(self._emit, pointer, lengths, how, panel, cpu)
         return Place(self._emit, pointer, stored.format, lengths, stored.layout, scales=scales)
 
     def _overflow_flag(self, format: str, guard: str) -> Place:
@@ -209,6 +215,10 @@ class GroupKernel:
         kept = None if output is None else self._reach(self._host.destination(output))
         target = self._own_tile(nest) if kept is None or schedule.lanes else kept
         self._places[op.result] = target
+        if isinstance(op.root, QuantizeOp):
+            assert kept is not None, "no rule fuses a quantizer with its product"
+            quantize_rows(point, op.root, first, self._ranges(point, nest, first), kept)
+            return
         if not schedule.lanes:
             for piece in nest.pieces:
                 lower_piece(
@@ -219,7 +229,10 @@ class GroupKernel:
             raise UsageError(f'{op.root.name} cannot have panels along "{schedule.lanes}"')
         ranges = self._ranges(point, nest, first)
         _, columns = self._tile_length(nest, product.lanes, nest.domain[product.lanes])
-        TiledProduct(product, schedule, ranges, columns, target).lower(point)
+        if nest.grouped_weights:
+            IntegerProduct(point, product, schedule, ranges, target).lower()
+        else:
+            TiledProduct(product, schedule, ranges, columns, target).lower(point)
         if kept is not None:
             with self._emit.fence():
                 copy = replace(first, value=Read(op.result, first.write), reduction=None)
@@ -232,10 +245,19 @@ class GroupKernel:
         work = [(Dim.of(2), *nest.pieces[0].extents.values()) for nest in products]
         sources = {source for nest in products for source in factor_sources(nest)}
         weights = [
-            (Dim.of(STORAGE_BYTES[stored.format]), *stored.shape)
+            _weight_bytes(stored)
             for value, stored in self._host.stored.items()
             if value in sources and stored.role == "parameter"
         ]
         return Launch(
             name, tuple(dict.fromkeys(filter(None, origins))), tuple(work), tuple(weights)
         )
+
+
+def _weight_bytes(stored: Stored) -> tuple[Dim, ...]:
+    """As a product. Of a layer of grouped weights, the mean over the layers."""
+    if (how := stored.grouping) is None:
+        return Dim.of(STORAGE_BYTES[stored.format]), *stored.shape
+    runs, elements = how.runs([1]), math.prod(length.constant or 0 for length in stored.shape)
+    total = elements // how.group * sum(count * how.group_bytes(bits) for count, bits in runs)
+    return (Dim.of(total // sum(count for count, _ in runs)),)

@@ -10,12 +10,22 @@ from xdsl.ir import Block, SSAValue
 from presk.dialects.core.structure import Argument, FunctionOp, yielded
 from presk.dialects.core.types import Tensor, tensor_of
 from presk.dialects.kernel.program import BufferOp, DimOp
-from presk.dialects.realize import NestOp, Storage, format_of, maker_of, storage_of, updated
+from presk.dialects.realize import (
+    NestOp,
+    Storage,
+    format_of,
+    maker_of,
+    quantizer_of,
+    storage_of,
+    updated,
+)
 from presk.numerics.buffers import KEY_WORDS, SCALES, Buffer
 from presk.numerics.cpus import Cpu
 from presk.numerics.formats import carrier
+from presk.numerics.grouped import Grouping
 from presk.numerics.layouts import STORAGE_BYTES, Layout
 from presk.passes.realize_to_kernel.emitter import Emitter
+from presk.passes.realize_to_kernel.grouped import directory_strides
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.places import strides_of
 from presk.support.dims import ONE, Dim
@@ -32,6 +42,7 @@ class Stored:
     layout: Layout
     scales: Stored | None = None
     """Of integer weights: of the same layout, but with a length of 1 where one scale is shared."""
+    grouping: Grouping | None = None
 
 
 def stored_shape(tensor: Tensor) -> tuple[Dim, ...]:
@@ -67,7 +78,7 @@ class Host:
         buffer = replace(buffer, layout=storage.layout, values=storage.values)
         stored = self.declare(buffer)
         if storage.over is None:
-            return stored
+            return replace(stored, grouping=Grouping.parse(storage.values))
         shape = tuple(ONE if n == storage.over else each for n, each in enumerate(buffer.shape))
         scales = replace(buffer, name=buffer.name + SCALES, format="f32", shape=shape)
         return replace(stored, scales=self.declare(scales))
@@ -102,6 +113,11 @@ class Host:
         return Stored(pointer, buffer.role, buffer.format, buffer.shape, buffer.layout)
 
     def allocate(self, value: SSAValue, format: str | None = None) -> Stored:
+        if quantizer := quantizer_of(value):
+            *rows, length = tensor_of(value).lengths
+            groups = Dim.of((length.constant or 0) // quantizer.group)
+            shape = groups, *rows, Dim.of(quantizer.group_bytes)
+            return self.declare(Buffer("", "temporary", "real", "i8", shape))
         return self.declare(_buffer(tensor_of(value), "", "temporary", format or format_of(value)))
 
     def destination(self, value: SSAValue) -> Stored:
@@ -113,6 +129,9 @@ class Host:
     def layer(self, stacked: Stored, number: Int) -> Stored:
         lengths = [self.emit.dim(length) for length in stacked.shape]
         strides, _ = strides_of(self.emit, lengths, stacked.layout, STORAGE_BYTES[stacked.format])
+        if grouping := stacked.grouping:
+            strides = directory_strides(self.emit, lengths, grouping, stacked.layout.panel)
+            stacked = replace(stacked, grouping=replace(grouping, over=grouping.over - 1))
         pointer = self.emit.moved(stacked.pointer, strides[0] * number)
         scales = stacked.scales
         scales = scales and self.layer(scales, NOUGHT if scales.shape[0] == ONE else number)

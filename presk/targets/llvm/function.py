@@ -12,6 +12,7 @@ from presk.dialects.kernel.program import BufferOp, DimOp, ForOp, FunctionOp, Ho
 from presk.dialects.kernel.types import Value, type_of
 from presk.numerics.cpus import Cpu
 from presk.numerics.rounding import nearest
+from presk.targets.llvm.dots import DotWriter
 from presk.targets.llvm.rounding import expansion
 
 _SCALARS = {"f16": "half", "f32": "float", "f64": "double"}
@@ -80,6 +81,9 @@ class FunctionWriter:
     def kernel(self, head: str, kernel: FunctionOp) -> str:
         task, worker, *others = kernel.block.args
         self._names.update({task: "%task", worker: "%worker"})
+        if any(isinstance(op, ops.DotOp) for op in kernel.walk()):
+            # Unpacked weights wait on the stack, whose slots would else straddle cache lines.
+            head += " alignstack(64)"
         return self._function(head, others, kernel.block)
 
     def host(self, head: str, host: HostOp) -> str:
@@ -148,6 +152,12 @@ class FunctionWriter:
             return self._new(f"freeze i64 {value}") if opaque else value
         if isinstance(op, ops.RoundOp):
             return self._round(op)
+        if isinstance(op, ops.DotOp):
+            writer, operands = (
+                DotWriter(self._new, self._call, self._cpu),
+                map(self._names.get, inputs),
+            )
+            return writer.dot(str(given[0]), result.bits // 8, list(filter(None, operands)))
         if isinstance(op, ops.ShuffleOp):
             return self._shuffle(given, inputs, result)
         if isinstance(op, ops.OffsetOp):

@@ -1,0 +1,252 @@
+"""The contraction of quantized activations with grouped weights.
+
+The codes of a group are multiplied and summed exactly. Each result is the fused running sum, in
+increasing k, of those sums times the product of their two scales. A lane is a result of its own,
+so neither a tile's shape nor the choice of instructions changes a bit.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from presk.analysis.nests import Product
+from presk.dialects.core.index_form import Read
+from presk.dialects.kernel.instructions import DotOp, PrefetchOp
+from presk.dialects.kernel.types import Value
+from presk.dialects.realize import Schedule
+from presk.numerics.grouped import ENTRY_BYTES, HEADER_BYTES, fields
+from presk.numerics.layouts import ROW_MAJOR
+from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.conversions import widened
+from presk.passes.realize_to_kernel.grouped import GroupedPlace, load, store
+from presk.passes.realize_to_kernel.integers import NOUGHT, Int
+from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point
+from presk.passes.realize_to_kernel.places import Lanes, Place
+from presk.passes.realize_to_kernel.points import Point
+from presk.support.dims import Dim
+
+_BAND = 144
+"""Rows that meet each group of weights once it is unpacked."""
+_AHEAD = 2048
+"""Bytes between the weights in use and those asked for."""
+_CACHE_LINE = 64
+
+
+class IntegerProduct:
+    """Writes whole panels, so `target` is padded scratch."""
+
+    def __init__(
+        self, point: Point, product: Product, schedule: Schedule, ranges: Ranges, target: Place
+    ) -> None:
+        left, right, around = product.left, product.right, point.around
+        assert isinstance(left, Read) and isinstance(right, Read)
+        weights = around.place(right.source)
+        assert isinstance(weights, GroupedPlace) and weights.panel == schedule.width
+        self._point, self._product, self._ranges, self._target = point, product, ranges, target
+        self._left, self._right, self._codes = left, right, around.place(left.source)
+        self._weights, self._how, self._emit, self._cpu = (
+            weights,
+            weights.how,
+            around.emit,
+            around.cpu,
+        )
+        self._panel, self._vector, self._tall = schedule.width, schedule.width // 2, schedule.rows
+        self._groups = self._emit.quotient(weights.lengths[self._how.over], self._how.group)
+        self._totals = around.scratch(
+            "f32", [Dim.of(_BAND + self._tall), Dim.of(self._panel)], ROW_MAJOR
+        )
+
+    def lower(self) -> None:
+        """The innermost variable of the rows is a run of them, and the others are batches."""
+        product, emit, ranges = self._product, self._emit, self._ranges
+        plain = [v for v in product.rows if v != product.runs]
+        self._row = plain[-1] if plain else "#"
+        rows, columns = ranges.get(self._row, Range(NOUGHT, Int.of(1))), ranges[product.lanes]
+        outer = {v: span for v, span in ranges.items() if v not in (self._row, product.lanes)}
+
+        def matrix(point: Point) -> None:
+            def panel(number: Int) -> None:
+                first = {product.lanes: columns.start + number * self._panel, self._row: rows.start}
+                self._columns(
+                    point.moved(first | dict.fromkeys(product.reduction.over, NOUGHT)), rows.count
+                )
+
+            emit.loop(emit.covering(columns.count, self._panel), panel)
+
+        each_point(self._point, outer, matrix)
+
+    def _columns(self, point: Point, rows: Int) -> None:
+        """One panel, in the code for the width that the directory gives it."""
+        emit, weights, widths = self._emit, self._weights, self._how.widths
+        indices = [each.first for each in point.coordinates(self._right.indices)]
+        indices[weights.columns] = emit.quotient(indices[weights.columns], self._panel)
+        entry = sum(map(Int.__mul__, indices, weights.entries), NOUGHT)
+        self._prefetch(entry + _CACHE_LINE)
+        start = entry + emit.integer(load(emit, weights.pointer, entry, "i32")) * ENTRY_BYTES
+
+        def of_width(bits: int) -> None:
+            emit.when(Int.of(2) - rows, partial(self._one_row, point, start, bits))
+            bands = emit.covering(rows, _BAND) * emit.least(rows - 1, 1)
+
+            def band(number: Int) -> None:
+                first = point.moved({self._row: point.at[self._row] + number * _BAND})
+                self._many_rows(first, emit.least(rows - number * _BAND, _BAND), start, bits)
+
+            emit.loop(bands, band)
+
+        for bits in widths:
+            found = load(emit, weights.pointer, entry + 4, "i32").equals(bits)
+            emit.when(emit.integer(found) if widths[1:] else Int.of(1), partial(of_width, bits))
+
+    def _one_row(self, point: Point, start: Int, bits: int) -> None:
+        def group(number: Int, *totals: Number) -> list[Number]:
+            at = self._reach_group(start, number, bits)
+            return self._add_group([point], number, at, bits, totals)
+
+        zeros = [self._emit.literal(0, "f32", self._vector)] * 2
+        self._write(point, self._emit.loop(self._groups, group, zeros))
+
+    def _many_rows(self, point: Point, count: Int, start: Int, bits: int) -> None:
+        """Weights stay while the rows pass, and the totals lie in memory.
+
+        Past the last row a block repeats that one, into totals that nothing reads.
+        """
+        emit, tall, vector, memory = self._emit, self._tall, self._vector, self._totals.pointer
+        blocks = emit.covering(count, tall)
+
+        def row(n: Int) -> Point:
+            return point.moved({self._row: point.at[self._row] + n})
+
+        def places(first: Int, rows: int) -> list[Int]:
+            return [(first * 2 + n) * (4 * vector) for n in range(2 * rows)]
+
+        def clear(block: Int) -> None:
+            for place in places(block * tall, tall):
+                store(emit, memory, place, emit.literal(0, "f32", vector))
+
+        def group(number: Int) -> None:
+            at = self._reach_group(start, number, bits)
+
+            def block(n: Int) -> None:
+                first = n * tall
+                rows = [row(emit.least(first + i, count - 1) if i else first) for i in range(tall)]
+                totals = [load(emit, memory, place, "f32", vector) for place in places(first, tall)]
+                for place, total in zip(
+                    places(first, tall), self._add_group(rows, number, at, bits, totals)
+                ):
+                    store(emit, memory, place, total)
+
+            emit.loop(blocks, block)
+
+        def finish(n: Int) -> None:
+            self._write(row(n), [load(emit, memory, at, "f32", vector) for at in places(n, 1)])
+
+        emit.loop(blocks, clear)
+        emit.loop(self._groups, group)
+        with emit.fence():
+            emit.loop(count, finish)
+
+    def _write(self, point: Point, totals: Sequence[Number]) -> None:
+        variable = self._product.lanes
+        for n, total in enumerate(totals):
+            at = {**point.at, variable: point.at[variable] + n * self._vector}
+            lanes = Lanes(variable, self._vector)
+            Point(point.around, at, lanes).write(self._target, self._product.piece.write, total)
+
+    def _prefetch(self, offset: Int) -> None:
+        pointer, displacement = self._emit.address(self._weights.pointer, offset)
+        self._emit.effect(PrefetchOp.make((displacement,), [pointer], None))
+
+    def _reach_group(self, start: Int, number: Int, bits: int) -> Int:
+        size = self._panel * self._how.group_bytes(bits)
+        for line in range(0, size, _CACHE_LINE):
+            self._prefetch(start + number * size + (_AHEAD + line))
+        return start + number * size
+
+    def _add_group(
+        self, rows: Sequence[Point], number: Int, at: Int, bits: int, totals: Sequence[Number]
+    ) -> list[Number]:
+        """`at` is the group's place among the weights. There are two totals for each row."""
+        emit, vector = self._emit, self._vector
+        headers = [
+            self._codes.offset(
+                [number, *(c.first for c in row.coordinates(self._left.indices[:-1]))]
+            )
+            for row in rows
+        ]
+        halves = [load(emit, self._weights.pointer, at + 2 * n, "f16", vector) for n in (0, vector)]
+        columns = [widened(each, "f16", self._cpu) for each in halves]
+        sums = self._sums(headers, at + 2 * self._panel, bits)
+        scales = [load(emit, self._codes.pointer, header, "f32") for header in headers]
+        return [
+            exact.convert("f32").fma(column * row, total)
+            for exact, (row, column), total in zip(sums, itertools.product(scales, columns), totals)
+        ]
+
+    def _sums(self, headers: Sequence[Int], at: Int, bits: int) -> list[Number]:
+        """Raised codes are unsigned, as the instructions need, and the header takes that back."""
+        emit, unit, vector = self._emit, self._how.activations, self._vector
+        form, depth = self._instructions(bits)
+
+        def repeated(offset: Int) -> Number:
+            return emit.spread(load(emit, self._codes.pointer, offset, "i32"), vector)
+
+        def units(words: Number) -> Number:
+            return emit.reinterpret(words, f"i{unit}", vector * 32 // unit)
+
+        def pairs(step: int) -> list[tuple[Number, Number]]:
+            block = at + step // unit * bits * 4 * self._panel
+            codes = [self._unpacked(block + 4 * n, step % unit, bits) for n in (0, vector)]
+            signs = -0x7F7F7F80 if form == "signed_bytes" else 0
+            weights = [units(each ^ signs if signs else each) for each in codes]
+            rows = [units(repeated(header + HEADER_BYTES + 4 * step)) for header in headers]
+            return [(weight, row) for row in rows for weight in weights]
+
+        sums: list[Number] = [
+            emit.literal(0, "i32", vector)
+            if form == "signed_bytes"
+            else repeated(h + 4) << bits - 1
+            for h in headers
+            for _ in range(2)
+        ]
+        steps, ones = range(self._how.group * unit // 32), emit.literal(1, "i16", 2 * vector)
+        for first in steps[::depth]:
+            if form == "quads":
+                sums = [self._dot(form, *pair, total) for pair, total in zip(pairs(first), sums)]
+                continue
+            parts = [self._dot(form, *pair) for pair in pairs(first)]
+            for step in steps[first + 1 : first + depth]:
+                parts = [part + self._dot(form, *pair) for part, pair in zip(parts, pairs(step))]
+            if form != "words":
+                parts = [self._dot("words", part, ones) for part in parts]
+            sums = [part if emit.known(s) == 0 else s + part for s, part in zip(sums, parts)]
+        return sums
+
+    def _instructions(self, bits: int) -> tuple[str, int]:
+        """A form of `kernel.dot` that cannot saturate, and how many of its results fit its type."""
+        if self._how.activations == 16:
+            return "words", 1
+        if self._cpu.sums_quads:
+            return "quads", 1
+        depth = (2**15 - 1) // (2 * (2**bits - 1) * 127)
+        return ("bytes", depth) if depth else ("signed_bytes", 1)
+
+    def _unpacked(self, block: Int, step: int, bits: int) -> Number:
+        """The raised codes of a step, one in each unit of each column's word."""
+        emit, unit = self._emit, self._how.activations
+        each_unit, parts = sum(1 << n for n in range(0, 32, unit)), list[Number]()
+        for word, shift, width, position in fields(bits, unit)[step]:
+            place = block + word * 4 * self._panel
+            words = load(emit, self._weights.pointer, place, "i32", self._vector)
+            if shift != position:
+                words = words >> shift - position if shift > position else words << position - shift
+            mask = ((1 << width) - 1 << position) * each_unit
+            parts.append(words if width == unit else words & mask)
+        return reduce(Number.__or__, parts)
+
+    def _dot(self, form: str, *operands: Number) -> Number:
+        result = Value("i16", 2 * self._vector) if "bytes" in form else Value("i32", self._vector)
+        inputs = [each.handle for each in operands]
+        return self._emit.number(self._emit.pure(DotOp, (form,), inputs, result))
