@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
@@ -27,14 +30,25 @@ from presk.serve.sampling import Sampling
 from presk.serve.server import Generation, Server, Stopping, check_tokens
 from presk.serve.source import Settings
 from presk.support.diagnostics import Diagnostic, PreskError, UsageError, error
+from presk.tune.budget import METRICS
+from presk.tune.certificate import past_context, stored_in
+from presk.tune.subjects import serving_budget, subject_of
 
 PathName = str | os.PathLike[str]
+
+_LOG = logging.getLogger("presk")
 
 
 def load(
     model: PathName,
     *,
-    realize: str | os.PathLike[str] | Mapping[str, Any] = "f32",
+    realize: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    budget: float | None = None,
+    budget_abs: float | None = None,
+    budget_kl: float | None = None,
+    budget_top1: float | None = None,
+    calibration: PathName | None = None,
+    minimize: str | None = None,
     chip: str | None = None,
     threads: int | None = None,
     weights: PathName | None = None,
@@ -42,41 +56,52 @@ def load(
     consts: Mapping[str, int | float] | None = None,
     load: PathName | Sequence[PathName] = (),
     insert_pass: str | Sequence[str] = (),
-    **budget: Any,
+    **later: Any,
 ) -> Model:
     """Opens a Hugging Face id, a model's folder, or a `.psk` file with its `weights`.
 
     The files are checked now. Machine code is compiled, or taken from the disk cache, at first use.
+    A budget is solved now, or read from that cache. Without one, `realize` is `f32` by default.
     """
-    refuse_others("load", budget)
-    realize = realization(realize)
-    threads = thread_count(threads)
-    inserted = plug_in(load, insert_pass)
-    target = resolve(_anchored(model), _path(weights), constants(consts or {}))
-    if target.encoder is not None:
-        options = Options(
-            consts=target.consts, inserted=inserted, chip=chip or "cpu", realize=realize
-        )
-        return Model(Encoder(target, options, threads, _path(tokenizer)))
+    refuse_others("load", later)
+    realize = None if realize is None else realization(realize)
+    limits = zip(METRICS, (budget, budget_abs, budget_kl, budget_top1))
+    given: dict[str, Any] = {name: real(name, x) for name, x in limits if x is not None}
+    given |= {"calibration": _calibration(calibration), "minimize": minimize, "realize": realize}
     settings = Settings(
         realize=realize,
-        inserted=inserted,
         chip=chip,
-        threads=threads,
+        threads=thread_count(threads),
+        inserted=plug_in(load, insert_pass),
         note=warnings.warn,
         warn=_warn,
     )
-    return Model(Server(target, settings, _path(tokenizer)))
+    target = resolve(_anchored(model), _path(weights), constants(consts or {}))
+    if (wanted := serving_budget(target, settings, given, as_flags=False)) is not None:
+        from presk.tune.solving import solve
+
+        subject = subject_of(target, settings, _path(tokenizer), serving=True)
+        settings = replace(settings, realize=solve(subject, wanted, _LOG.info).realize)
+    certificate = stored_in(settings.realize)
+    if target.encoder is None:
+        return Model(Server(target, settings, _path(tokenizer)), certificate)
+    options = Options(
+        consts=target.consts,
+        inserted=settings.inserted,
+        chip=chip or "cpu",
+        realize=settings.realize or "f32",
+    )
+    return Model(Encoder(target, options, settings.threads, _path(tokenizer)), certificate)
 
 
 class Model:
     """Made by `load`. It may be used from several threads at once."""
 
-    certificate: dict[str, Any] | None = None
+    certificate: dict[str, Any] | None
     """What a budget was measured to cost; there is none without a budget."""
 
-    def __init__(self, engine: Server | Encoder) -> None:
-        self._engine, self._starting = engine, threading.Lock()
+    def __init__(self, engine: Server | Encoder, certificate: dict[str, Any] | None = None) -> None:
+        self._engine, self._starting, self.certificate = engine, threading.Lock(), certificate
 
     def __call__(self, ids: Any, mask: Any = None, types: Any = None) -> np.ndarray:
         """The logits [batch, seq, vocab] for the token ids [batch, seq].
@@ -89,6 +114,7 @@ class Model:
         for row in ids.tolist():
             check_tokens(row, source.vocab)
         _check_context(ids.shape[1], source.limit)
+        _check_certified(self.certificate, 0, ids.shape[1])
         return source.forward(ids)
 
     def embed(
@@ -141,7 +167,7 @@ class Model:
 
     def sequence(self) -> Context:
         """An empty context, which remembers what it has been fed."""
-        return Context(self._logits())
+        return Context(self._logits(), self.certificate)
 
     @property
     def _server(self) -> Server:
@@ -156,7 +182,11 @@ class Model:
 
     def _start(self, prompt: list[int], sampling: Sampling, stopping: Stopping) -> Generation:
         with self._starting:
-            return self._server.generate(prompt, sampling, stopping)
+            generation = self._server.generate(prompt, sampling, stopping)
+        window = self._server.source.window
+        if self.certificate is not None and (not window or past_context(self.certificate, window)):
+            generation.watch = partial(_check_certified, self.certificate)
+        return generation
 
     def _logits(self) -> LogitsSource:
         if not isinstance(source := self._server.source, LogitsSource):
@@ -167,7 +197,8 @@ class Model:
 class Context:
     """Made by `Model.sequence`. `len` of it is the number of tokens fed."""
 
-    def __init__(self, source: LogitsSource) -> None:
+    def __init__(self, source: LogitsSource, certificate: dict[str, Any] | None = None) -> None:
+        self._certificate = certificate
         self._source, self._feed = source, source.context()
         self._tokens, self._lock = list[int](), threading.Lock()
 
@@ -176,7 +207,7 @@ class Context:
 
     def __copy__(self) -> Context:
         """Feeds the tokens again, since two contexts cannot share a cache."""
-        other = Context(self._source)
+        other = Context(self._source, self._certificate)
         if tokens := list(self._tokens):
             other.feed(tokens)
         return other
@@ -193,6 +224,7 @@ class Context:
         check_tokens(tokens, self._source.vocab)
         with self._lock:
             _check_context(len(self) + len(tokens), self._source.limit)
+            _check_certified(self._certificate, len(self), len(self) + len(tokens))
             logits = self._feed(tokens)
             self._tokens += tokens
         return logits
@@ -201,6 +233,18 @@ class Context:
 def _check_context(length: int, limit: int | None) -> None:
     if limit is not None and length > limit:
         raise error("E7001", f"{length} tokens pass the context of {limit}")
+
+
+def _check_certified(certificate: dict[str, Any] | None, before: int, length: int) -> None:
+    """Warns as a context grows past the certificate's."""
+    if (warning := past_context(certificate, length)) and not past_context(certificate, before):
+        warnings.warn(warning, stacklevel=3)
+
+
+def _calibration(path: Any) -> str | None:
+    if path is not None and not isinstance(path, str | os.PathLike):
+        raise UsageError(f"calibration must be the path of a file; got {type(path).__name__}")
+    return _path(path)
 
 
 def _id_array(ids: Any, shape: str, rank: int) -> np.ndarray:

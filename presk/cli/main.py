@@ -19,7 +19,12 @@ COMMANDS = {
     "check": "presk.cli.check:command",
     "run": "presk.cli.run:command",
     "serve": "presk.cli.serve:command",
+    "solve": "presk.cli.solve:command",
+    "verify": "presk.cli.verify:command",
     "dump": "presk.cli.dump:command",
+    "calibrate": "presk.cli.calibrate:command",
+    "scales": "presk.cli.scales:command",
+    "quantize": "presk.cli.quantize:command",
     "conform": "presk.cli.conform:command",
     "data": "presk.cli.data:command",
     "cache": "presk.cli.cache:command",
@@ -29,8 +34,8 @@ COMMANDS = {
 """Each command is imported only when it is asked for."""
 
 UNIMPLEMENTED = (
-    *("autotune", "bench", "calibrate", "explain", "export", "memory", "plan"),
-    *("quantize", "rank", "scales", "solve", "train", "verify"),
+    *("autotune", "bench", "explain", "export", "memory", "plan"),
+    *("rank", "train"),
 )
 
 INTERRUPTED, CLOSED_PIPE = 130, 141

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import click
@@ -149,7 +150,29 @@ def unimplemented(*flags: str) -> Decorator:
     return decorate
 
 
-budgets = unimplemented(
-    "--budget", "--budget-abs", "--budget-kl", "--budget-top1", "--calibration", "--minimize"
+def _all_of(*decorators: Decorator) -> Decorator:
+    return lambda command: reduce(lambda inner, each: each(inner), reversed(decorators), command)
+
+
+limits = _all_of(
+    click.option("--budget", type=float, metavar="ε", help="Bound the error, relative to max |y|."),
+    click.option("--budget-abs", type=float, metavar="ε", help="Bound the largest error."),
+    click.option(
+        "--budget-kl", type=float, metavar="ε", help="Bound the logits' mean KL, in nats."
+    ),
+    click.option(
+        "--budget-top1", type=float, metavar="δ", help="Bound the share of arg-maxes that change."
+    ),
+)
+budgets = _all_of(
+    limits,
+    click.option(
+        "--calibration", metavar="FILE", help="A budget's data (default: the model's own samples)."
+    ),
+    click.option(
+        "--minimize",
+        type=click.Choice(["time", "bytes"]),
+        help="What a budget is spent on (default time).",
+    ),
 )
 planning = unimplemented("--plan", "--opt", "--profile")

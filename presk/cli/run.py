@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from presk.models.model import Model
     from presk.runtime.weights import Weights
     from presk.support.seeded import Values
+    from presk.tune.budget import Budget
 
 MAX_DIGITS = 100_000
 _SHOWN_UNPROVED = 8
@@ -96,15 +97,17 @@ def command(**given: Any) -> None:
     """Evaluate a function, exactly or in machine code."""
     from presk.api.entry import DEFAULT_BITS, Program
     from presk.models import resolve
+    from presk.tune.budget import KEYWORDS, budget_of
 
-    flags = _Flags(**given)
+    budget = budget_of(given)
+    flags = _Flags(**{name: value for name, value in given.items() if name not in KEYWORDS})
     if flags.data is None and (flags.samples, flags.start) != (None, None):
         raise UsageError("--samples and --from choose samples of --data, which is not given")
     if flags.texts and flags.data is not None:
         raise UsageError("give either --text or --data")
     target = resolve(flags.program, flags.weights, flags.consts)
     is_model = target.is_family or bool(flags.texts)
-    backend = flags.backend or ("native" if is_model else "interp")
+    backend = flags.backend or ("native" if is_model or budget else "interp")
     if flags.codes and backend == "interp":
         raise UsageError("--codes prints machine numbers; add --backend native or --backend kernel")
     if flags.certify and backend != "interp":
@@ -119,11 +122,13 @@ def command(**given: Any) -> None:
         inserted=flags.inserted,
         chip=chip_for(backend, flags.chip),
     )
+    if budget is not None:
+        options = replace(options, realize=_solve(flags, target, options, budget))
     bits = flags.bits or DEFAULT_BITS
     program = Program(
         target.path, options, backend, flags.threads, bits, flags.certify * flags.digits
     )
-    run = _Run(flags, target, program)
+    run = _Run(flags, target, program, parse_realization(options.realize).codes is not None)
     is_record = options.realize.startswith("{")
     named = (
         f"a realization on {parse_realization(options.realize).default}"
@@ -133,6 +138,24 @@ def command(**given: Any) -> None:
     run.report(run.evaluate(), bits, named if backend != "interp" else None)
     if backend == "kernel":
         _note(described(run.counts))
+
+
+def _solve(flags: _Flags, target: Target, options: Options, budget: Budget) -> str:
+    """Without --calibration a function is measured on inputs like its own: --data, or seeded."""
+    from presk.cli.budgets import require_machine_numbers, solved
+    from presk.serve.source import Settings
+    from presk.tune.functions import Function
+    from presk.tune.subjects import subject_of
+
+    require_machine_numbers(flags.backend)
+    data = budget.calibration or flags.data
+    settings = Settings(
+        options.entry, chip=options.chip, threads=flags.threads, inserted=options.inserted
+    )
+    subject = subject_of(target, settings, seed=flags.seed, data=data, options=options)
+    if isinstance(subject, Function):
+        budget = replace(budget, calibration=data)
+    return solved("run", subject, budget).realize
 
 
 def _entry_name(flags: _Flags, target: Target) -> str:
@@ -165,11 +188,11 @@ def _demand_entry(target: Target) -> str:
 class _Run:
     """Gathers the arguments: from `--text` or `--data`, then `--weights`, then the seed."""
 
-    def __init__(self, flags: _Flags, target: Target, program: Program) -> None:
+    def __init__(self, flags: _Flags, target: Target, program: Program, has_codes: bool) -> None:
         from presk.io.dataset import Dataset
         from presk.support.shapes import open_prefix, prefix_rank
 
-        self._flags, self._target = flags, target
+        self._flags, self._target, self._has_codes = flags, target, has_codes
         self._entry: Entry = program.entry(None if flags.data is None else 1)
         self._values: Values = {}
         self._dims: dict[str, int] = {}
@@ -207,12 +230,23 @@ class _Run:
             check_destination(self._flags.out, self.signature.result)
         supplied = self._load_weights()
         self.signature.check_dims(self._dims)
-        self._entry.prepare(self._weights, self._dims)
+        self._entry.prepare(self._weights or self._replaceable(supplied), self._dims)
         self._entry.admit(self._dims)
         if self._flags.out is None:
             require_printable(leaves(self.signature.result), self._dims)
         self._values |= draw_inputs(self.signature, self._flags.seed, self._dims, supplied)
         return self._entry.run(self._values, self._dims)
+
+    def _replaceable(self, supplied: set[str]) -> Weights | None:
+        """The first argument as weights, if the realization has codes to stand in for them."""
+        from presk.runtime.weights import Weights
+        from presk.support.seeded import draw_inputs
+
+        if not self._has_codes or not self.signature.formals:
+            return None
+        values = self._values | draw_inputs(self.signature, self._flags.seed, self._dims, supplied)
+        first = leaves(self.signature.formals[0].spec)
+        return Weights({leaf.name: values[leaf.name] for leaf in first if leaf.kind == "real"})
 
     def _load_weights(self) -> set[str]:
         """Returns the names of all that files have supplied."""

@@ -6,11 +6,14 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from presk.cli import options
+from presk.cli.budgets import require_machine_numbers, solved
 from presk.runtime.counts import described, total
 from presk.support.diagnostics import Diagnostic, UsageError
 
@@ -66,6 +69,8 @@ def command(program: str, **flags: Any) -> None:
     from presk.serve.sampling import Sampling
     from presk.serve.server import Server, Stopping
     from presk.serve.source import Settings
+    from presk.tune.certificate import past_context, stored_in
+    from presk.tune.subjects import serving_budget, subject_of
 
     _check_flags(flags)
     sampling = Sampling(flags["temperature"], flags["seed"], flags["top_k"], flags["top_p"])
@@ -75,22 +80,34 @@ def command(program: str, **flags: Any) -> None:
     }
     shared["inserted"] = flags["inserted"]
     settings = Settings(
-        **shared, chip=flags["chip"], cache=not flags["no_cache"], note=_note, warn=_warn
+        **shared, chip=flags["chip"], cache=not flags["no_cache"], note=cache(_note), warn=_warn
     )
-    server = Server(
-        resolve(program, flags["weights"], flags["consts"]), settings, flags["tokenizer"]
-    )
+    target = resolve(program, flags["weights"], flags["consts"])
+    budget = serving_budget(target, settings, flags)
+    server = Server(target, settings, flags["tokenizer"])
     is_text = flags["ids"] is None and (flags["chat"] or server.tokenizer is not None)
     prompt = server.encode(flags["prompt"], flags["chat"]) if is_text else _parse_ids(flags)
+    if budget is not None:
+        require_machine_numbers(settings.backend)
+        server.check(prompt, stopping)
+        subject = subject_of(target, settings, flags["tokenizer"], serving=True)
+        realize = solved("serve", subject, budget).realize
+        del subject
+        settings = replace(settings, realize=realize, warn=lambda _: None)
+        server = Server(target, settings, flags["tokenizer"])
+    certificate = stored_in(settings.realize)
     generation = server.generate(prompt, sampling, stopping)
     if flags["as_json"]:
-        print(
-            json.dumps(_document(server, generation), indent=2, sort_keys=True, ensure_ascii=False)
-        )
+        document = _document(server, generation)
+        document |= {"certificate": certificate} if certificate else {}
+        print(json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False))
     else:
         ids = (f"{' ' if n else ''}{token}" for n, token in enumerate(generation.ids()))
         _stream(generation.text() if is_text else ids)
         _note(_summary(server.source, generation))
+    seen = len(prompt) + len(generation.generated) - 1
+    if warning := past_context(certificate, min(seen, server.source.window or seen)):
+        _note(f"warning: {warning}")
     if flags["backend"] == "kernel":
         _note(described(total(server.source.counts)))
 

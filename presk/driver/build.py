@@ -101,6 +101,11 @@ class Builder:
         self._checked: Compilation | None = None
         self._plugins = plugins.files_key()
 
+    @property
+    def digests(self) -> list[str]:
+        """Of the program's files, once an entry has been described."""
+        return sorted((self._sources or {}).values())
+
     def describe(self, options: Options) -> Described:
         """The entry's signature, for which no back end runs."""
 

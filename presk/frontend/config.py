@@ -192,7 +192,8 @@ def _optimizer(block: _Block, expr: ast.Expr) -> str:
 
 
 _BUDGET: Mapping[str, Reader] = dict.fromkeys(("rel_error", "abs_error", "kl", "top1"), _number)
-_PRECISION = _clause("|", {"budget": _BUDGET, "quantize": {"_": _name, "calibration": _path}})
+_PRECISIONS: Constructors = {"budget": _BUDGET, "quantize": {"_": _name, "calibration": _path}}
+_PRECISION = _clause("|", _PRECISIONS)
 _PARALLEL: Constructors = {
     "data_parallel": {"replicas": _replicas},
     "tensor_parallel": {"axis": _name},
@@ -291,6 +292,13 @@ class _Block:
             has = f"has the type `{wanted}`" if wanted else "takes no type"
             raise _wrong(f"the field `{name}` {has}", item.type.at)
         self.fields[name] = readers[name](self, item.value)
+        if name == "precision" and self.block.kind == "inference":
+            links = (_construct(self, link, _PRECISIONS) for link in _links(item.value, "|"))
+            self.fields["budget"] = tuple(
+                (kind if key == "_" else key, value)
+                for kind, values in links
+                for key, value in values.items()
+            )
 
     def _type_text(self, written: ast.Type) -> str:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ from presk.support.shapes import describe, has_prefix, solve
 from presk.support.signature import Formal, Signature, Spec, TensorSpec, TupleSpec, leaves
 
 BATCH = "batch"
+MAX_BATCHES = 1 << 16
 
 
 class Dataset:
@@ -50,6 +52,30 @@ class Dataset:
         if self._start or self._samples is not None:
             arrays = self._selected(signature, arrays)
         return bind_arrays(self.path, arrays, dims)
+
+    def batches(self, signature: Signature) -> list[Dataset]:
+        """The whole file, cut into the smallest batches that the entry takes."""
+        if self._arrays is None:
+            pairs = self._paired(signature)
+            whole = self._is_one_batch(signature)
+            shapes = [(spec, leaf.shape if whole else None) for spec, leaf in pairs]
+        else:
+            shapes = [(atom, array.shape) for atom, array in self._by_name(signature)]
+        for atom, shape in shapes:
+            if isinstance(atom, TensorSpec) and (axis := _batch_axis(atom, signature)) is not None:
+                if shape is not None and len(shape) != len(atom.axes):
+                    self.read(signature, {})
+                stored = read_header(self.path).count if shape is None else shape[axis]
+                size = atom.axes[axis][1].constant or 1
+                starts = range(0, min(stored, MAX_BATCHES * size) - size + 1, size)
+                return [self._window(start, size) for start in starts]
+        message = f"no argument in {self.path} has an axis named `{BATCH}` to take samples from"
+        raise error("E7001", message)
+
+    def _window(self, start: int, samples: int) -> Dataset:
+        window = copy.copy(self)
+        window._start, window._samples = start, samples
+        return window
 
     def _last_formal(self, signature: Signature) -> Formal:
         if not signature.formals:

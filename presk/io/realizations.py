@@ -28,4 +28,6 @@ def read_realization(given: str) -> str:
         found = f"it starts with `{text.split()[0][:20]}`" if text.strip() else "it is empty"
         raise UsageError(f"{path}: a realization is a JSON object, but {found}")
     parse_realization(text, path)
-    return json.dumps(json.loads(text))
+    if codes := (record := json.loads(text)).get("codes"):
+        codes["file"] = os.path.abspath(os.path.join(os.path.dirname(path), codes["file"]))
+    return json.dumps(record)

@@ -72,6 +72,13 @@ class Model:
             raise UsageError(f"{self.name}: `eos_token_id` must be an id or a list of ids")
         return frozenset(ends)
 
+    @property
+    def has_chat_template(self) -> bool:
+        try:
+            return bool(self._chat_template)
+        except UsageError:
+            return False
+
     def chat_prompt(self, message: str) -> str:
         from presk.io.chat import render_chat
 

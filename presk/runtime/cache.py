@@ -28,7 +28,12 @@ from presk.support.files import atomic_file, write_atomically
 
 VERSION = 1
 DEFAULT_LIMIT = 20 << 30
-KINDS = {"code": "machine code", "weights": "packed weights", "facts": "descriptions"}
+KINDS = {
+    "code": "machine code",
+    "weights": "packed weights",
+    "facts": "descriptions",
+    "solved": "solved budgets",
+}
 
 _MAGIC = b"presk\0%02d" % VERSION
 _TRAILER = struct.Struct("<8sQ32s")
@@ -113,6 +118,21 @@ class DiskCache:
             path = _temporary_folder() / path.name
             write_atomically(path, text)
         return path
+
+    def scratch_file(self) -> Path:
+        """The name for a new file. One that a killed process leaves is removed in time."""
+        with suppress(OSError):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = self.folder if os.access(self.folder, os.W_OK | os.X_OK) else _temporary_folder()
+        return folder.absolute() / f".presk-{os.urandom(8).hex()}.tmp"
+
+    def adopt(self, scratch: Path, kind: str, key: str) -> Path:
+        """Keeps a scratch file as it is, with no trailer: for this process only, if it is large."""
+        import shutil
+
+        is_large = scratch.stat().st_size > self.limit // 4
+        folder = _temporary_folder() if is_large else scratch.parent
+        return Path(shutil.move(scratch, folder / f"{key}.{kind}"))
 
     def entries(self) -> list[Entry]:
         """The least recently used first. A file that presk did not write is never listed."""

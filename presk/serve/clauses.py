@@ -15,8 +15,6 @@ def honour(clauses: dict[str, str], settings: Settings) -> str:
     """Returns the chip to compile for. A flag overrides its clause, silently."""
     shown = {name: f"`{name} = {' '.join(text.split())}`" for name, text in clauses.items()}
     is_exact = settings.backend == "interp"
-    if "precision" in clauses and settings.realize is None and not is_exact:
-        settings.note(f"{shown['precision']}: budgets are not implemented yet; running in f32")
     if re.match(r"static\b(?!.*=\s*1\b)", clauses.get("batching", ""), re.S):
         settings.note(f"{shown['batching']}: there is one prompt, so the batch is 1")
     if "cache" in clauses and settings.cache:

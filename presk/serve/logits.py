@@ -46,7 +46,7 @@ class LogitsSource(Source):
         described = self.describe(self._options)
         settings.warn(described.warnings)
         self._signature = signature = described.signature
-        self._ids, self._batch, self._time = _interface(signature)
+        self._ids, self._batch, self._time = interface(signature)
         self.vocab = int(self._ids.bound.offset)
         bound = next(each.bound for each in signature.dims if each.name == self._time)
         self.limit = bound and bound.constant
@@ -154,7 +154,7 @@ def _recomputing(forward: Callable[[np.ndarray], np.ndarray]) -> Feed:
     return feed
 
 
-def _interface(signature: Signature) -> tuple[TensorSpec, str, str]:
+def interface(signature: Signature) -> tuple[TensorSpec, str, str]:
     """The ids, and the dimensions that are their batch and their length."""
     match [formal.spec for formal in signature.formals], signature.result:
         case (

@@ -36,6 +36,7 @@ class ProgramSource(Source):
         if (serving := described.signature.serving) is None:
             raise UsageError("the program has no `inference serve` block")
         self._generator = Generator.of(described.signature)
+        self.tree = self._generator.tree
         self._clauses, self._dims = dict(serving.clauses), self._given_dims()
         self.name, self.tokenizer_path = serving.model, serving.tokenizer
         self.weights = target.model.name if target.model else self._weights_file(serving)
@@ -47,7 +48,7 @@ class ProgramSource(Source):
         self._by_position: dict[str, np.ndarray] = {}
         bound = self._generator.context.bound
         if not self._dims.keys() >= set(bound.variables):
-            self._open_weights()
+            self.open_weights()
         self.vocab = int(bound.evaluate(self._required(bound.variables)))
 
     def _given_dims(self) -> dict[str, int]:
@@ -80,7 +81,7 @@ class ProgramSource(Source):
             )
         return serving.weights + ".psk.d" * (not serving.weights.endswith(_WEIGHT_SUFFIXES))
 
-    def _open_weights(self) -> Weights:
+    def open_weights(self) -> Weights:
         """Also binds the dimensions that the weights fix."""
         if self._weights is not None:
             return self._weights
@@ -96,17 +97,17 @@ class ProgramSource(Source):
         self._weights = Weights(arrays, identity)
         return self._weights
 
-    def _bind(self, prompt: list[int]) -> None:
+    def _bind(self, prompt: list[int], is_prompt: bool = True) -> None:
         """Fixes every dimension but the time, and finds the window and the limit."""
         generator, time = self._generator, self._generator.time
         try:
-            self._open_weights()
+            self.open_weights()
         except PreskError as failure:
             is_open = generator.positional_leaves and time not in self._dims
             if not is_open or not any(d.code == "E7001" for d in failure.diagnostics):
                 raise
             self._dims |= generator.dims_at(len(prompt))
-            self._open_weights()
+            self.open_weights()
         self._required(tuple(name for name in generator.signature.run_time_dims if name != time))
         fixed = tuple((name, value) for name, value in self._dims.items() if name != time)
         self._options = replace(self._options, dims=fixed)
@@ -116,7 +117,7 @@ class ProgramSource(Source):
             return
         generator.signature.check_dims(self._dims)
         if generator.positional_leaves:
-            arrays = self._open_weights().arrays()
+            arrays = self.open_weights().arrays()
             # A short context takes a part of these, which must have the scales of the whole.
             arrays = {leaf.name: arrays[leaf.name] for leaf in generator.positional_leaves}
             realize = self._options.realize
@@ -125,7 +126,7 @@ class ProgramSource(Source):
         self.window = int(generator.length.evaluate(self._dims))
         if self.window == 0:
             raise error("E7001", "a window of 0 tokens holds no context")
-        if len(prompt) < self.window and not generator.has_rows_by_position:
+        if is_prompt and len(prompt) < self.window and not generator.has_rows_by_position:
             message = f"the prompt has {len(prompt)} tokens, and `{self.name}` reads exactly"
             raise error("E7001", f"{message} {self.window} at once")
 
@@ -145,6 +146,22 @@ class ProgramSource(Source):
         }
         run = self._runner(options, numbers, len(prompt))
         return self._generate(run, prompt, sampling, filters, options, numbers)
+
+    def lengths(self, usual: int) -> range:
+        """Of the contexts that can be continued, up to `usual` if the model leaves a choice."""
+        self._bind([0] * usual, is_prompt=False)
+        if self.window is not None and not self._generator.has_rows_by_position:
+            return range(self.window, self.window + 1)
+        return range(1, min(self.window or self.limit or usual, usual) + 1)
+
+    def scorer(self, length: int) -> Callable[[list[int]], np.ndarray]:
+        """After `lengths`: the scores, at temperature 1, of a context that grows from `length`."""
+        if len(leaves(self._generator.signature.result)) < 2:
+            raise UsageError(f"`{self.name}` chooses its token by neither `sample` nor `argmax`")
+        numbers = {k: np.float64(v) for k, v in self._generator.injected(1.0).items()}
+        run, name = self._runner(self._options, numbers, length), self._generator.key
+        key = {} if name is None else {name: keys.key(0)}
+        return lambda context: run(context, key)[1].reshape(-1, self.vocab)[-1]
 
     def _temperature(self, sampling: Sampling) -> float:
         formal = self._generator.temperature
@@ -181,7 +198,7 @@ class ProgramSource(Source):
     def _runner(self, options: Options, numbers: dict[str, Any], length: int) -> Run:
         if self.settings.backend == "interp":
             return self._interpreted(options, numbers)
-        formats = self._open_weights().formats(options.realize)
+        formats = self.open_weights().formats(options.realize)
         options = replace(
             options, weights=tuple(f for f in formats if f[0] not in self._by_position)
         )
@@ -217,7 +234,7 @@ class ProgramSource(Source):
         executable = self.load(options)
         buffers = tuple(b for b in executable.artifact.buffers if b.name not in self._by_position)
         artifact = replace(executable.artifact, buffers=buffers)
-        return executable, self._open_weights().packed(artifact, counts=executable.counts)
+        return executable, self.open_weights().packed(artifact, counts=executable.counts)
 
     def _cached(self, options: Options, numbers: dict[str, Any]) -> Run | None:
         from presk.runtime.sequence import Sequence
@@ -263,7 +280,7 @@ class ProgramSource(Source):
         function = only_function(
             Compilation(self.target.path, replace(options, realize="f64")).final("core")
         )
-        fixed, bits = {**self._open_weights().arrays(), **numbers}, self.settings.bits or 256
+        fixed, bits = {**self.open_weights().arrays(), **numbers}, self.settings.bits or 256
         fixed = dequantized_values(options.realize, self._generator.signature, fixed)
 
         def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:
@@ -290,7 +307,7 @@ class ProgramSource(Source):
         self, options: Options, context: list[int], others: dict[str, Any]
     ) -> PreskError:
         message = f"the scores after {len(context)} tokens hold inf or nan"
-        weights = self._open_weights().arrays()
+        weights = self.open_weights().arrays()
         for leaf in leaves(self._generator.tree):
             if not np.isfinite(weights[leaf.name]).all():
                 return error("E7001", f"{message}, and so does the parameter `{leaf.name}`")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -47,6 +47,8 @@ class Generation:
     """Holds the end token, if one came; the text does not."""
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    watch: Callable[[int, int], None] | None = None
+    """Told of each step: the context's length before and after it."""
 
     def ids(self) -> Iterator[int]:
         steps = self._steps() if self._stop_texts else ((token, "") for token in self._timed())
@@ -63,6 +65,9 @@ class Generation:
                 self.decode_seconds += time.perf_counter() - started
             else:
                 self.prefill_seconds = time.perf_counter() - started
+            if self.watch is not None:
+                length = len(self.prompt) + len(self.generated)
+                self.watch(length - 1 if self.generated else 0, length)
             self.generated.append(token)
             yield token
             if token in self._end_tokens:
@@ -128,14 +133,17 @@ class Server:
             raise UsageError(f"{self.source.name} has no chat template; only a model has one")
         return tokenizer.encode(self._model.chat_prompt(text), marked=True)
 
-    def generate(self, prompt: list[int], sampling: Sampling, stopping: Stopping) -> Generation:
-        source = self.source
-        check_tokens(prompt, source.vocab)
+    def check(self, prompt: list[int], stopping: Stopping) -> None:
+        """Refuses what can be refused before compiling. A model's limit is known already."""
+        check_tokens(prompt, self.source.vocab)
         if stopping.texts:
             self._require_tokenizer("a stop text")
+        _check_length(len(prompt), stopping.tokens, self.source.limit)
+
+    def generate(self, prompt: list[int], sampling: Sampling, stopping: Stopping) -> Generation:
+        source = self.source
+        self.check(prompt, stopping)
         ends = self._model.end_tokens if self._model and stopping.at_end_token else ()
-        # A model's limit is known already, and refusing now saves compiling.
-        _check_length(len(prompt), stopping.tokens, source.limit)
         tokens = source.start(prompt, sampling)
         _check_length(len(prompt), stopping.tokens, source.limit)
         count = stopping.tokens
@@ -173,6 +181,16 @@ def _check_length(prompt: int, tokens: int | None, limit: int | None) -> None:
         raise error("E7001", message, help=f"ask for at most {room}")
 
 
+def serves_logits(target: Target) -> bool:
+    """Whether tokens are drawn from the entry's logits, not by an `inference serve` block."""
+    has_model = target.is_family or target.model is not None
+    return has_model and not has_serve_block(target)
+
+
+def has_serve_block(target: Target) -> bool:
+    return re.search(r"(?m)^\s*inference\s+serve\b", target.source()) is not None
+
+
 def _source(target: Target, settings: Settings) -> Source:
     if target.family is not None and target.family.architecture.is_encoder:
         name = target.family.name
@@ -180,8 +198,7 @@ def _source(target: Target, settings: Settings) -> Source:
             f"{name} is an encoder, and generates no text; for embeddings use"
             f' presk run {name} --text "…"'
         )
-    has_model = target.is_family or target.model is not None
-    if has_model and not re.search(r"(?m)^\s*inference\s+serve\b", target.source()):
+    if serves_logits(target):
         from presk.serve.logits import LogitsSource
 
         return LogitsSource(target, settings)

@@ -79,6 +79,10 @@ class Source(ABC):
     def expect(self, longest: int | None) -> None:  # noqa: B027
         """Told after `start` how long the context may get, to compile now what that will need."""
 
+    @property
+    def digests(self) -> list[str]:
+        return self._builder.digests
+
     def describe(self, options: Options) -> Described:
         return self._builder.describe(options)
 

@@ -161,6 +161,8 @@ class Serving:
     tokenizer: str | None = None
     clauses: tuple[tuple[str, str], ...] = ()
     """Those given of `precision`, `target`, `batching` and `cache`."""
+    budget: tuple[tuple[str, float | str], ...] = ()
+    """The values in `precision`: those of its metrics, of `quantize` and of `calibration`."""
 
 
 @dataclass(frozen=True)

@@ -166,7 +166,7 @@ def test_without_a_tokenizer_the_prompt_is_ids(cli, serve, copy, tokenizer, tmp_
         (["--prompt", "a", "--entry", "heads"], 2, "cannot serve `heads`"),
         (["--prompt", "a", "--dim", "T=4"], 2, "no --dim for B or T"),
         (["--port", "8000"], 2, "--port is not implemented"),
-        (["--prompt", "a", "--budget-kl", "0.01"], 2, "--budget-kl is not implemented"),
+        (["--prompt", "a", "--budget-kl", "-1"], 2, "a budget must be a finite number above 0"),
         (["--prompt", "a", "--plan", "@p.json"], 2, "--plan is not implemented"),
     ],
 )
@@ -227,7 +227,7 @@ def test_a_bad_call_raises_a_presk_error(folder, call, words):
         call(presk.load(folder))
 
 
-@pytest.mark.parametrize("option", [{"budget_kl": 0.01}, {"realize": 3}, {"threads": 0}])
+@pytest.mark.parametrize("option", [{"budget_kl": "0.01"}, {"realize": 3}, {"threads": 0}])
 def test_load_refuses_an_option_by_name(folder, option):
     with pytest.raises(presk.PreskError, match=next(iter(option))):
         presk.load(folder, **option)

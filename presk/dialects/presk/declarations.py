@@ -291,7 +291,7 @@ class ConfigOp(IRDLOperation):
     - `inference serve`: the symbol `model`; optionally the symbol `generate` (the function named,
       or else the first that fits), `weights` and `tokenizer` (paths joined to the file's folder,
       `weights` as written, with no suffix added), and the source text of `precision`, `target`,
-      `batching` and `cache`.
+      `batching` and `cache`. `budget` has the values in `precision`, as pairs of name and value.
     """
 
     name = "presk.config"

@@ -58,6 +58,7 @@ class Program:
                 fields.get("weights"),
                 fields.get("tokenizer"),
                 tuple((name, fields[name]) for name in clauses if name in fields),
+                tuple(map(tuple, fields.get("budget", ()))),
             )
         return None
 

@@ -1,0 +1,100 @@
+"""`presk solve`: finds the fastest realization within a budget, and certifies it."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from presk.cli import options
+from presk.cli.budgets import Progress, settings_of, solved
+from presk.support.diagnostics import UsageError
+
+if TYPE_CHECKING:
+    from presk.tune.solver import Solver
+
+
+_OF_AN_ENVELOPE = ("--precision", "--step", "--target")
+
+
+class _Solve(click.Command):
+    def make_context(
+        self,
+        info_name: str | None,
+        args: list[str],
+        parent: click.Context | None = None,
+        **extra: Any,
+    ) -> click.Context:
+        if not any(argument.partition("=")[0] in _OF_AN_ENVELOPE for argument in args):
+            return super().make_context(info_name, args, parent, **extra)
+        from presk.cli.solve_precision import command
+
+        return command.make_context(info_name, args, parent, **extra)
+
+
+@click.command("solve", cls=_Solve)
+@click.argument("program", metavar="MODEL|FILE.psk")
+@options.budgets
+@click.option("-o", "--out", metavar="R.json", help="Save the realization, for --realize @R.json.")
+@click.option("--frontier", metavar="F.svg", help="Also plot speed and size against error.")
+@click.option("--json", "as_json", is_flag=True, help="Print the certificate as JSON.")
+@click.option("--tokenizer", metavar="F", help="A tokenizer.json, in place of the model's.")
+@options.weights
+@options.entry
+@options.dims
+@options.consts
+@options.seed
+@options.chip
+@options.threads
+@options.load
+@options.insert_pass
+def command(program: str, **flags: Any) -> None:
+    """Find the fastest realization within an error budget, and print its certificate.
+
+    With --precision ENV.json it solves from an envelope instead: see
+    `presk solve --precision ENV.json --help`.
+    """
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from presk.models import resolve
+    from presk.tune.budget import budget_of
+    from presk.tune.certificate import summary
+    from presk.tune.subjects import serving_budget, subject_of
+
+    for path in filter(None, (flags["out"], flags["frontier"])):
+        _check_destination(path)
+    target = resolve(program, flags["weights"], flags["consts"])
+    settings = settings_of("solve", flags)
+    budget = budget_of(flags) if flags["entry"] else serving_budget(target, settings, flags)
+    if budget is None:
+        raise UsageError(
+            "give a budget: --budget-kl, --budget-top1, --budget or --budget-abs;"
+            " or an envelope, with --precision"
+        )
+    budget, data = replace(budget, seed=flags["seed"]), budget.calibration
+    subject = subject_of(target, settings, flags["tokenizer"], seed=flags["seed"], data=data)
+
+    def plot(solver: Solver) -> None:
+        from presk.tune.frontier import save_frontier
+
+        save_frontier(flags["frontier"], subject, budget, solver, Progress("solve", False))
+
+    solution = solved("solve", subject, budget, plot if flags["frontier"] else None)
+    if flags["out"] is not None:
+        solution.save(flags["out"])
+    certificate = solution.certificate
+    print(json.dumps(certificate, indent=2) if flags["as_json"] else summary(certificate))
+    sys.stdout.flush()
+    for path in filter(None, (flags["out"], flags["frontier"])):
+        settings.note(f"wrote {path}")
+
+
+def _check_destination(path: str) -> None:
+    """Now, rather than after minutes of solving."""
+    if os.path.isdir(path):
+        raise UsageError(f"cannot write {path}: it is a folder")
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise UsageError(f"cannot write {path}: there is no folder {folder}")

@@ -1,0 +1,99 @@
+"""Measures realizations against the reference, in the machine code that would ship."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from presk.numerics.realization import parse_realization
+from presk.runtime.executable import CheckFailed
+from presk.support.diagnostics import UsageError
+from presk.tune import calibration
+from presk.tune.budget import OF_LOGITS, Limits
+from presk.tune.certificate import Certificate, certify
+from presk.tune.metrics import Loss, Losses, Results, compare
+from presk.tune.subject import Progress, Runner, Sample, Subject
+
+_KEPT_BYTES = 1700 << 20
+"""Of the reference's results. The rest are computed again."""
+_PROBES = 2
+_NEGLIGIBLE = 0.01
+"""The share of a budget that the reference's own error may have."""
+
+
+class Judge:
+    def __init__(self, subject: Subject, limits: Limits, probes: Sequence[Sample]) -> None:
+        """`probes` show whether `f32` is exact enough to stand for ℝ."""
+        self._subject, self._limits, self._probes = subject, limits, probes[:_PROBES]
+        self._logits = subject.gives_logits or any(m in OF_LOGITS for m, _ in limits)
+        self._references: dict[str, Runner] = {}
+        self._kept: list[Results] = []
+        self._kept_for: tuple[str, Sequence[Sample]] = ("", ())
+
+    def measure(self, realize: str, samples: Sequence[Sample], progress: Progress) -> Measurement:
+        runner = self._subject.runner(realize)
+        # Nothing can show its own error.
+        reference = "f64" if parse_realization(realize).is_uniform else self._reference
+        if self._kept_for[0] != reference or self._kept_for[1] is not samples:
+            self._kept, self._kept_for = [], (reference, samples)
+        losses = []
+        for number, sample in enumerate(samples):
+            progress(f"{number} of {len(samples)}")
+            losses.append(self._loss(runner, sample, self._exact(reference, number, sample)))
+        return Measurement(Losses(losses), samples, reference, runner.weight_bytes)
+
+    @cached_property
+    def _reference(self) -> str:
+        single = self._runner("f32")
+        losses = Losses([self._loss(single, s, self._run("f64", s)) for s in self._probes])
+        del self._references["f64"]
+        is_exact = all(losses.measured(m) < _NEGLIGIBLE * limit for m, limit in self._limits)
+        return "f32" if is_exact else "f64"
+
+    def _runner(self, realize: str) -> Runner:
+        if realize not in self._references:
+            self._references[realize] = self._subject.runner(realize)
+        return self._references[realize]
+
+    def _run(self, reference: str, sample: Sample) -> Results:
+        results = self._runner(reference).run(sample)
+        if not all(np.isfinite(result).all() for result in results):
+            name = self._subject.name
+            raise UsageError(f"{name} gives inf or nan in {reference}, so no error can be measured")
+        return results
+
+    def _exact(self, reference: str, number: int, sample: Sample) -> Results:
+        if number < len(self._kept):
+            return self._kept[number]
+        results = self._run(reference, sample)
+        held = sum(array.nbytes for each in (*self._kept, results) for array in each)
+        if number == len(self._kept) and held <= _KEPT_BYTES:
+            self._kept.append(results)
+        return results
+
+    def _loss(self, runner: Runner, sample: Sample, exact: Results) -> Loss:
+        try:
+            return compare(exact, runner.run(sample), self._logits)
+        except CheckFailed:
+            return Loss.failed(exact, self._logits)
+
+
+class Measurement:
+    def __init__(
+        self, losses: Losses, samples: Sequence[Sample], reference: str, weight_bytes: int
+    ) -> None:
+        self.losses, self.weight_bytes = losses, weight_bytes
+        self.samples, self._reference = samples, reference
+
+    def certificate(self, limits: Limits, what: str, sha256: str | None) -> Certificate:
+        """Data that is no file has the hash of its samples."""
+        facts: dict[str, Any] = {
+            "context": max(sample.length or 0 for sample in self.samples) or None,
+            "data": {"what": what, "sha256": sha256 or calibration.digest(self.samples)},
+            "weight_bytes": self.weight_bytes,
+            "reference": self._reference,
+        }
+        return certify(self.losses, limits, **facts)

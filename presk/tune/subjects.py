@@ -1,0 +1,84 @@
+"""Chooses the subject of a solve for what the user named, and its budget."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from presk.driver.build import describe
+from presk.driver.options import Options
+from presk.models import Target
+from presk.serve.server import has_serve_block, serves_logits
+from presk.serve.source import Settings
+from presk.support.diagnostics import UsageError
+from presk.support.signature import SERVED_ENTRY
+from presk.tune.budget import METRICS, Budget, budget_of, is_format, limits_of
+from presk.tune.subject import Subject
+
+
+def subject_of(
+    target: Target,
+    settings: Settings,
+    tokenizer: str | None = None,
+    *,
+    seed: int = 0,
+    data: str | None = None,
+    options: Options | None = None,
+    serving: bool = False,
+) -> Subject:
+    """`seed` draws weights that nothing supplies, and `data` is the file that will be read.
+
+    `options` are those of a run. Unless it is `serving`, a named entry is a plain function.
+    """
+    is_served = serving or (settings.entry is None and has_serve_block(target))
+    if is_served and target.encoder is None and not serves_logits(target):
+        from presk.tune.served import ServedProgram
+
+        return ServedProgram(target, settings, tokenizer)
+    if (entry := settings.entry or target.entry) is None:
+        raise UsageError(f"name a function of {target.path} with --entry")
+    options = options or Options(entry, settings.dims, None, target.consts)
+    options = replace(options, inserted=settings.inserted, chip=settings.chip or "cpu")
+    if target.encoder is not None:
+        from presk.tune.functions import Encoder
+
+        return Encoder(target, replace(options, dims=()), settings.threads, tokenizer)
+    if serving or (entry == target.entry and (target.is_family or target.model is not None)):
+        from presk.tune.language import LanguageModel
+
+        kept = tuple(pair for pair in options.dims if serving and not target.is_family)
+        return LanguageModel(target, replace(options, dims=kept), settings.threads, tokenizer)
+    from presk.tune.functions import Function
+
+    return Function(target, options, settings.threads, seed, data)
+
+
+def serving_budget(
+    target: Target, settings: Settings, given: Mapping[str, Any], as_flags: bool = True
+) -> Budget | None:
+    """That of the flags, or else of the block's `precision` clause. A flag overrides its part."""
+    if limits_of(given, as_flags) or target.is_family or not has_serve_block(target):
+        return budget_of(given, as_flags)
+    options = Options(settings.entry or SERVED_ENTRY, consts=target.consts, scores=True)
+    serving = describe(target.path, options).signature.serving
+    is_overridden = given.get("realize") is not None or settings.backend == "interp"
+    if serving is None or not serving.budget or is_overridden:
+        return budget_of(given, as_flags)
+    values = serving.budget
+    limits = tuple((name, float(value)) for name, value in values if name in METRICS.values())
+    formats = tuple(str(value) for name, value in values if name == "quantize")
+    path = given.get("calibration") or dict(values).get("calibration")
+    if not limits:
+        obstacle = "it states no budget"
+    elif unknown := [name for name in formats if not is_format(name)]:
+        obstacle = f"`{unknown[0]}` is no format of weights"
+    elif path is None:
+        obstacle = "there is no calibration data (--calibration FILE gives it)"
+    elif given.get("calibration") is None and not os.path.exists(path):
+        obstacle = f"there is no calibration data at {path}"
+    else:
+        return Budget(limits, str(path), given.get("minimize") or "time", formats)
+    settings.note(f"`precision = {dict(serving.clauses)['precision']}`: {obstacle}; running in f32")
+    return None

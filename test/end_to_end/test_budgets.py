@@ -1,0 +1,359 @@
+"""Budgets on small random models. Errors are measured again here, with transformers or NumPy."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hub_models import (
+    VOCAB,
+    add_byte_tokenizer,
+    oracle,
+    oracle_logits,
+    python,
+    random_model,
+    some_ids,
+)
+from safetensors.numpy import save_file
+
+import presk
+from presk.driver.options import Options
+from presk.models import resolve
+from presk.serve.source import Settings
+from presk.tune.budget import Budget
+from presk.tune.language import LanguageModel
+from presk.tune.solver import Solver
+from presk.tune.subjects import subject_of
+
+CONTEXT, KL = 48, 0.02
+TEMPLATE = "<user>{{ messages[0].content }}<end><bot>"
+PROSE = (Path(__file__).parents[2] / "docs" / "language.md").read_text("utf-8")[:6000]
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setenv("PRESK_VERIFY", "0")
+    monkeypatch.setenv("PRESK_THREADS", "1")
+    monkeypatch.setattr("presk.tune.calibration.MOST_SAMPLES", 64)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    sizes = {"n_embd": 64, "n_head": 2, "n_inner": 128, "n_positions": CONTEXT}
+    folder = random_model(tmp_path_factory.mktemp("gpt2"), "gpt2", eos_token_id=256, **sizes)
+    add_byte_tokenizer(folder, chat_template=TEMPLATE)
+    return folder
+
+
+@pytest.fixture
+def solved(cli, model, tmp_path):
+    outcome = cli("solve", model, "--budget-kl", KL, "--out", tmp_path / "R.json")
+    assert outcome.code == 0, outcome.err
+    return tmp_path / "R.json"
+
+
+def divergence(exact, realized):
+    p, q = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in np.float64([exact, realized]))
+    return (np.exp(p) * (p - q)).sum(-1)
+
+
+def test_a_solve_spends_the_budget_and_keeps_it(model, solved):
+    record = json.loads(solved.read_text("utf-8"))
+    certificate = record["certificate"]
+    assert KL / 4 < certificate["measured"] < certificate["upper95"] <= KL
+    assert (certificate["metric"], certificate["budget"]) == ("kl", KL)
+    assert (certificate["samples"], certificate["context"]) == (32, CONTEXT)
+    assert certificate["data"]["what"] == "its own samples and chat turns"
+    assert certificate["measured"] < certificate["p99"] < certificate["worst"]
+    assert 0 < certificate["top1_changed"] < 0.3
+    assert certificate["weight_bytes"] < (model / "model.safetensors").stat().st_size / 3
+    assert (solved.parent / record["codes"]["file"]).is_file()
+
+    ids = some_ids(16, CONTEXT)
+    loaded = presk.load(model, budget_kl=KL)
+    assert loaded.certificate == certificate
+    logits = loaded(ids)
+    assert KL / 4 < divergence(oracle_logits(oracle(model), ids), logits).mean() < 2 * KL
+    assert np.array_equal(presk.load(model, realize=solved, threads=2)(ids), logits)
+    # What was measured is what is served, in a prefill and in decoding.
+    context = loaded.sequence()
+    assert np.array_equal(context.feed(ids[0, :-1]), logits[0, -2])
+    assert np.array_equal(context.feed(ids[0, -1:]), logits[0, -1])
+
+
+def test_a_second_start_reads_the_cache(cli, model, solved):
+    arguments = ["serve", model, "--chat", "--prompt", "Hi", "--tokens", 4, "--budget-kl", KL]
+    first = cli(*arguments, "--json")
+    assert first.code == 0 and "solving" not in first.err and "95% limit" in first.err
+    assert json.loads(first.out)["certificate"] == json.loads(solved.read_text())["certificate"]
+    code = (
+        "import sys; from presk.cli.main import presk, run; run(presk, 'presk', sys.argv[1:]);"
+        " print('xdsl' in sys.modules)"
+    )
+    assert python(code, *arguments).endswith("False\n")
+
+
+def test_an_interrupted_solve_leaves_nothing_and_threads_change_nothing(
+    cli, model, solved, monkeypatch, tmp_path
+):
+    cache = shutil.copytree(os.environ["PRESK_CACHE"], tmp_path / "cache")
+    for path in cache.glob("*.solved"):
+        path.unlink()
+    monkeypatch.setenv("PRESK_CACHE", str(cache))
+    arguments = "solve", model, "--budget-kl", KL, "--threads", 2, "--out", tmp_path / "again.json"
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Solver, "_strain", interrupt)
+        assert cli(*arguments).code == 130
+    assert not [*cache.glob("*.solved"), *cache.glob(".*.tmp"), *tmp_path.glob("again*")]
+    assert "solving" in cli(*arguments).err
+    assert (tmp_path / "again.json").read_text() == solved.read_text().replace('"R.', '"again.')
+
+
+def test_verify_measures_again_on_other_data(cli, model, solved, tmp_path):
+    ids = some_ids(9, CONTEXT)
+    np.save(tmp_path / "ids.npy", ids)
+    arguments = "verify", model, "--realize", f"@{solved}", "--data", tmp_path / "ids.npy"
+    passed = cli(*arguments, "--budget-kl", 1, "--json")
+    report, logits = json.loads(passed.out), presk.load(model, realize=solved)(ids)
+    exact = oracle_logits(oracle(model), ids)
+    assert passed.code == 0 and report["samples"] == 9
+    assert report["measured"] == pytest.approx(divergence(exact, logits).mean(), rel=1e-3)
+    assert report["worst"] == pytest.approx(divergence(exact, logits).max(), rel=1e-3)
+    assert report["top1_changed"] == (exact.argmax(-1) != logits.argmax(-1)).mean()
+    failed = cli(*arguments, "--budget-kl", KL / 100)
+    assert failed.code == 1 and "over the budget" in failed.err
+    assert f"budget {KL})" in cli(*arguments).out
+
+
+def test_sites_name_the_parameters_and_lines_that_lose_the_most(cli, tmp_path):
+    program = net(tmp_path, 64)
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(3, 64)))
+    cli("solve", *program, "--dim", "B=3", "--budget", 0.2, "--out", tmp_path / "R.json")
+    record = json.loads((tmp_path / "R.json").read_text("utf-8"))
+    (tmp_path / "R.json").write_text(json.dumps(record | {"functions": {"Net.apply": "f16"}}))
+    files = "--realize", f"@{tmp_path / 'R.json'}", "--data", tmp_path / "x.npy"
+    report = json.loads(cli("verify", *program, *files, "--sites", "--json").out)
+    weights, values = report["sites"]
+    assert (weights["what"], values["what"]) == ("w", "values in Net.apply")
+    assert weights["place"].endswith("net.psk:5") and report["upper95"] is None
+    assert weights["measured"] == pytest.approx(report["measured"], rel=0.1)
+    assert 0 < values["measured"] < 0.002
+
+
+def test_the_frontier_falls_in_size_as_the_error_rises(cli, tmp_path):
+    flags = "--dim", "B=3", "--budget", 0.05, "--frontier", tmp_path / "F.svg"
+    assert cli("solve", *net(tmp_path, 10), *flags).code == 0
+    points = ElementTree.parse(tmp_path / "F.svg").findall(".//{*}g")[1].findall("{*}circle")
+    names = [point[0].text.partition(":")[0] for point in points]
+    assert names[:2] == ["f32", "f16 weights"] and "int8 weights" in names
+    assert float(points[0].get("cy")) < float(points[-1].get("cy"))
+
+
+def test_passing_the_certified_context_warns(cli, model, solved):
+    record = json.loads(solved.read_text("utf-8"))
+    record["certificate"]["context"] = 5
+    solved.write_text(json.dumps(record))
+    arguments = "serve", model, "--ids", "1 2 3", "--no-stop", "--realize", f"@{solved}", "--tokens"
+    assert "warning" not in cli(*arguments, 3).err
+    assert "warning: the budget was measured on up to 5 tokens" in cli(*arguments, 4).err
+    with pytest.warns(UserWarning, match="up to 5 tokens") as caught:
+        presk.load(model, realize=solved).generate([1, 2, 3], tokens=9, stop=False)
+    assert len(caught) == 1
+
+
+def test_own_samples_follow_the_model_and_hold_chat_turns(model):
+    target = resolve(str(model))
+    subject = LanguageModel(target, Options("forward", consts=target.consts), 1, None)
+    data = subject.own_data(0, lambda _: None)
+    ids = np.concatenate([sample.values["ids"] for sample in data.steering + data.held_out])
+    assert len(np.unique(ids, axis=0)) == len(ids)
+    assert all(row[0] == 257 and 258 in row for row in ids[::2])
+    logits = oracle_logits(oracle(model), ids[1::2, :-1])
+    surprise = np.logaddexp.reduce(logits, -1, keepdims=True) - logits
+    drawn = np.take_along_axis(surprise, ids[1::2, 1:, None], -1).mean()
+    assert drawn == pytest.approx((np.exp(-surprise) * surprise).sum(-1).mean(), rel=0.05)
+
+
+def test_the_certificate_is_honest_over_twenty_seeds(model, solved):
+    from presk.tune.judge import Judge
+
+    subject, limits = subject_of(resolve(str(model)), Settings()), (("kl", KL),)
+    realize, over = presk.io.realizations.read_realization(f"@{solved}"), 0
+    sets = [subject.own_data(seed, lambda _: None).held_out for seed in range(1, 22)]
+    judge = Judge(subject, limits, sets[0])
+    losses = [judge.measure(realize, each, lambda _: None).losses for each in sets]
+    for certified, fresh in zip(losses, losses[1:]):
+        over += fresh.measured("kl") > certified.upper95("kl")
+    assert over <= 2
+
+
+def _saved(name, contents):
+    def save(folder):
+        path = folder / name
+        np.save(path, contents) if name.endswith(".npy") else path.write_bytes(contents)
+        return path
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda folder: folder / "none.txt", "cannot read"),
+        (lambda folder: folder, "not a regular file"),
+        (_saved("c.txt", b""), "is empty"),
+        (_saved("c.txt", b" \r\n\n"), "is empty"),
+        (_saved("c.txt", b"Hello."), "too short to calibrate on: it has 6 tokens"),
+        (_saved("c.txt", b"ab" * 4000), "it has 1 different sample,"),
+        (_saved("c.png", b"\x89PNG\xff\xfe"), "give UTF-8 text"),
+        (_saved("c.bin", b"a\0b"), "is no text"),
+        (_saved("c.npy", np.ones((40, 40))), "must hold token ids"),
+        (_saved("c.npy", np.zeros((0, 40), int)), "is empty"),
+        (_saved("c.npy", np.full((40, 40), VOCAB)), f"holds the token {VOCAB}"),
+        (_saved("c.npy", some_ids(3, 40)), "too short"),
+    ],
+)
+def test_bad_calibration_data_is_refused(cli, model, tmp_path, make, message):
+    outcome = cli("solve", model, "--budget-kl", 1, "--calibration", make(tmp_path))
+    assert outcome.code == 2 and message in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "give a budget"),
+        (["--budget-kl", "0"], "above 0"),
+        (["--budget", "nan"], "above 0"),
+        (["--budget-top1", "5"], "a share of positions"),
+        (["--budget", "1", "--budget-kl", "1"], "give one budget"),
+        (["--minimize", "bytes"], "--minimize needs a budget"),
+        (["--budget", "1", "--out", "nowhere/R.json"], "no folder nowhere"),
+    ],
+)
+def test_bad_flags_are_refused(cli, model, flags, message):
+    outcome = cli("solve", model, *flags)
+    assert outcome.code == 2 and message in outcome.err
+
+
+def test_an_encoder_is_calibrated_on_lines_of_text(tmp_path):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
+    folder = random_model(tmp_path / "bert", "bert", num_hidden_layers=1, **sizes)
+    add_byte_tokenizer(folder)
+    (tmp_path / "texts.txt").write_text(PROSE, "utf-8")
+    with pytest.raises(presk.PreskError, match="give --calibration"):
+        presk.load(folder, budget=0.1)
+    with pytest.raises(presk.PreskError, match="is an encoder"):
+        presk.load(folder, budget_kl=0.1)
+    encoder = presk.load(folder, budget=0.1, calibration=tmp_path / "texts.txt", minimize="bytes")
+    assert encoder.certificate["data"]["what"] == "texts.txt"
+    assert encoder.certificate["weight_bytes"] < (folder / "model.safetensors").stat().st_size / 3
+    ids = some_ids(4, 30)
+    exact = presk.load(folder)(ids)
+    assert 0.003 < np.abs(encoder(ids) - exact).max() / np.abs(exact).max() < 0.1
+
+
+NET = """
+dim B
+module Net {
+  param w : ℝ[WIDTH, 7]  init = xavier_uniform
+  fn apply(x : ℝ[batch: B, WIDTH]) -> ℝ[batch: B, 7] = tanh(x · w)
+}
+fn net(θ : params Net, x : ℝ[batch: B, WIDTH]) -> ℝ[batch: B, 7] = Net.apply(θ, x)
+"""
+
+
+def net(folder, width):
+    (folder / "net.psk").write_text(NET.replace("WIDTH", str(width)), "utf-8")
+    return folder / "net.psk", "--entry", "net"
+
+
+@pytest.mark.parametrize(
+    ("width", "flag", "budget", "least"),
+    [(10, "--budget", 0.05, 5e-4), (10, "--budget-abs", 2e-3, 1e-5), (64, "--budget", 0.2, 5e-3)],
+)
+def test_a_function_runs_within_its_budget(cli, tmp_path, width, flag, budget, least):
+    arguments = "run", *net(tmp_path, width), "--dim", "B=3", "--seed", 4, "--out"
+    assert cli(*arguments, tmp_path / "exact.npy").code == 0
+    outcome = cli(*arguments, tmp_path / "y.npy", flag, budget)
+    assert outcome.code == 0 and "seeded inputs" in outcome.err
+    assert (
+        least < np.abs(np.load(tmp_path / "y.npy") - np.load(tmp_path / "exact.npy")).max() < budget
+    )
+
+
+def test_a_weight_that_overflows_f16_is_not_stored_in_it(cli, tmp_path):
+    random = np.random.default_rng(0)
+    save_file({"w": random.normal(size=(10, 7)) * 1e6}, tmp_path / "w.safetensors")
+    np.save(tmp_path / "x.npy", random.normal(size=(64, 10)) * 1e-7)
+    files = "--weights", tmp_path / "w.safetensors", "--calibration", tmp_path / "x.npy"
+    outcome = cli("solve", *net(tmp_path, 10), *files, "--budget", 1e-4, "--json")
+    certificate = json.loads(outcome.out)
+    assert (certificate["weight_bytes"] >= 280, certificate["reference"]) == (True, "f64")
+    assert 0 < certificate["measured"] < 1e-6 and certificate["samples"] == 32
+
+
+def test_a_budget_that_nothing_meets_exits_3(cli, tmp_path):
+    out = tmp_path / "R.json"
+    outcome = cli("solve", *net(tmp_path, 10), "--dim", "B=3", "--budget", 1e-12, "--out", out)
+    assert outcome.code == 3 and not out.exists()
+    assert "the least error reached is relative error" in outcome.err and "with f32" in outcome.err
+
+
+SERVED = """
+const V = 11
+dim B
+dim T <= 6
+module Model {
+  param table : ℝ[V, c: 4]
+  param head : ℝ[4, vocab: V]
+  fn apply(ids : idx[V][batch: B, seq: T]) -> ℝ[batch: B, seq: T, vocab: V] =
+    embed(table, ids) · head
+}
+fn draw(θ : params Model, k : key, ids : idx[V][batch: B, seq: T]) -> idx[V][batch: B] uses Rand =
+  sample(k, Model.apply(θ, ids)[seq: -1])
+inference serve {
+  model = Model
+  weights = "w.safetensors"
+  precision = budget(kl = 0.01, abs_error = 0.5) | quantize(f16, calibration = "ids.npy")
+}
+"""
+
+
+def test_the_precision_clause_acts_and_a_flag_overrides_it(cli, tmp_path):
+    random = np.random.default_rng(0)
+    weights = {"table": random.normal(size=(11, 4)), "head": random.normal(size=(4, 11))}
+    save_file(weights, tmp_path / "w.safetensors")
+    (tmp_path / "lm.psk").write_text(SERVED, "utf-8")
+
+    def serve(*flags):
+        outcome = cli(
+            "serve", tmp_path / "lm.psk", "--prompt", "1", "--tokens", 3, "--json", *flags
+        )
+        assert outcome.code == 0, outcome.err
+        return json.loads(outcome.out).get("certificate"), outcome.err
+
+    certificate, notes = serve()
+    assert certificate is None and "no calibration data" in notes and "running in f32" in notes
+    np.save(tmp_path / "ids.npy", some_ids(64, 6, vocab=11))
+    certificate, _ = serve()
+    halves = {name: np.float64(np.float16(array)) for name, array in weights.items()}
+    gap = np.abs(halves["table"] @ halves["head"] - weights["table"] @ weights["head"]).max()
+    assert certificate["metric"] == "abs_error" and certificate["others"][0]["metric"] == "kl"
+    assert certificate["measured"] == pytest.approx(gap, rel=0.01)
+    assert serve("--realize", "f32") == (None, "")
+    certificate, _ = serve("--budget-top1", 0.5)
+    assert (certificate["metric"], certificate["data"]["what"]) == ("top1", "its own samples")
+
+
+def test_a_budget_and_a_realization_exclude_each_other(model):
+    with pytest.raises(presk.PreskError, match="give it or realize="):
+        presk.load(model, budget_kl=1, realize="bf16")
+    assert presk.load(model).certificate is None
+    assert Budget((("kl", 1.0),), formats=("int8",)).allows("int4") is False
