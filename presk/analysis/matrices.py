@@ -7,8 +7,12 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
+from presk.analysis.formats import VIEWS, behind_views
+from presk.dialects.core.base import TensorOp
+from presk.dialects.core.draws import SampleOp
+from presk.dialects.core.elementwise import MapOp
 from presk.dialects.core.indexing import GatherOp
-from presk.dialects.core.reductions import ContractOp
+from presk.dialects.core.reductions import ArgmaxOp, ContractOp, CrossEntropyOp, SoftmaxOp
 from presk.dialects.core.structure import FoldOp, FunctionOp, YieldOp
 from presk.dialects.core.types import tensor_of
 
@@ -48,16 +52,41 @@ class Matrix:
 
     @property
     def is_head(self) -> bool:
-        """Whether the product is only returned, with the matrix's outputs as its last axis."""
-        returned = all(isinstance(use.operation, YieldOp) for use in self.product.result.uses)
-        return self.fold is None and returned and self.output_axis == self.product.tensor.rank - 1
+        """Whether its outputs are logits: returned as a last axis, or read only by a softmax."""
+        return self.fold is None and _are_logits(self.product.result, self.output_axis)
+
+
+def _are_logits(value: SSAValue, axis: int) -> bool:
+    for use in value.uses:
+        if not isinstance(op := use.operation, TensorOp):
+            is_result = isinstance(op, YieldOp) and isinstance(op.parent_op(), FunctionOp)
+            if not is_result or axis != tensor_of(value).rank - 1:
+                return False
+            continue
+        labels = op.labels
+        label = labels.operands[use.index][axis]
+        if (
+            isinstance(op, SoftmaxOp | CrossEntropyOp | SampleOp | ArgmaxOp)
+            and label == labels.consumed
+        ):
+            continue
+        function = op.function.data if isinstance(op, MapOp) else None
+        is_linear = (
+            isinstance(op, VIEWS) or function == "mul" or (function, use.index) == ("div", 0)
+        )
+        is_alike = "".join(labels.operands).count(label) == 1 and label in labels.result
+        if not (is_linear and is_alike and _are_logits(op.result, labels.result.index(label))):
+            return False
+    return True
 
 
 def find_matrices(function: FunctionOp, names: Collection[str]) -> list[list[Matrix]]:
     """Those among the arguments `names`. Matrices that multiply the same input form one list."""
     groups: dict[object, list[Matrix]] = {}
-    for value, argument in function.arguments.items():
-        if argument.name in names and (matrix := _matrix(function, argument.name, value)):
+    weights = {value: each.name for value, each in function.arguments.items() if each.name in names}
+    for value, name in weights.items():
+        matrix = _matrix(function, name, value)
+        if matrix and behind_views(matrix.input[0]) not in weights:
             groups.setdefault((matrix.input, matrix.fold), []).append(matrix)
     return list(groups.values())
 

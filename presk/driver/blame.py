@@ -60,10 +60,14 @@ class Blame:
         whole = tuple(t for t in options.inserted if Insertion.parse(t).anchor != _CACHING)
         options = replace(options, cached=False, weights=(), inserted=whole)
         module = Compilation(path, options).core
+        passes = [*stage_passes("realize", options), *stage_passes("kernel", options)]
+        if passes[0].name == "core-rewrite":  # which applies only while nothing else reads a matrix
+            passes.pop(0).apply(Context(), module)
         _add_checks(module)
-        for each in (*stage_passes("realize", options), *stage_passes("kernel", options)):
+        for each in passes:
             each.apply(Context(), module)
-        self._executable = load(make_artifact(module, options.backend), threads)
+        artifact = replace(make_artifact(module, options.backend), realize=options.realize)
+        self._executable = load(artifact, threads)
 
     def culprit(
         self, arguments: Mapping[str, Any], dims: Mapping[str, int]

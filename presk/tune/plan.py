@@ -58,8 +58,8 @@ def prepare(
     group: int = 64,
     rotate: int = ROTATE,
 ) -> Plan:
-    """The loss is on the first result: with `logits` the KL divergence of its softmax, else half
-    its squared error. `group` weights share a scale; a sum that it does not divide is left out.
+    """The loss is on the first real result: the KL divergence of its softmax with `logits`, else
+    half its squared error. `group` weights share a scale; sums that it does not divide stay out.
     """
     multiple = max(group, rotate)
     groups = collect(path, options, weights, batches, logits, multiple, threads, progress)

@@ -9,6 +9,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 
+from presk.analysis.formats import is_real
 from presk.analysis.matrices import Matrix
 from presk.dialects.core.base import TensorOp, fresh_labels
 from presk.dialects.core.builder import Builder, labels_of
@@ -40,7 +41,7 @@ def make_probe(module: ModuleOp, groups: Sequence[Sequence[Matrix]], logits: boo
             nudges.append(block.args[-1])
     end = block.last_op
     assert end is not None
-    end.operands = [yielded(block)[0]] * (1 + len(groups))
+    end.operands = [next(filter(is_real, yielded(block)))] * (1 + len(groups))
     _return_inputs(block, groups)
     CarrySupportPass().apply(Context(), module)
     forward, build = list(block.ops)[:-1], Builder(block, origin_of(function), end)

@@ -143,7 +143,7 @@ def _matrices(function: FunctionOp, rewrite: Rewrite) -> list[Matrix]:
     elif first.depth % rewrite.rotate:
         fault = f"blocks of {rewrite.rotate} do not divide a sum of {first.depth} terms"
     elif rewrite.centre and (len(found) > 1 or not first.is_head):
-        fault = "`centre` is for one matrix, whose product is the result"
+        fault = "`centre` is for one matrix, whose outputs are logits"
     if fault:
         raise error("E7001", f"the rewrite of `{rewrite.weights[0]}` does not apply: {fault}")
     return [found[name] for name in dict.fromkeys(names)]
