@@ -24,6 +24,8 @@ ACTIVATIONS = (8, 16)
 BLOCK = 32
 ROW_STEP = 32
 """Columns that share a panel on some level of CPU, and so a width."""
+STREAMS = 2
+"""Neighbouring panels lie apart, in this many long runs: memory is read fastest so."""
 ENTRY_BYTES = 8
 HEADER_BYTES = 8
 """Before each group of quantized activations: its `f32` scale, and minus the sum of its codes."""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from presk.numerics import formats
 from presk.numerics.formats import F32, F64, Affine, Float, Format, Integer, holds, parse_format
@@ -15,12 +15,11 @@ from presk.numerics.grouped import ACTIVATIONS, GROUPS, WIDTHS, Grouping, Runs
 from presk.numerics.pipeline import ORDERS, STANDARD, Order
 from presk.numerics.rewrites import BLOCKS, CodesFile, Rewrite
 from presk.support.diagnostics import PreskError, UsageError, error
+from presk.support.records import at, parse_record, record_of, require_version
 
 VERSION = 1
 MAX_SIZE = 2**31 - 1
 """Of an order."""
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,8 @@ class Realization:
     quant: Mapping[str, Quantizer] = field(default_factory=dict)
     scaled: Mapping[str, Affine | None] = field(default_factory=dict)
     """None stands for a scheme whose scale is still to be found."""
+    cache: Float | None = None
+    """Of the second factor in each product of two computed matrices: keys and values."""
     rewrites: tuple[Rewrite, ...] = ()
     codes: CodesFile | None = None
 
@@ -82,7 +83,7 @@ class Realization:
     @property
     def is_uniform(self) -> bool:
         """Whether all is stored as it is computed, so that no rounding point needs to be placed."""
-        named = self.sites or self.functions or self.params or self.quant
+        named = self.sites or self.functions or self.params or self.quant or self.cache
         return self.default in (F32, F64) and not named
 
     def named_storage(self, site: str) -> Float | None:
@@ -152,53 +153,13 @@ def parse_realization(text: str, source: str = "the realization") -> Realization
         except ValueError as fault:
             message = f"unknown realization: {fault}"
             raise UsageError(f"{message} (a file is given as @FILE)") from None
-    try:
-        return _record(json.loads(text, object_pairs_hook=_without_repeats, parse_float=_number))
-    except json.JSONDecodeError as fault:
-        raise UsageError(f"{source}:{fault.lineno}:{fault.colno}: {fault.msg}") from None
-    except RecursionError:
-        raise UsageError(f"{source}: it is nested too deeply") from None
-    except ValueError as fault:
-        raise UsageError(f"{source}: {fault}") from None
-
-
-def _number(text: str) -> int | float:
-    """Some writers give `8.0` for 8."""
-    return int(number) if (number := float(text)).is_integer() else number
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key `{key}` is given twice")
-        found[key] = value
-    return found
-
-
-def _object(given: Any, required: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, Any]:
-    """A key whose value is null counts as absent."""
-    if not isinstance(given, dict):
-        raise ValueError("expected an object")
-    if unknown := [key for key in given if key not in required + optional]:
-        raise ValueError(f"unknown key `{unknown[0]}`; use {', '.join(required + optional)}")
-    if missing := [key for key in required if given.get(key) is None]:
-        raise ValueError(f"the key `{missing[0]}` is missing")
-    return {key: value for key, value in given.items() if value is not None}
-
-
-def _at(key: str, read: Callable[[Any], T], given: Any) -> T:
-    try:
-        return read(given)
-    except ValueError as fault:
-        raise ValueError(f"in `{key}`: {fault}") from None
+    return parse_record(text, source, _record)
 
 
 def _record(given: Any) -> Realization:
-    if isinstance(given, dict) and given.get("version") not in (None, VERSION):
-        raise ValueError(f"its version is {given['version']!r}, and this presk reads {VERSION}")
-    optional = "version", "fma", *_MAPS, "rewrites", "codes", "envelope", "certificate"
-    record = _object(given, ("default", "order"), optional)
+    require_version(given, VERSION)
+    optional = "version", "fma", *_MAPS, "cache", "rewrites", "codes", "envelope", "certificate"
+    record = record_of(given, ("default", "order"), optional)
     if not isinstance(record.get("certificate", {}), dict):
         raise ValueError("`certificate` must be an object")
     if not isinstance(fma := record.get("fma", False), bool):
@@ -206,20 +167,21 @@ def _record(given: Any) -> Realization:
     if not isinstance(record.get("envelope", ""), str):
         raise ValueError("`envelope` must be a path")
     maps: dict[str, Any] = {
-        key: _at(key, lambda entries, key=key: _map(key, entries), record.get(key, {}))
+        key: at(key, lambda entries, key=key: _map(key, entries), record.get(key, {}))
         for key in _MAPS
     }
     if both := maps["params"].keys() & maps["quant"].keys():
         raise error("E7001", f"the parameter `{min(both)}` is in both `params` and `quant`")
-    file = _at("codes", _codes_file, record["codes"]) if "codes" in record else None
-    rewrites = _at("rewrites", _rewrites, record.get("rewrites", []))
+    file = at("codes", _codes_file, record["codes"]) if "codes" in record else None
+    rewrites = at("rewrites", _rewrites, record.get("rewrites", []))
     if rewrites and file is None:
         raise ValueError("`rewrites` need their tensors, but the key `codes` is missing")
     default, order = (
-        _at("default", _float, record["default"]),
-        _at("order", _order, record["order"]),
+        at("default", _float, record["default"]),
+        at("order", _order, record["order"]),
     )
-    return Realization(default, order, fma, rewrites=rewrites, codes=file, **maps)
+    cache = _float(_choice(record, "cache", ("f16", "bf16"))) if "cache" in record else None
+    return Realization(default, order, fma, cache=cache, rewrites=rewrites, codes=file, **maps)
 
 
 def _map(key: str, entries: Any) -> dict[str, Any]:
@@ -228,7 +190,7 @@ def _map(key: str, entries: Any) -> dict[str, Any]:
     for name in () if key in ("functions", "params", "quant") else entries:
         if "/%" not in name:
             raise ValueError(f"`{name}` is no site, such as Linear.apply/%3")
-    return {name: _at(name, _MAPS[key], entry) for name, entry in entries.items()}
+    return {name: at(name, _MAPS[key], entry) for name, entry in entries.items()}
 
 
 def _format(given: Any) -> Format:
@@ -266,9 +228,9 @@ def _choice(record: dict[str, Any], key: str, choices: tuple[Any, ...]) -> Any:
 
 def _order(given: Any) -> Order:
     sizes = tuple(filter(None, ORDERS.values()))
-    kind = _choice(_object(given, ("kind",), sizes), "kind", tuple(ORDERS))
+    kind = _choice(record_of(given, ("kind",), sizes), "kind", tuple(ORDERS))
     key = ORDERS[kind]
-    record = _object(given, ("kind", key) if key else ("kind",), ())
+    record = record_of(given, ("kind", key) if key else ("kind",), ())
     if key and (type(record[key]) is not int or not 1 <= record[key] <= MAX_SIZE):
         raise ValueError(f"`{key}` must be an integer from 1 to {MAX_SIZE}")
     return Order("sequential") if kind == "blocked" else Order(kind, record[key] if key else 0)
@@ -286,7 +248,7 @@ def _rewrites(given: Any) -> tuple[Rewrite, ...]:
 
 
 def _rewrite(given: Any) -> Rewrite:
-    record = _object(given, ("weights",), ("balance", "rotate", "centre"))
+    record = record_of(given, ("weights",), ("balance", "rotate", "centre"))
     paths = record["weights"]
     if not isinstance(paths, list) or not paths or not all(isinstance(p, str) for p in paths):
         raise ValueError("`weights` must be a list of parameters")
@@ -298,7 +260,7 @@ def _rewrite(given: Any) -> Rewrite:
 
 
 def _codes_file(given: Any) -> CodesFile:
-    record = _object(given, ("file", "sha256"), ())
+    record = record_of(given, ("file", "sha256"), ())
     if not isinstance(path := record["file"], str) or not path or "\0" in path:
         raise ValueError("`file` must be a path")
     if not isinstance(digest := record["sha256"], str) or not re.fullmatch("[0-9a-f]{64}", digest):
@@ -325,7 +287,7 @@ def _grouped(record: dict[str, Any]) -> GroupedQuantizer:
 
 
 def _quantizer(given: Any) -> Quantizer:
-    record = _object(given, ("bits", "over"), ("scheme", "group", "activations"))
+    record = record_of(given, ("bits", "over"), ("scheme", "group", "activations"))
     if type(over := record["over"]) not in (int, str):
         raise ValueError("`over` must be the name or the position of an axis")
     if "group" in record:
@@ -341,7 +303,7 @@ def _scaled(given: Any) -> Affine | None:
         if not isinstance(format := _format(given), Affine):
             raise ValueError(f"{format} is not affine(…)")
         return format
-    record = _object(given, ("int", "scheme"), tuple(formats.AFFINE_OPTIONS))
+    record = record_of(given, ("int", "scheme"), tuple(formats.AFFINE_OPTIONS))
     if not isinstance(_format(record["int"]), Integer):
         raise ValueError("`int` must be an integer format")
     for key, choices in {"scheme": ("absmax", "pow2", "minmax"), **formats.AFFINE_OPTIONS}.items():

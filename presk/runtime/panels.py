@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
 
-from presk.numerics.grouped import BLOCK, ENTRY_BYTES, ROW_STEP, Grouping, fields
+from presk.numerics.grouped import BLOCK, ENTRY_BYTES, ROW_STEP, STREAMS, Grouping, fields
 from presk.numerics.quantizers import Codes, round_to_nearest
 from presk.runtime.codes import Coded
 from presk.support.diagnostics import error
@@ -21,8 +22,9 @@ def packed_panels(
 ) -> Iterator[np.ndarray]:
     """Bytes that, end to end, are the parameter."""
     yield _directory(shape, how, panel)
-    for _, piece, bits in _pieces(name, leaf, shape, how):
-        yield _panels(piece, bits, how, panel)
+    for _, matrix in groupby(_pieces(name, leaf, shape, how), lambda piece: piece[0][:-2]):
+        panels = [each for _, piece, bits in matrix for each in _panels(piece, bits, how, panel)]
+        yield np.concatenate([each for n in range(STREAMS) for each in panels[n::STREAMS]])
 
 
 def grouped_values(name: str, leaf: Source, shape: tuple[int, ...], how: Grouping) -> np.ndarray:
@@ -40,7 +42,10 @@ def _directory(shape: tuple[int, ...], how: Grouping, panel: int) -> np.ndarray:
     bits = np.repeat(widths, counts)
     sizes = shape[how.over] // how.group * panel * (2 + how.group * bits // 8)
     directory = np.zeros(how.directory_bytes(shape, panel), np.uint8)
-    starts = (len(directory) + sizes.cumsum() - sizes) // ENTRY_BYTES
+    numbers = np.arange(len(bits)).reshape(-1, -(-shape[how.columns(len(shape))] // panel))
+    order = np.concatenate([numbers[:, n::STREAMS] for n in range(STREAMS)], 1).reshape(-1)
+    starts = np.empty_like(sizes)
+    starts[order] = (len(directory) + sizes[order].cumsum() - sizes[order]) // ENTRY_BYTES
     entries = np.stack([starts - np.arange(len(bits)), bits], 1)
     directory.view("<i4")[: entries.size] = entries.reshape(-1)
     return directory
@@ -111,4 +116,4 @@ def _panels(piece: Codes, bits: int, how: Grouping, panel: int) -> np.ndarray:
     body = joined.view("<u4").reshape(groups, -1, columns // panel, panel).transpose(2, 0, 1, 3)
     heads = np.ascontiguousarray(scales, "<f2").view("<u4").reshape(groups, -1, panel // 2)
     parts = [heads.transpose(1, 0, 2), body.reshape(*body.shape[:2], -1)]
-    return np.ascontiguousarray(np.concatenate(parts, 2)).reshape(-1).view(np.uint8)
+    return np.ascontiguousarray(np.concatenate(parts, 2)).view(np.uint8).reshape(len(body), -1)

@@ -27,6 +27,7 @@ fn turned(w : ℝ[n: 70, k: 128], x : ℝ[k: 128, r: R]) -> ℝ[r: R, n: 70] = e
 fn rows(w : ℝ[n: 70, k: 128], ids : idx[70][R]) -> (ℝ[R, k: 128], ℝ[n: 70, k: 128]) =
   (embed(w, ids), w + w)
 fn across(x : ℝ[R, 70], w : ℝ[70, 128]) -> ℝ[R, 128] = x · w
+fn attend(q : ℝ[R, 64], v : ℝ[64, 64], w : ℝ[64, 64]) -> ℝ[R, 64] = (relu(q) · relu(v)) · w
 fn free(x : ℝ[3, R], w : ℝ[R, 5]) -> ℝ[3, 5] = x · w
 
 module Layer {
@@ -211,20 +212,31 @@ def test_layers_of_a_stack_have_their_own_widths(path, unroll):
     assert packed["θ.layers.w"].nbytes <= 64 * 64 * (8 + 3 + 3 + 3 / 2) / 8 + 256
 
 
-def language_model(path, keys=None, **options):
+def language_model(path, cache, **options):
     leaves = {"θ.table": draw(70, 64), "θ.norm.g": draw(64, seed=1) / 4}
     leaves |= {f"θ.{name}.w": draw(64, 64, seed=len(name)) / 8 for name in ("key", "value")}
     quant = {"table": grouped(6, over=-1), "key.w": grouped(4, 64), "value.w": grouped(8, 64)}
-    return compiled(path, "forward", leaves, record(quant, **keys or {}), **options)
+    return compiled(path, "forward", leaves, record(quant, cache=cache), **options)
 
 
-def test_threads_batches_pieces_and_the_cache_change_no_bit(path):
+@pytest.mark.parametrize("cache", [None, "f16"])
+def test_threads_batches_pieces_and_the_cache_change_no_bit(path, cache):
     ids = np.random.default_rng(0).integers(0, 70, (2, 150))
-    whole, packed = language_model(path, threads=1, chip="unfused")
+    whole, packed = language_model(path, cache, threads=1, chip="unfused")
     (expected,) = whole.run({**packed, "ids": ids}, {"B": 2, "T": 150})
-    sequence = Sequence(*language_model(path, threads=3, dims=(("B", 1),), cached=True))
+    step, fixed = language_model(path, cache, threads=3, dims=(("B", 1),), cached=True)
+    assert [state.format for state in step.artifact.with_role("state")] == [cache or "f32"] * 2
+    sequence = Sequence(step, fixed)
     pieces = [sequence.feed({"ids": p[:, None]}, True)[0] for p in np.split(ids[1], [146, 147])]
     same(np.concatenate(pieces)[:, 0], expected[1])
+
+
+def test_a_narrow_cache_rounds_the_second_of_two_computed_factors(path):
+    q, v, w = np.abs(draw(3, 64, 64))
+    narrow = presk.compile(path, "attend", realize=record({}, cache="f16"))
+    same(narrow(q, v, w), presk.compile(path, "attend")(q, v.astype(np.float16).astype(f32), w))
+    with pytest.raises(PreskError, match="overflows f16"):
+        narrow(q, v * 1e5, w)
 
 
 def test_rounding_to_nearest():

@@ -185,7 +185,7 @@ class DotOp(Instruction):
 
     `bytes`: pairs of unsigned by signed `i8`, to `i16`. `signed_bytes`: the same, but both are
     signed and the second is not −128. The sum must fit, since some CPUs saturate and others wrap.
-    `words`: pairs of `i16`, to `i32`. `quads`: four as in `bytes`, added to a third vector of `i32`.
+    `words`: pairs of `i16`, to `i32`. `quads`: four as in `bytes`, added to a vector of `i32`.
     """
 
     name = "kernel.dot"

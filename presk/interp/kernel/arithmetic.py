@@ -108,7 +108,7 @@ def unsigned(x: Lanes) -> Lanes:
 
 
 def dot(form: str, a: Lanes, b: Lanes, total: Lanes = 0) -> Lanes:
-    """Pairs of bytes saturate, as on x86, so that a kernel which overflows them is wrong here too."""
+    """Pairs of bytes saturate, as on x86, so a kernel that overflows them is wrong here too."""
     products = (unsigned(a) if form in ("bytes", "quads") else a).astype(np.int32) * b
     sums = products[::2] + products[1::2]
     if form == "quads":

@@ -23,6 +23,7 @@ from presk.dialects.core.base import Subscripts, TensorOp
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.draws import DropoutMaskOp
 from presk.dialects.core.elementwise import ConstantOp, LengthOp, MapOp
+from presk.dialects.core.reductions import ContractOp
 from presk.dialects.core.structure import Argument, FoldOp, FunctionOp, functions
 from presk.dialects.core.types import tensor_of
 from presk.dialects.realize import RoundOp, set_pipeline
@@ -61,6 +62,19 @@ def _literal(value: SSAValue) -> Fraction | None:
         return op.value.data
     is_fixed = isinstance(op, LengthOp) and op.of.data.constant is not None
     return Fraction(op.of.data.offset) if isinstance(op, LengthOp) and is_fixed else None
+
+
+def _attends(op: TensorOp) -> bool:
+    """Whether it is a product of two computed matrices, as both of attention's are."""
+    if not isinstance(op, ContractOp) or not op.labels.consumed or ".vjp/" in site_of(op):
+        return False
+    for factor in op.operands[:2]:
+        while isinstance((factor := behind_views(factor)).owner, RoundOp):
+            factor = factor.owner.operands[0]
+        if isinstance(factor.owner.parent_op(), FunctionOp) and isinstance(factor, BlockArgument):
+            return False
+    first, second = map(set, op.labels.operands[:2])
+    return bool(first - second and second - first)
 
 
 class _Rounding:
@@ -166,6 +180,8 @@ class _Rounding:
         else:
             pipeline = self._pipeline(op, site)
             set_pipeline(op.result, pipeline)
+            if (cache := self._realization.cache) and not pipeline.codes and _attends(op):
+                op.operands[1] = _rounded(build, op.operands[1], cache, site)
             if not pipeline.codes and not self._reads_a_rate(op):
                 for n in reals:
                     value = self._operand(build, op, op.operands[n], site)

@@ -32,7 +32,7 @@ from presk.dialects.realize import (
 )
 from presk.dialects.syntax import TextAttr
 from presk.numerics.cpus import Cpu
-from presk.numerics.grouped import Grouping
+from presk.numerics.grouped import STREAMS, Grouping
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.runtime.cpu import resolve_cpu
 from presk.support.dims import Dim
@@ -139,7 +139,7 @@ class _Layouts:
                 sweep = panels if panels <= _MAX_SWEEP else 4
                 schedule = Schedule(tiled, panel, product.lanes, cpu.rows, sweep)
                 if nest.grouped_weights:
-                    schedule = replace(schedule, rows=_INTEGER_ROWS, sweep=1)
+                    schedule = replace(schedule, rows=_INTEGER_ROWS, sweep=STREAMS)
             nest.op.schedule = ScheduleAttr(schedule)
         group.tiles = TilesAttr(tuple(tiles.values()))
         for product in products.values():
@@ -189,7 +189,9 @@ def _product_tiles(products: dict[Nest, Product], panel: int, row_budget: int) -
     for other, own in products.items():
         if own.lanes in (labels := other.op.schedule.data.tiled):
             extent = other.domain[own.lanes]
+            streams = STREAMS if other.grouped_weights else 1
             sweep = _sweep(extent, panel)
+            sweep += -sweep % streams
             columns[labels.index(own.lanes)] = _cut(extent, sweep * panel)
     rows: dict[int, int] = {}
     for label in reversed(product.rows):

@@ -8,7 +8,7 @@ so neither a tile's shape nor the choice of instructions changes a bit.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from presk.analysis.nests import Product
@@ -29,7 +29,7 @@ from presk.support.dims import Dim
 
 _BAND = 144
 """Rows that meet each group of weights once it is unpacked."""
-_AHEAD = 2048
+_AHEAD = 1088
 """Bytes between the weights in use and those asked for."""
 _CACHE_LINE = 64
 
@@ -54,99 +54,119 @@ class IntegerProduct:
         )
         self._panel, self._vector, self._tall = schedule.width, schedule.width // 2, schedule.rows
         self._groups = self._emit.quotient(weights.lengths[self._how.over], self._how.group)
-        self._totals = around.scratch(
-            "f32", [Dim.of(_BAND + self._tall), Dim.of(self._panel)], ROW_MAJOR
-        )
+        self._sweep = schedule.sweep
+        shape = [Dim.of(max(_BAND + self._tall, self._sweep)), Dim.of(self._panel)]
+        self._totals = around.scratch("f32", shape, ROW_MAJOR)
+        # The innermost variable of the rows makes a run of them, and the others are batches.
+        self._row = next((v for v in reversed(product.rows) if v != product.runs), "#")
 
     def lower(self) -> None:
-        """The innermost variable of the rows is a run of them, and the others are batches."""
         product, emit, ranges = self._product, self._emit, self._ranges
-        plain = [v for v in product.rows if v != product.runs]
-        self._row = plain[-1] if plain else "#"
         rows, columns = ranges.get(self._row, Range(NOUGHT, Int.of(1))), ranges[product.lanes]
         outer = {v: span for v, span in ranges.items() if v not in (self._row, product.lanes)}
+        first = {product.lanes: columns.start, self._row: rows.start}
+        first |= dict.fromkeys(product.reduction.over, NOUGHT)
+        panels = emit.covering(columns.count, self._panel)
+
+        def sweep(point: Point, number: Int) -> None:
+            done = number * self._sweep
+            self._one_row(self._beside(point, done), emit.least(panels - done, self._sweep))
+
+        def band(point: Point, number: Int) -> None:
+            start = point.moved({self._row: rows.start + number * _BAND})
+            count = emit.least(rows.count - number * _BAND, _BAND)
+
+            def panel(n: Int) -> None:
+                here = self._beside(start, n)
+                self._by_width(here, partial(self._many_rows, here, count))
+
+            emit.loop(panels, panel)
 
         def matrix(point: Point) -> None:
-            def panel(number: Int) -> None:
-                first = {product.lanes: columns.start + number * self._panel, self._row: rows.start}
-                self._columns(
-                    point.moved(first | dict.fromkeys(product.reduction.over, NOUGHT)), rows.count
-                )
+            sweeps, bands = emit.covering(panels, self._sweep), emit.covering(rows.count, _BAND)
+            emit.when(Int.of(2) - rows.count, lambda: emit.loop(sweeps, partial(sweep, point)))
+            emit.when(rows.count - 1, lambda: emit.loop(bands, partial(band, point)))
 
-            emit.loop(emit.covering(columns.count, self._panel), panel)
+        each_point(self._point.moved(first), outer, matrix)
 
-        each_point(self._point, outer, matrix)
+    def _beside(self, point: Point, panels: Int) -> Point:
+        variable = self._product.lanes
+        return point.moved({variable: point.at[variable] + panels * self._panel})
 
-    def _columns(self, point: Point, rows: Int) -> None:
-        """One panel, in the code for the width that the directory gives it."""
-        emit, weights, widths = self._emit, self._weights, self._how.widths
+    def _entry(self, point: Point) -> Int:
+        weights = self._weights
         indices = [each.first for each in point.coordinates(self._right.indices)]
-        indices[weights.columns] = emit.quotient(indices[weights.columns], self._panel)
-        entry = sum(map(Int.__mul__, indices, weights.entries), NOUGHT)
-        self._prefetch(entry + _CACHE_LINE)
-        start = entry + emit.integer(load(emit, weights.pointer, entry, "i32")) * ENTRY_BYTES
+        indices[weights.columns] = self._emit.quotient(indices[weights.columns], self._panel)
+        return sum(map(Int.__mul__, indices, weights.entries), NOUGHT)
 
-        def of_width(bits: int) -> None:
-            emit.when(Int.of(2) - rows, partial(self._one_row, point, start, bits))
-            bands = emit.covering(rows, _BAND) * emit.least(rows - 1, 1)
-
-            def band(number: Int) -> None:
-                first = point.moved({self._row: point.at[self._row] + number * _BAND})
-                self._many_rows(first, emit.least(rows - number * _BAND, _BAND), start, bits)
-
-            emit.loop(bands, band)
-
+    def _by_width(self, point: Point, body: Callable[[Int, int], None]) -> None:
+        """Runs `body` on the start and the bits that the directory gives a panel."""
+        emit, pointer, widths = self._emit, self._weights.pointer, self._how.widths
+        entry = self._entry(point)
+        start = entry + emit.integer(load(emit, pointer, entry, "i32")) * ENTRY_BYTES
         for bits in widths:
-            found = load(emit, weights.pointer, entry + 4, "i32").equals(bits)
-            emit.when(emit.integer(found) if widths[1:] else Int.of(1), partial(of_width, bits))
+            found = emit.integer(load(emit, pointer, entry + 4, "i32").equals(bits))
+            emit.when(found if widths[1:] else Int.of(1), partial(body, start, bits))
 
-    def _one_row(self, point: Point, start: Int, bits: int) -> None:
-        def group(number: Int, *totals: Number) -> list[Number]:
-            at = self._reach_group(start, number, bits)
-            return self._add_group([point], number, at, bits, totals)
+    def _one_row(self, point: Point, panels: Int) -> None:
+        """The panels take turns, since memory is read fastest in several streams."""
+        emit = self._emit
 
+        def add(group: Int, n: Int, start: Int, bits: int) -> None:
+            at = self._reach(start, group, bits)
+            self._update(n, self._add_group([point], group, at, bits, self._kept(n, 1)))
+
+        def group(number: Int) -> None:
+            emit.loop(
+                panels, lambda n: self._by_width(self._beside(point, n), partial(add, number, n))
+            )
+
+        self._prefetch(self._entry(point) + _CACHE_LINE)
+        self._clear(panels)
+        emit.loop(self._groups, group)
+        with emit.fence():
+            emit.loop(panels, lambda n: self._write(self._beside(point, n), self._kept(n, 1)))
+
+    def _kept(self, first: Int, count: int) -> list[Number]:
+        """The totals of some rows or panels, which lie in memory: two vectors for each."""
+        places = ((first * 2 + n) * (4 * self._vector) for n in range(2 * count))
+        return [load(self._emit, self._totals.pointer, at, "f32", self._vector) for at in places]
+
+    def _update(self, first: Int, totals: Sequence[Number]) -> None:
+        for n, total in enumerate(totals):
+            store(self._emit, self._totals.pointer, (first * 2 + n) * (4 * self._vector), total)
+
+    def _clear(self, count: Int) -> None:
         zeros = [self._emit.literal(0, "f32", self._vector)] * 2
-        self._write(point, self._emit.loop(self._groups, group, zeros))
+        self._emit.loop(count, lambda n: self._update(n, zeros))
 
     def _many_rows(self, point: Point, count: Int, start: Int, bits: int) -> None:
-        """Weights stay while the rows pass, and the totals lie in memory.
+        """A group of weights is unpacked once, and the rows pass it.
 
         Past the last row a block repeats that one, into totals that nothing reads.
         """
-        emit, tall, vector, memory = self._emit, self._tall, self._vector, self._totals.pointer
+        emit, tall = self._emit, self._tall
         blocks = emit.covering(count, tall)
 
         def row(n: Int) -> Point:
             return point.moved({self._row: point.at[self._row] + n})
 
-        def places(first: Int, rows: int) -> list[Int]:
-            return [(first * 2 + n) * (4 * vector) for n in range(2 * rows)]
-
-        def clear(block: Int) -> None:
-            for place in places(block * tall, tall):
-                store(emit, memory, place, emit.literal(0, "f32", vector))
-
         def group(number: Int) -> None:
-            at = self._reach_group(start, number, bits)
+            at = self._reach(start, number, bits)
 
             def block(n: Int) -> None:
                 first = n * tall
                 rows = [row(emit.least(first + i, count - 1) if i else first) for i in range(tall)]
-                totals = [load(emit, memory, place, "f32", vector) for place in places(first, tall)]
-                for place, total in zip(
-                    places(first, tall), self._add_group(rows, number, at, bits, totals)
-                ):
-                    store(emit, memory, place, total)
+                self._update(
+                    first, self._add_group(rows, number, at, bits, self._kept(first, tall))
+                )
 
             emit.loop(blocks, block)
 
-        def finish(n: Int) -> None:
-            self._write(row(n), [load(emit, memory, at, "f32", vector) for at in places(n, 1)])
-
-        emit.loop(blocks, clear)
+        self._clear(blocks * tall)
         emit.loop(self._groups, group)
         with emit.fence():
-            emit.loop(count, finish)
+            emit.loop(count, lambda n: self._write(row(n), self._kept(n, 1)))
 
     def _write(self, point: Point, totals: Sequence[Number]) -> None:
         variable = self._product.lanes
@@ -159,11 +179,12 @@ class IntegerProduct:
         pointer, displacement = self._emit.address(self._weights.pointer, offset)
         self._emit.effect(PrefetchOp.make((displacement,), [pointer], None))
 
-    def _reach_group(self, start: Int, number: Int, bits: int) -> Int:
+    def _reach(self, start: Int, group: Int, bits: int) -> Int:
+        """Where a group of a panel lies. It asks for as many bytes further on."""
         size = self._panel * self._how.group_bytes(bits)
         for line in range(0, size, _CACHE_LINE):
-            self._prefetch(start + number * size + (_AHEAD + line))
-        return start + number * size
+            self._prefetch(start + group * size + (_AHEAD + line))
+        return start + group * size
 
     def _add_group(
         self, rows: Sequence[Point], number: Int, at: Int, bits: int, totals: Sequence[Number]
