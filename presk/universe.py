@@ -27,6 +27,7 @@ PASSES = {
     "realize-to-kernel": "presk.passes.realize_to_kernel:RealizeToKernelPass",
     "kernel-share": "presk.passes.kernel.share:SharePass",
     "kernel-lifetimes": "presk.passes.kernel.lifetimes:LifetimesPass",
+    "kernel-verify-pipelines": "presk.passes.kernel.verify_pipelines:VerifyPipelinesPass",
 }
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 from xdsl.ir import SSAValue
 
 from presk.analysis.nests import Nest, factor_sources
 from presk.dialects.core.index_form import Read
 from presk.dialects.core.structure import FunctionOp
 from presk.dialects.realize import argument_behind, updated
+from presk.numerics.formats import Integer
 
 QUANTIZES = "quantizes"
 """Marks the last op of a quantizer's nests, with its format."""
 
+_TOP_WEIGHT = 127
 _REDUCTIONS = {"contract": "linear", "max": "maximum", "draw": "sample"}
 
 
@@ -40,3 +44,19 @@ def op_name(nest: Nest) -> str:
         return "map"
     indices = (index for read in nest.reads for index in read.indices)
     return "gather" if any(not isinstance(t, str) for i in indices for t, _ in i.terms) else "copy"
+
+
+def integer_sum_bits(nest: Nest) -> int | None:
+    """The bits that its integer sum needs at most: 0 without one, None if nothing bounds it."""
+    pipeline, reduction = nest.op.pipeline.data, nest.reduction
+    if reduction is None or not isinstance(pipeline.accum, Integer):
+        return 0
+    lengths = [length.constant for length in reduction.over.values()]
+    if not pipeline.codes or None in lengths:
+        return None
+    sizes = (
+        max(each.zero - each.codes.low, each.codes.high - each.zero) if each else _TOP_WEIGHT
+        for each in pipeline.codes
+    )
+    largest = math.prod(length or 0 for length in lengths) * math.prod(sizes)
+    return largest.bit_length() + 1 + pipeline.accum.fraction

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from presk.analysis.nests import Nest
-from presk.analysis.nodes import op_name
+from presk.analysis.nodes import integer_sum_bits, op_name
 from presk.chips.contract import Activations, Contract
 from presk.chips.graph import Graph, Group
 from presk.dialects.realize import ALONE
@@ -72,7 +72,7 @@ class Rule:
 
 
 class Shim(ABC):
-    ANSWERS: ClassVar[Mapping[str, Answer]] = {}
+    ANSWERS: ClassVar[dict[str, Answer]] = {}
     """For every class by name, so that a new class breaks each chip until it answers."""
     FAMILIES: ClassVar[Path | None] = None
     """Its KERNEL_FAMILIES.toml."""
@@ -130,9 +130,20 @@ def allows(shim: Shim, op: Group, graph: Graph) -> Answer:
     if isinstance(answer, Refuse):
         return Refuse(f"{op.kind}: {answer.why}")
     if isinstance(answer, Native):
-        return shim.fits(op, graph) or answer
+        return shim.fits(op, graph) or _too_wide(shim, op) or answer
     for part in op.parts:
         if isinstance(found := allows(shim, part, graph), Refuse):
             kind = op_name(part.nests[0]) if part.kind == ALONE else part.kind
             return Refuse(f"{op.kind} runs as its parts, and its {kind} is refused: {found.why}")
     return answer
+
+
+def _too_wide(shim: Shim, op: Group) -> Refuse | None:
+    contract = shim.numerics()
+    if contract is None or (width := contract.accumulator_bits) >= 64:
+        return None
+    for bits in map(integer_sum_bits, op.nests):
+        if bits is None or bits > width:
+            need = "has no proven range" if bits is None else f"needs {bits} bits"
+            return Refuse(f"its integer sum {need}, and the accumulators have {width}")
+    return None

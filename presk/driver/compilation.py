@@ -153,6 +153,8 @@ def _after(passes: Iterable[ModulePass], module: ModuleOp) -> ModuleOp:
 
 
 def _verified(module: ModuleOp) -> ModuleOp:
-    if plugins.loaded() or os.environ.get("PRESK_VERIFY", "0") not in ("", "0"):
+    from presk.driver.pipelines import verifies
+
+    if plugins.loaded() or verifies():
         module.verify()
     return module

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -48,6 +49,24 @@ def entry_pass(options: Options) -> Any:
 
 def stage_passes(stage: str, options: Options) -> list[ModulePass]:
     """The passes that make `stage` from the one before; for `core`, from `entry_pass`'s result."""
+    passes = _with_insertions(stage, options)
+    if stage == "kernel" and _doubts_kernels(options):
+        passes.append(_pass("kernel-verify-pipelines", chip=options.chip))
+    return passes
+
+
+def verifies() -> bool:
+    return os.environ.get("PRESK_VERIFY", "0") not in ("", "0")
+
+
+def _doubts_kernels(options: Options) -> bool:
+    from presk.chips.registry import BUILT_IN, find_chip
+
+    declares = options.chip not in BUILT_IN and find_chip(options.chip).FAMILIES is not None
+    return verifies() or bool(options.inserted) or declares
+
+
+def _with_insertions(stage: str, options: Options) -> list[ModulePass]:
     passes = _own_passes(stage, options)
     if not (insertions := [Insertion.parse(text) for text in options.inserted]):
         return passes

@@ -239,7 +239,8 @@ def test_each_spelling_is_one_kernel_and_gives_the_same_numbers(kind):
 )
 def test_a_mask_lets_no_nan_through_and_hides_no_whole_row(program, options):
     path = program(
-        "dim N\nfn f(q : ℝ[a: N, d: 2], k : ℝ[b: 2, d: 2], v : ℝ[b: 2], keep : bool[a: N, b: 2]) =\n"
+        "dim N\n"
+        "fn f(q : ℝ[a: N, d: 2], k : ℝ[b: 2, d: 2], v : ℝ[b: 2], keep : bool[a: N, b: 2]) =\n"
         "  ein[a](softmax(axis b, ein[a, b](q * k), where = keep) * v)"
     )
     run, zeros = presk.compile(path, "f", **options), np.zeros((3, 2))

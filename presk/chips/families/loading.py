@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -33,11 +34,13 @@ def load_families(path: Path) -> tuple[Family, ...]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError(f"it has over {MAX_BYTES} bytes")
-        return parse_families(data.decode("utf-8-sig"))
+        return parse_families(re.sub("\r\n?", "\n", data.decode("utf-8-sig")))
     except OSError as fault:
         raise UsageError(f"{path}: {fault.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as fault:
+        raise UsageError(f"{path}: it is not valid TOML: {fault}") from None
     except RecursionError:
         raise UsageError(f"{path}: it is nested too deeply") from None
     except ValueError as fault:
@@ -52,7 +55,8 @@ def parse_families(text: str) -> tuple[Family, ...]:
         raise ValueError(f"it has version {document['version']!r}; this presk reads {VERSION}")
     for number, table in enumerate(_items(document, "family", dict), 1):
         with _within(f"family {number}"):
-            id = _field(table, "id", str)
+            if not (id := _field(table, "id", str).strip()):
+                raise ValueError("`id` is empty")
         with _within(f"family `{id}`"):
             if id in families:
                 raise ValueError("two families have this id")

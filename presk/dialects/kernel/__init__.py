@@ -5,7 +5,7 @@ No reals, axis names, fast-math, library calls or open decisions.
 
 from xdsl.ir import Dialect
 
-from presk.dialects.kernel import instructions, program, types
+from presk.dialects.kernel import instructions, nodes, program, types
 
 KERNEL = Dialect(
     "kernel",
@@ -27,5 +27,5 @@ KERNEL = Dialect(
         program.BufferOp,
         program.LaunchOp,
     ],
-    [types.ValueType, types.ImmediatesAttr, program.BufferAttr, program.LaunchAttr],
+    [types.ValueType, types.ImmediatesAttr, program.BufferAttr, program.LaunchAttr, nodes.NodeAttr],
 )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp
 from xdsl.ir import Block, Data, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
@@ -27,6 +27,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from presk.dialects import syntax
 from presk.dialects.kernel.instructions import INDEX, POINTER
+from presk.dialects.kernel.nodes import Node, NodeAttr
 from presk.dialects.kernel.types import ValueType, parse_value, type_of, value_type
 from presk.dialects.realize import format_layout, parse_layout
 from presk.dialects.syntax import DimAttr, OriginAttr, TextAttr
@@ -356,17 +357,28 @@ class LaunchOp(IRDLOperation):
     name = "kernel.launch"
     inputs = var_operand_def(ValueType)
     launch = prop_def(LaunchAttr)
+    nodes = opt_prop_def(ArrayAttr[NodeAttr])
 
     @classmethod
-    def make(cls, launch: Launch, operands: Sequence[SSAValue]) -> Self:
-        return cls.create(operands=operands, properties={"launch": LaunchAttr(launch)})
+    def make(
+        cls, launch: Launch, operands: Sequence[SSAValue], nodes: Sequence[Node] | None = None
+    ) -> Self:
+        stated = {} if nodes is None else {"nodes": ArrayAttr(map(NodeAttr, nodes))}
+        return cls.create(operands=operands, properties={"launch": LaunchAttr(launch), **stated})
 
     def print(self, printer: Printer) -> None:
         syntax.print_operands(printer, self.operands)
         printer.print_string(" ")
         self.launch.print_parameter(printer)
+        if self.nodes is not None:
+            printer.print_string(" nodes [")
+            printer.print_list(self.nodes, lambda node: node.print_parameter(printer))
+            printer.print_string("]")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        operands = syntax.parse_operands(parser)
-        return cls.make(LaunchAttr.parse_parameter(parser), operands)
+        operands, launch = syntax.parse_operands(parser), LaunchAttr.parse_parameter(parser)
+        if not parser.parse_optional_keyword("nodes"):
+            return cls.make(launch, operands)
+        nodes = syntax.parse_list(parser, "[]", lambda: NodeAttr.parse_parameter(parser))
+        return cls.make(launch, operands, nodes)

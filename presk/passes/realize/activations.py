@@ -10,7 +10,7 @@ from fractions import Fraction
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from presk.analysis.nests import Nest, lane_axis
+from presk.analysis.nests import Nest, lane_axis, read_behind
 from presk.analysis.nodes import QUANTIZES, is_weights
 from presk.chips import Activations, Graph, Group, Native, Rule, Shim, allows
 from presk.chips.contract import LEAST_MAGNITUDE, TOP_CODE
@@ -96,10 +96,10 @@ def _asked(graph: Graph, shim: Shim) -> Iterator[tuple[Nest, int, Read, Activati
     for nest in (nest for group in graph.groups() for nest in group.nests):
         product = nest.pieces[0].value
         if nest.kind == "contract" and isinstance(product, Call):
-            for operand, factor in enumerate(product.arguments):
-                is_activation = isinstance(factor, Read) and not is_weights(factor.source)
-                if is_activation and (format := shim.activation(nest, operand, graph)):
-                    assert isinstance(factor, Read)
+            for operand, factor in enumerate(map(read_behind, product.arguments)):
+                if factor is None or is_weights(factor.source):
+                    continue
+                if format := shim.activation(nest, operand, graph):
                     yield nest, operand, factor, format
 
 

@@ -11,7 +11,7 @@ from presk.analysis.nests import Nest, factor_sources
 from presk.analysis.nodes import reads_weights
 from presk.chips import After, Before, End, Graph, Group, Rule, Shim
 from presk.dialects.core.index_form import Call, Expr, Read, walk
-from presk.dialects.realize import ALONE, CLASSES
+from presk.dialects.realize import ALONE, CLASSES, ROUND
 from presk.support.diagnostics import UsageError
 
 Candidates = Iterator[Group]
@@ -40,6 +40,19 @@ def _reduces_rows(nest: Nest) -> bool:
 def _calls(nest: Nest, *functions: str) -> list[Call]:
     nodes = walk(*(piece.value for piece in nest.pieces))
     return [node for node in nodes if isinstance(node, Call) and node.function in functions]
+
+
+def _unrounded(value: Expr) -> Expr:
+    while isinstance(value, Call) and value.function.startswith(ROUND):
+        (value,) = value.arguments
+    return value
+
+
+def _arguments(value: Expr, function: str) -> list[Expr]:
+    """Of a call of `function`, but for roundings; of anything else, none."""
+    if isinstance(value := _unrounded(value), Call) and value.function == function:
+        return list(map(_unrounded, value.arguments))
+    return []
 
 
 # Contractions
@@ -151,12 +164,12 @@ def _around(graph: Graph, kind: str, seed: Group) -> Group:
 
 def _terms(graph: Graph, nest: Nest) -> Iterator[Expr]:
     """What a sum adds up, through a stored tensor and a mask."""
-    value = nest.pieces[0].value
+    value = _unrounded(nest.pieces[0].value)
     if nest.kind not in ("sum", "contract") or nest.is_product:
         return
     if isinstance(value, Read) and (maker := graph.nest_of(value.source)) and maker.kind == "map":
-        value = maker.pieces[0].value
-    yield from value.arguments if isinstance(value, Call) and value.function == "where" else [value]
+        value = _unrounded(maker.pieces[0].value)
+    yield from _arguments(value, "where") or [value]
 
 
 def _sums(graph: Graph, group: Group, is_term: Callable[[Call], bool]) -> bool:
@@ -193,7 +206,7 @@ def _norms(graph: Graph, kind: str, group: Group) -> Candidates:
 def _starts_with_a_sum(whole: Group) -> bool:
     """Whether its first nest adds two tensors of its own shape."""
     piece = whole.nests[0].pieces[0]
-    if piece.reduction or not isinstance(piece.value, Call) or piece.value.function != "add":
+    if piece.reduction or not _arguments(piece.value, "add"):
         return False
     return sum(read.indices == piece.write for read in piece.reads()) >= 2
 
@@ -229,8 +242,7 @@ def _rotation(graph: Graph, group: Group) -> Candidates:
     if group.kind != ALONE or not _is_maps(group):
         return
     for total in _calls(group.nests[0], "add", "sub"):
-        terms = [t for t in total.arguments if isinstance(t, Call) and t.function == "mul"]
-        reads = [[f for f in term.arguments if isinstance(f, Read)] for term in terms]
+        reads = [[f for f in _arguments(t, "mul") if isinstance(f, Read)] for t in total.arguments]
         if list(map(len, reads)) != [2, 2] or len({*reads[0], *reads[1]}) != 4:
             continue
         for x, other in (*itertools.product(*reads), *itertools.product(*reversed(reads))):

@@ -28,6 +28,7 @@ from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.limits import find_limits, tile_axis
 from presk.passes.realize_to_kernel.loops import Range, each_point
 from presk.passes.realize_to_kernel.nests import lower_check, lower_piece
+from presk.passes.realize_to_kernel.nodes import describe
 from presk.passes.realize_to_kernel.places import Place, strides_of
 from presk.passes.realize_to_kernel.points import Point, Surroundings
 from presk.support.diagnostics import UsageError
@@ -40,7 +41,7 @@ _LIMIT_STEP = 16
 class GroupKernel:
     def __init__(self, host: Host, group: GroupOp) -> None:
         self._host, self._group = host, group
-        self._nests = [Nest(op) for op in group.nests]
+        self._nests = [host.flow.nests[op] for op in group.nests]
         self._outputs = dict(zip(yielded(group.block), group.results))
         self._block = Block(arg_types=[value_type(*INDEX)] * 2)
         self._arguments: dict[SSAValue, SSAValue] = {}
@@ -53,17 +54,21 @@ class GroupKernel:
 
     def lower(self) -> FunctionOp:
         """Makes the kernel, and launches it in the host."""
+        nodes = []
         for nest in self._nests:
             if not nest.op.schedule.data.width:
                 raise UsageError(
                     "a nest has no schedule: run realize-fuse and realize-layout first"
                 )
+            first = len(self._block.args)
             with self._emit.fence():
                 self._lower(nest)
+            if node := describe(self._host.flow, nest, first, self._places):
+                nodes.append(node)
         remove_unused(self._block)
         name, emit = self._host.name_kernel(self._group.kind.data), self._host.emit
         tasks = emit.index(Int.product(self._tile_counts(emit)))
-        emit.effect(LaunchOp.make(self._description(name), [tasks, *self._arguments]))
+        emit.effect(LaunchOp.make(self._description(name), [tasks, *self._arguments], nodes))
         return FunctionOp.make(name, self._block)
 
     def _argument(self, value: SSAValue) -> SSAValue:

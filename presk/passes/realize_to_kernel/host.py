@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from xdsl.ir import Block, SSAValue
 
+from presk.analysis.flow import Flow
 from presk.dialects.core.structure import Argument, FunctionOp, yielded
 from presk.dialects.core.types import Tensor, tensor_of
 from presk.dialects.kernel.program import BufferOp, DimOp
@@ -45,6 +46,7 @@ def _buffer(tensor: Tensor, name: str, role: str, format: str) -> Buffer:
 class Host:
     def __init__(self, function: FunctionOp, cpu: Cpu) -> None:
         self.block, self.cpu = Block(), cpu
+        self.flow = Flow(function)
         self.stored: dict[SSAValue, Stored] = {}
         """Set ahead for a value that must be made in a certain place."""
         self._kernels: Counter[str] = Counter()

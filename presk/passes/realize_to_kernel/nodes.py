@@ -1,0 +1,66 @@
+"""Records with each launch what the realization states of its nests."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+
+from xdsl.ir import SSAValue
+
+from presk.analysis.flow import Flow
+from presk.analysis.kernel_formats import argument_of
+from presk.analysis.nests import Nest, read_behind
+from presk.analysis.nodes import is_weights, op_name
+from presk.dialects.core.index_form import Call
+from presk.dialects.core.types import tensor_of
+from presk.dialects.kernel.nodes import Node, Operand
+from presk.dialects.realize import GroupOp, RoundOp, Storage, format_of, maker_of
+from presk.dialects.syntax import origin_of
+from presk.numerics.formats import holds, parse_format
+from presk.passes.realize_to_kernel.places import Place
+
+
+def _stored_factor(nest: Nest) -> SSAValue | None:
+    """The weights; else the second factor, as keys and values are."""
+    product = nest.pieces[0].value
+    if nest.kind != "contract" or not isinstance(product, Call):
+        return None
+    sources = [read.source for read in map(read_behind, reversed(product.arguments)) if read]
+    return max(sources, key=is_weights, default=None)
+
+
+def _format(value: SSAValue, place: Place) -> str:
+    if (kind := tensor_of(value).kind) != "real":
+        return "i32" if kind == "idx" else "none"
+    if isinstance(maker := maker_of(value), Storage):
+        is_integer = maker.over is not None
+        return f"{maker.values.partition('/')[0]}/channel" if is_integer else maker.format
+    # A result, or what a loop carries, lies in a buffer that may be wider than it needs.
+    is_enough = holds(parse_format(place.format), maker.pipeline.data.storage)
+    return place.format if is_enough else format_of(value)
+
+
+def describe(flow: Flow, nest: Nest, first: int, places: Mapping[Hashable, Place]) -> Node | None:
+    """None for a nest that neither reads nor makes reals."""
+
+    def operand(value: SSAValue) -> Operand:
+        return argument_of(places[value].pointer).index, _format(value, places[value])
+
+    sources = dict.fromkeys(read.source for read in nest.reads)
+    reals = [value for value in sources if tensor_of(value).kind == "real"]
+    if not reals and tensor_of(nest.op.result).kind != "real":
+        return None
+    group, factor = nest.op.parent_op(), _stored_factor(nest)
+    assert isinstance(group, GroupOp)
+    is_scores = group.kind.data == "attention" and flow.attention(group)[:1] == [nest]
+    return Node(
+        group.kind.data,
+        flow.key(nest),
+        "scores" if is_scores else "linear" if nest.kind == "contract" else op_name(nest),
+        nest.op.pipeline.data,
+        first,
+        operand(nest.op.result),
+        tuple(operand(value) for value in reals if value in places and value is not factor),
+        (operand(factor),) if factor in places and factor else (),
+        tuple({op.to.data: None for op in nest.op.block.ops if isinstance(op, RoundOp)}),
+        origin_of(nest.op.root),
+    )
