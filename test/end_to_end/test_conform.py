@@ -31,7 +31,6 @@ class Picky(CpuShim):
 
 
 class Coarse(CpuShim):
-    FAMILIES = None
 
     def activation(self, consumer, operand, graph):
         return Activations()
