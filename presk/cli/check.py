@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
@@ -22,7 +23,17 @@ from presk.support.render import print_diagnostics, to_json
     "--summary", is_flag=True, help="Print the type, regularity and effects of each function."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the diagnostics as one JSON document.")
-@options.unimplemented("--precision", "--realize", "--model", "--measure", "--sites")
+@click.option(
+    "--precision", metavar="ENV.json", help="Bound a realization's error, by an envelope."
+)
+@options.realize
+@click.option(
+    "--model",
+    type=click.Choice(["cond", "normwise", "k", "rss", "all"]),
+    help="How the errors of a sum's terms add up (default cond).",
+)
+@click.option("--measure", is_flag=True, default=None, help="Measure the gap too.")
+@click.option("--sites", type=click.IntRange(0), metavar="N", help="Print the N largest errors.")
 @click.pass_context
 def command(
     context: click.Context,
@@ -30,11 +41,22 @@ def command(
     consts: tuple[tuple[str, int | float], ...],
     summary: bool,
     as_json: bool,
+    precision: str | None,
+    **of_the_bound: Any,
 ) -> None:
     """Check a program's syntax, shapes and effects.
 
     A correct program prints nothing. `presk help CODE` explains a diagnostic.
     """
+    if precision is not None:
+        from presk.cli.precision import print_bound
+
+        if consts or summary or as_json:
+            raise UsageError("--precision excludes --const, --summary and --json")
+        print_bound(file, precision, of_the_bound)
+        return
+    if flag := next((name for name, value in of_the_bound.items() if value is not None), None):
+        raise UsageError(f"--{flag} goes with --precision")
     try:
         program = _checked(file, consts)
     except PreskError as failure:

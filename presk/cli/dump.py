@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _OF_THE_SOURCE = ("source", "tokens", "ast", "elab", "presk")
-_OF_AN_ENTRY = ("core", "core-after-ad", "step", "realize", "kernel", "llvm")
+_OF_AN_ENTRY = ("core", "core-after-ad", "step", "realize", "kernel", "llvm", "sensitivity")
 _SYNONYMS = {"sched": "realize"}
-_LATER_STAGES = ("core-opt", "sensitivity", "network")
+_LATER_STAGES = ("core-opt", "network")
 _LATER_FORMATS = ("latex", "unicode", "json", "svg", "tikz")
 _STAGE_NAMES = ", ".join(_OF_THE_SOURCE + _OF_AN_ENTRY)
 
@@ -49,7 +49,8 @@ _STAGE_NAMES = ", ".join(_OF_THE_SOURCE + _OF_AN_ENTRY)
 @options.load
 @options.insert_pass
 @options.planning
-@options.unimplemented("--standalone", "--sites", "--level", "--box", "--memory")
+@click.option("--sites", type=click.IntRange(0), metavar="N", help="How many sensitivities (20).")
+@options.unimplemented("--standalone", "--level", "--box", "--memory")
 def command(program: str, stage: str, form: str, **flags: Any) -> None:
     """Print a program or a model at one stage of its way to machine code.
 
@@ -60,6 +61,11 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
     from presk.models import resolve
 
     stage = _checked_stage(stage, form)
+    if stage == "sensitivity":
+        _sensitivity(program, flags)
+        return
+    if flags["sites"] is not None:
+        raise UsageError("--sites goes with --stage sensitivity")
     if stage in ("source", "tokens", "ast") and _Choice(flags["module"], flags["function"]):
         raise UsageError(f"--stage {stage} prints all of a file, without --module or --function")
     if stage in _OF_THE_SOURCE and flags["inserted"]:
@@ -74,6 +80,17 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
     else:
         for text in _listings(stage, target, flags):
             print(text.rstrip("\n"))
+
+
+def _sensitivity(program: str, flags: dict[str, Any]) -> None:
+    from presk.cli.precision import print_sensitivities
+
+    given = {f"--{name}": flags[name] for name in ("module", "function", "realize", "chip")}
+    given |= {"--unroll-stack": flags["unroll"], "--insert-pass": flags["inserted"]}
+    given["--mode training"] = flags["mode"] == "training"
+    if flag := next((flag for flag, value in given.items() if value), None):
+        raise UsageError(f"--stage sensitivity is of the entry over ℝ, and takes no {flag}")
+    print_sensitivities(program, flags)
 
 
 def _checked_stage(stage: str, form: str) -> str:

@@ -105,7 +105,7 @@ def test_flags(cli):
         in cli("check", GPT2, "--summary", "--const", "VOCAB=7").out
     )
     assert cli("check", GPT2, "--const", "VOCAB").code == 2
-    assert "--precision is not implemented" in cli("check", GPT2, "--precision", "e.json").err
+    assert "cannot read e.json" in cli("check", GPT2, "--precision", "e.json").err
 
 
 SAVINGS = {
