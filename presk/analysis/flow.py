@@ -11,7 +11,7 @@ from presk.analysis.nests import Nest, read_behind
 from presk.analysis.nodes import QUANTIZES, op_name, reads_weights
 from presk.dialects.core.index_form import Call, Expr, Read, walk
 from presk.dialects.core.structure import FunctionOp, yielded
-from presk.dialects.realize import ROUND, GroupOp, NestOp
+from presk.dialects.realize import ROUND, GroupOp, NestOp, QuantizeOp
 from presk.dialects.syntax import TextAttr
 
 _ONE_OP = ("chain", "rotation", "softmax", "add_norm", "norm", "rows")
@@ -51,6 +51,8 @@ class Flow:
         assert isinstance(group, GroupOp)
         if isinstance(format := nest.op.root.attributes.get(QUANTIZES), TextAttr):
             return f"{name}:{format.data}"
+        if isinstance(nest.op.root, QuantizeOp):
+            return f"{name}:{nest.op.root.to.data}"
         if group.kind.data == "attention" and nest in self.attention(group):
             return "attention"
         if group.kind.data in _ONE_OP and name in _PLAIN:

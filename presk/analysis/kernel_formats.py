@@ -10,6 +10,7 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from presk.dialects.kernel.instructions import (
     ArithOp,
+    DotOp,
     GatherOp,
     LoadOp,
     OffsetOp,
@@ -117,6 +118,8 @@ class Formats:
     is_fused: bool = False
     accumulate: Zone = field(default_factory=Zone)
     scales: set[str] = field(default_factory=set)
+    dots: set[str] = field(default_factory=set)
+    """The integers that dot products multiply."""
 
 
 class KernelReader:
@@ -174,6 +177,8 @@ class KernelReader:
         op, does = value.owner, _does(value)
         if loaded := self._loaded(value):
             found.loads[loaded[0]].update(_in_memory(value, loaded[1]))
+        elif isinstance(op, DotOp):
+            found.dots.add(type_of(op.operands[0]).format)
         elif isinstance(op, RoundOp):
             (found.compute.explained if op.format in points else found.compute.certain).add(
                 op.format
@@ -273,7 +278,7 @@ def _in_memory(value: SSAValue, buffer: Buffer) -> set[str]:
     """The buffer's format and the access's, unless two bytes travel as their bits."""
     format = type_of(value).format
     is_bits = format == "i16" and buffer.format in ("bf16", "f16")
-    return {buffer.format} if is_bits else {buffer.format, format}
+    return {buffer.format} if is_bits or buffer.has_groups else {buffer.format, format}
 
 
 def _before_encoding(stored: SSAValue, found: Formats) -> SSAValue:

@@ -48,8 +48,14 @@ class Buffer:
 
     A parameter is rounded to it on loading. For integer weights it is as `int4/pow2`, both in the
     codes and in the buffer of their scales, whose name ends in `SCALES`. Grouped weights
-    have a `Grouping` here, and are one run of bytes, in panels of the layout's width.
+    have a `Grouping` here, and are one run of bytes, in panels of the layout's width. Quantized
+    activations are as `int8/g32`.
     """
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether its bytes are groups of integer codes with their scales."""
+        return "/g" in self.values
 
     def lengths(self, dims: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(int(length.evaluate(dims)) for length in self.shape)

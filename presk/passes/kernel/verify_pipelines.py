@@ -41,8 +41,17 @@ def _point(node: Node) -> dict[str, str]:
     factors, scale = (
         ("codes", "f64") if codes else ("scaled", "f32") if is_scaled else ("floats", "none")
     )
+    if quantized := _quantized_input(node):
+        factors, left, right = "groups", quantized, quantized
     accum = str(pipeline.accum)
     return values | dict(factors=factors, w=w, left=left, right=right, accum=accum, scale=scale)
+
+
+def _quantized_input(node: Node) -> str | None:
+    """The integers of an integer product with grouped weights: its activations' own."""
+    formats = [format for _, format in node.inputs if format.startswith(("int8/g", "int16/g"))]
+    has_weights = any("/g" in format for _, format in node.weights)
+    return f"i{formats[0][3:].partition('/')[0]}" if formats and has_weights else None
 
 
 def _is_weights(codes: object) -> bool:
@@ -121,7 +130,7 @@ def _against_kernel(node: Node, op: str, found: Formats) -> Iterator[Difference]
             for loaded in found.loads[argument] - {"i8" if "/" in format else format}:
                 yield step, loaded, format
     for argument, formats in found.stores.items():
-        for stored in formats - {node.result[1]}:
+        for stored in formats - {"i8" if "/" in node.result[1] else node.result[1]}:
             # A contraction's tile is copied out, and a result may be wider than it needs.
             is_enough = stored in NAMED and holds(NAMED[stored], pipeline.storage)
             if argument == node.result[0] or not is_enough:
@@ -141,6 +150,9 @@ def _against_kernel(node: Node, op: str, found: Formats) -> Iterator[Difference]
         real = [f"products in {format}" for format in found.products.narrowest(product)]
         for each in {*real, *["fused products"] * found.is_fused} - {stated}:
             yield "mma", each, stated
+    # Pairs of bytes are added up by a dot product of words.
+    if (narrowest := min(found.dots, key=len, default=None)) != _quantized_input(node):
+        yield "mma", f"products of {narrowest or 'floats'}", point.get("left", "floats")
     for format in found.scales - {"f32"}:
         yield "scale", format, "f32"
 

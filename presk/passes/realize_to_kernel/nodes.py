@@ -13,9 +13,10 @@ from presk.analysis.nodes import is_weights, op_name
 from presk.dialects.core.index_form import Call
 from presk.dialects.core.types import tensor_of
 from presk.dialects.kernel.nodes import Node, Operand
-from presk.dialects.realize import GroupOp, RoundOp, Storage, format_of, maker_of
+from presk.dialects.realize import GroupOp, RoundOp, Storage, format_of, maker_of, quantizer_of
 from presk.dialects.syntax import origin_of
 from presk.numerics.formats import holds, parse_format
+from presk.passes.realize_to_kernel.grouped import GroupedPlace
 from presk.passes.realize_to_kernel.places import Place
 
 
@@ -31,6 +32,10 @@ def _stored_factor(nest: Nest) -> SSAValue | None:
 def _format(value: SSAValue, place: Place) -> str:
     if (kind := tensor_of(value).kind) != "real":
         return "i32" if kind == "idx" else "none"
+    if isinstance(place, GroupedPlace):
+        return f"int{max(place.how.widths)}/g{place.how.group}"
+    if quantizer := quantizer_of(value):
+        return quantizer.to.data
     if isinstance(maker := maker_of(value), Storage):
         is_integer = maker.over is not None
         return f"{maker.values.partition('/')[0]}/channel" if is_integer else maker.format
