@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from presk.analysis.nests import Nest, factor_sources
 from presk.dialects.core.index_form import Read
 from presk.dialects.core.structure import FunctionOp
-from presk.dialects.realize import QuantizeOp, argument_behind, updated
+from presk.dialects.realize import QuantizeOp, argument_behind, quantizer_of, updated
 from presk.numerics.formats import Integer
 
 QUANTIZES = "quantizes"
@@ -49,6 +49,8 @@ def op_name(nest: Nest) -> str:
 def integer_sum_bits(nest: Nest) -> int | None:
     """The bits that its integer sum needs at most: 0 without one, None if nothing bounds it."""
     pipeline, reduction = nest.op.pipeline.data, nest.reduction
+    if quantizer := next(filter(None, map(quantizer_of, factor_sources(nest))), None):
+        return (quantizer.group * 2**8 * 2 ** (quantizer.bits - 1)).bit_length()
     if reduction is None or not isinstance(pipeline.accum, Integer):
         return 0
     lengths = [length.constant for length in reduction.over.values()]

@@ -34,7 +34,9 @@ class Cpu:
 CPUS = {
     cpu.name: cpu
     for cpu in (
+        Cpu("avx512-vnni", (*_AVX512, "avx512vnni"), 64, 8, converts_halves=True),
         Cpu("avx512", _AVX512, 64, 8, converts_halves=True),
+        Cpu("avx2-vnni", (*_AVX2, "avxvnni"), 32, 6, converts_halves=True),
         Cpu("avx2", _AVX2, 32, 6, converts_halves=True),
         Cpu("portable", (), 16, 4, converts_halves=False),
         # AVX-512's tiles and layouts in AVX2's instructions, to test them where it is missing.

@@ -1,6 +1,7 @@
 """Integer products, bit for bit against their definition in NumPy."""
 
 import json
+import platform
 
 import numpy as np
 import pytest
@@ -28,6 +29,10 @@ fn rows(w : ℝ[n: 70, k: 128], ids : idx[70][R]) -> (ℝ[R, k: 128], ℝ[n: 70,
   (embed(w, ids), w + w)
 fn across(x : ℝ[R, 70], w : ℝ[70, 128]) -> ℝ[R, 128] = x · w
 fn attend(q : ℝ[R, 64], v : ℝ[64, 64], w : ℝ[64, 64]) -> ℝ[R, 64] = (relu(q) · relu(v)) · w
+fn few(x : ℝ[2, 64], w : ℝ[64, 40]) -> ℝ[2, 40] = x · w
+fn one(x : ℝ[64], w : ℝ[64, 3]) -> ℝ[3] = x · w
+fn experts(x : ℝ[r: R, e: 3, k: 64], w : ℝ[e: 3, k: 64, n: 40]) -> ℝ[r: R, e: 3, n: 40] =
+  ein[r, e, n](x * w)
 fn free(x : ℝ[3, R], w : ℝ[R, 5]) -> ℝ[3, 5] = x · w
 
 module Layer {
@@ -120,6 +125,8 @@ def make(path):
         (8, 64, 8, {"chip": "avx512-shaped"}),
         (5, 32, 8, {"backend": "kernel"}),
         (8, 32, 8, {"backend": "kernel"}),
+        (8, 64, 8, {"backend": "kernel", "chip": "avx512-vnni"}),
+        (3, 32, 8, {"backend": "kernel", "chip": "avx2-vnni"}),
         (8, 64, 16, {}),
         (5, 32, 16, {"chip": "portable"}),
     ],
@@ -159,6 +166,14 @@ def test_a_row_has_the_same_bits_among_any_others(make):
     x, w = draw(1, 64), draw(64, 64, seed=1)
     for copies in (1, 2, 127, 128, 129, 257):
         same(run(x.repeat(copies, 0), w), product(x, w, 8).repeat(copies, 0))
+
+
+def test_fixed_shapes_and_batches_of_weights(make):
+    x, w = draw(2, 3, 64), draw(3, 64, 40, seed=1)
+    expected = np.stack([product(x[:, e], w[e], 4) for e in range(3)], 1)
+    same(make("experts", grouped(4, over="k"))(x, w), expected)
+    same(make("few", grouped(4))(x[:, 0], w[0]), expected[:, 0])
+    same(make("one", grouped(4))(x[0, 0], w[0, :, :3]), expected[0, 0, :3])
 
 
 RUNS = [[32, 5], [32, 8], [6, 3]]
@@ -237,6 +252,21 @@ def test_a_narrow_cache_rounds_the_second_of_two_computed_factors(path):
     same(narrow(q, v, w), presk.compile(path, "attend")(q, v.astype(np.float16).astype(f32), w))
     with pytest.raises(PreskError, match="overflows f16"):
         narrow(q, v * 1e5, w)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instructions are x86's")
+@pytest.mark.parametrize(
+    ("chip", "bits", "intrinsic"),
+    [
+        ("avx512-vnni", 4, "vpdpbusd.512"),
+        ("avx2-vnni", 8, "vpdpbusd.256"),
+        ("avx512", 8, "pmaddubs.w.512"),
+    ],
+)
+def test_every_level_compiles_on_any_x86_machine(path, chip, bits, intrinsic):
+    realize = json.dumps(record({"w": grouped(bits)}))
+    compilation = Compilation(path, Options("square", realize=realize, chip=chip))
+    assert intrinsic in compilation.llvm and compilation.artifact.code
 
 
 def test_rounding_to_nearest():

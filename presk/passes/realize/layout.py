@@ -48,7 +48,7 @@ _MAX_SWEEP = 6
 _PRODUCT_ROWS = 144
 """Rows that meet a panel while it is in the cache."""
 _INTEGER_ROWS = 3
-"""Of an integer product's register tile."""
+"""Of an integer product's register tile, if its sums take turns in 16 and 32 bits."""
 _SHORT_ROWS = 16
 """The most sequences of a batch that share a tile, when they are short."""
 _ATTENTION_ROWS = 24
@@ -114,6 +114,7 @@ class _Layouts:
     def schedule(self, group: GroupOp) -> None:
         nests, cpu = [Nest(op) for op in group.nests], self._cpu
         leader = next((nest for nest in nests if nest.kind == "contract"), nests[0])
+        leader = next((nest for nest in nests if nest.grouped_weights), leader)
         vector = cpu.vector_bytes // STORAGE_BYTES[leader.op.pipeline.data.carrier]
         panel = 2 * vector
         products = {n: p for n in nests if n.kind == "contract" and (p := self._product(n, panel))}
@@ -139,7 +140,8 @@ class _Layouts:
                 sweep = panels if panels <= _MAX_SWEEP else 4
                 schedule = Schedule(tiled, panel, product.lanes, cpu.rows, sweep)
                 if nest.grouped_weights:
-                    schedule = replace(schedule, rows=_INTEGER_ROWS, sweep=STREAMS)
+                    rows = cpu.rows if cpu.sums_quads else _INTEGER_ROWS
+                    schedule = replace(schedule, rows=rows, sweep=STREAMS)
             nest.op.schedule = ScheduleAttr(schedule)
         group.tiles = TilesAttr(tuple(tiles.values()))
         for product in products.values():

@@ -119,7 +119,9 @@ class Host:
             *rows, length = tensor_of(value).lengths
             groups = Dim.of((length.constant or 0) // quantizer.group)
             shape = groups, *rows, Dim.of(quantizer.group_bytes)
-            return self.declare(Buffer("", "temporary", "real", "i8", shape, values=quantizer.to.data))
+            return self.declare(
+                Buffer("", "temporary", "real", "i8", shape, values=quantizer.to.data)
+            )
         return self.declare(_buffer(tensor_of(value), "", "temporary", format or format_of(value)))
 
     def destination(self, value: SSAValue) -> Stored:

@@ -84,7 +84,8 @@ class IntegerProduct:
 
         def matrix(point: Point) -> None:
             sweeps, bands = emit.covering(panels, self._sweep), emit.covering(rows.count, _BAND)
-            emit.when(Int.of(2) - rows.count, lambda: emit.loop(sweeps, partial(sweep, point)))
+            single = emit.least(rows.count, Int.of(2) - rows.count)
+            emit.when(single, lambda: emit.loop(sweeps, partial(sweep, point)))
             emit.when(rows.count - 1, lambda: emit.loop(bands, partial(band, point)))
 
         each_point(self._point.moved(first), outer, matrix)
@@ -124,13 +125,13 @@ class IntegerProduct:
         self._prefetch(self._entry(point) + _CACHE_LINE)
         self._clear(panels)
         emit.loop(self._groups, group)
-        with emit.fence():
-            emit.loop(panels, lambda n: self._write(self._beside(point, n), self._kept(n, 1)))
+        emit.loop(panels, lambda n: self._write(self._beside(point, n), self._kept(n, 1)))
 
     def _kept(self, first: Int, count: int) -> list[Number]:
         """The totals of some rows or panels, which lie in memory: two vectors for each."""
         places = ((first * 2 + n) * (4 * self._vector) for n in range(2 * count))
-        return [load(self._emit, self._totals.pointer, at, "f32", self._vector) for at in places]
+        with (emit := self._emit).fence():
+            return [load(emit, self._totals.pointer, at, "f32", self._vector) for at in places]
 
     def _update(self, first: Int, totals: Sequence[Number]) -> None:
         for n, total in enumerate(totals):
@@ -165,8 +166,7 @@ class IntegerProduct:
 
         self._clear(blocks * tall)
         emit.loop(self._groups, group)
-        with emit.fence():
-            emit.loop(count, lambda n: self._write(row(n), self._kept(n, 1)))
+        emit.loop(count, lambda n: self._write(row(n), self._kept(n, 1)))
 
     def _write(self, point: Point, totals: Sequence[Number]) -> None:
         variable = self._product.lanes
