@@ -60,7 +60,7 @@ class LanguageModel(EntrySubject):
         return [self._sample(row) for row in rows]
 
     def own_data(self, seed: int, progress: Progress) -> Data:
-        """Statistics gain more from many beginnings than from length, so theirs are half as long."""
+        """Statistics gain more from many beginnings than from length: theirs are half as long."""
         context = min(self._limit, calibration.CONTEXT)
         quarter, half = calibration.wanted_samples(context) // 4, -(-context // 2)
         lengths = [half] * (2 * quarter) + [context] * (3 * quarter)
@@ -109,7 +109,8 @@ class LanguageModel(EntrySubject):
             marks = calibration.leading_marks(self._tokenizer) if self._tokenizer else []
             start, end, message = [*marks, first_token(random, self.vocab)], [], 0
         else:
-            (start, end), message = self._chat, int(random.integers(*_MESSAGE_TOKENS))
+            start, end = self._chat
+            message = min(int(random.integers(*_MESSAGE_TOKENS)), self._limit // 3)
         logits = np.zeros(0)
         for token in start:
             logits = yield token
@@ -134,7 +135,7 @@ class LanguageModel(EntrySubject):
         bound = executable.bind({**self._sample(np.zeros(1, np.int32)).values, **packed})
 
         def start(count: int, length: int) -> Callable[[np.ndarray], np.ndarray]:
-            dims = dict.fromkeys((step.SEQUENCES, step.ROWS, step.PICKED), count)
+            dims = {step.SEQUENCES: count, step.ROWS: count, step.PICKED: count}
             dims[step.CAPACITY] = padded(length, 64)
             states = executable.artifact.with_role("state")
             fixed = {buffer.name: aligned_zeros(buffer.size(dims)) for buffer in states}

@@ -29,9 +29,9 @@ _ROWS = 32
 _POOLED = 0.1
 """The share of a row's estimate that is its matrix's mean: other text has other words."""
 _ACTIVATION_NOISE = {8: 5e-5, 16: 0.0}
-_ARITHMETIC = {2: 1.0, 3: 1.0, 4: 1.0, 5: 1.0, 6: 1.15, 8: 1.8}
+_ARITHMETIC = {2: 1.0, 3: 1.0, 4: 1.0, 5: 1.0, 6: 1.15, 8: 1.95}
 """The time of a product of many rows, by the weights' bits."""
-_PROMPT_SHARE = 0.06
+_PROMPT_SHARE = 0.1
 """What a unit of that costs in a generation, in bytes read."""
 _TIE_BREAK = 0.01
 
@@ -105,6 +105,8 @@ class Widths:
                 record["quant"][name] = {"bits": 8, "over": -1, "group": _GROUPS[-1]}
                 del others[name]
         halved = {n: "f16" for n, size in others.items() if size > 2 and self._budget.allows("f16")}
+        if self._subject.gives_logits and activations == 8 and self._budget.allows("f16"):
+            record["cache"] = "f16"
         return record | ({"params": halved} if halved else {})
 
     def _is_table(self, name: str) -> bool:
@@ -123,7 +125,7 @@ class Widths:
 
 
 def _parts(item: Item) -> Iterator[_Part]:
-    loss = np.nan_to_num(item.loss.astype(np.float64), posinf=np.finfo(np.float32).max)
+    loss = np.nan_to_num(item.loss.astype(np.float64), posinf=float(np.finfo(np.float32).max))
     if not item.by_row:
         for layer in loss:
             yield _Part(item.key, 1, item.depth * len(layer), float(layer.sum()), False)

@@ -87,7 +87,7 @@ class Losses:
         count = count or len(self.samples)
         if metric not in ("kl", "top1"):
             return limit_of_largest(self._gaps(metric))
-        positions = np.mean([len(loss.kl) for loss in self.samples])
+        positions = sum(len(loss.kl) for loss in self.samples) / len(self.samples)
         sums = np.array([(s.kl if metric == "kl" else s.changed).sum() for s in self.samples])
         mean = float(sums.mean() / positions)
         limit = limit_of_mean(sums / positions, 1 / positions if metric == "top1" else 0)

@@ -1,4 +1,4 @@
-"""An `inference serve` block as the subject of a solve: the scores that its tokens are chosen by."""
+"""An `inference serve` block as the subject of a solve: the scores that choose its tokens."""
 
 from __future__ import annotations
 

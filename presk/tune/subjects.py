@@ -76,7 +76,7 @@ def serving_budget(
         obstacle = f"`{unknown[0]}` is no format of weights"
     elif path is None:
         obstacle = "there is no calibration data (--calibration FILE gives it)"
-    elif given.get("calibration") is None and not os.path.exists(path):
+    elif given.get("calibration") is None and not os.path.exists(str(path)):
         obstacle = f"there is no calibration data at {path}"
     else:
         return Budget(limits, str(path), given.get("minimize") or "time", formats)

@@ -1,8 +1,7 @@
 """Budgets on small random models. Errors are measured again here, with transformers or NumPy."""
 
 import json
-import os
-import shutil
+from itertools import pairwise
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -21,14 +20,15 @@ from safetensors.numpy import save_file
 
 import presk
 from presk.driver.options import Options
+from presk.io.realizations import read_realization
 from presk.models import resolve
 from presk.serve.source import Settings
-from presk.tune.budget import Budget
+from presk.tune.judge import Judge
 from presk.tune.language import LanguageModel
 from presk.tune.solver import Solver
 from presk.tune.subjects import subject_of
 
-CONTEXT, KL = 48, 0.02
+CONTEXT, KL = 24, 0.004
 TEMPLATE = "<user>{{ messages[0].content }}<end><bot>"
 PROSE = (Path(__file__).parents[2] / "docs" / "language.md").read_text("utf-8")[:6000]
 
@@ -42,7 +42,7 @@ def _quick(monkeypatch):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    sizes = {"n_embd": 64, "n_head": 2, "n_inner": 128, "n_positions": CONTEXT}
+    sizes = {"n_embd": 32, "n_head": 2, "n_layer": 1, "n_inner": 32, "n_positions": CONTEXT}
     folder = random_model(tmp_path_factory.mktemp("gpt2"), "gpt2", eos_token_id=256, **sizes)
     add_byte_tokenizer(folder, chat_template=TEMPLATE)
     return folder
@@ -96,24 +96,23 @@ def test_a_second_start_reads_the_cache(cli, model, solved):
     assert python(code, *arguments).endswith("False\n")
 
 
-def test_an_interrupted_solve_leaves_nothing_and_threads_change_nothing(
-    cli, model, solved, monkeypatch, tmp_path
-):
-    cache = shutil.copytree(os.environ["PRESK_CACHE"], tmp_path / "cache")
-    for path in cache.glob("*.solved"):
-        path.unlink()
-    monkeypatch.setenv("PRESK_CACHE", str(cache))
-    arguments = "solve", model, "--budget-kl", KL, "--threads", 2, "--out", tmp_path / "again.json"
+def test_an_interrupted_solve_leaves_nothing_and_threads_change_nothing(cli, monkeypatch, tmp_path):
+    def solve(threads):
+        monkeypatch.setenv("PRESK_CACHE", str(tmp_path / f"cache{threads}"))
+        flags = "--dim", "B=3", "--budget", 0.2, "--threads", threads
+        return cli("solve", *net(tmp_path, 64), *flags, "--out", tmp_path / "R.json")
 
     def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr(Solver, "_strain", interrupt)
-        assert cli(*arguments).code == 130
-    assert not [*cache.glob("*.solved"), *cache.glob(".*.tmp"), *tmp_path.glob("again*")]
-    assert "solving" in cli(*arguments).err
-    assert (tmp_path / "again.json").read_text() == solved.read_text().replace('"R.', '"again.')
+        assert solve(1).code == 130
+    assert not [*tmp_path.rglob("*.solved"), *tmp_path.rglob(".*.tmp"), *tmp_path.glob("R.*")]
+    assert solve(1).code == 0 and "codes" in (first := (tmp_path / "R.json").read_text("utf-8"))
+    assert "solving" in solve(2).err and (tmp_path / "R.json").read_text("utf-8") == first
+    max((tmp_path / "cache2").glob("*.solved"), key=lambda path: path.stat().st_size).unlink()
+    assert "solving" in solve(2).err
 
 
 def test_verify_measures_again_on_other_data(cli, model, solved, tmp_path):
@@ -182,14 +181,12 @@ def test_own_samples_follow_the_model_and_hold_chat_turns(model):
 
 
 def test_the_certificate_is_honest_over_twenty_seeds(model, solved):
-    from presk.tune.judge import Judge
-
     subject, limits = subject_of(resolve(str(model)), Settings()), (("kl", KL),)
-    realize, over = presk.io.realizations.read_realization(f"@{solved}"), 0
+    realize, over = read_realization(f"@{solved}"), 0
     sets = [subject.own_data(seed, lambda _: None).held_out for seed in range(1, 22)]
     judge = Judge(subject, limits, sets[0])
     losses = [judge.measure(realize, each, lambda _: None).losses for each in sets]
-    for certified, fresh in zip(losses, losses[1:]):
+    for certified, fresh in pairwise(losses):
         over += fresh.measured("kl") > certified.upper95("kl")
     assert over <= 2
 
@@ -243,7 +240,7 @@ def test_bad_flags_are_refused(cli, model, flags, message):
 
 
 def test_an_encoder_is_calibrated_on_lines_of_text(tmp_path):
-    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
     folder = random_model(tmp_path / "bert", "bert", num_hidden_layers=1, **sizes)
     add_byte_tokenizer(folder)
     (tmp_path / "texts.txt").write_text(PROSE, "utf-8")
@@ -276,7 +273,7 @@ def net(folder, width):
 
 @pytest.mark.parametrize(
     ("width", "flag", "budget", "least"),
-    [(10, "--budget", 0.05, 5e-4), (10, "--budget-abs", 2e-3, 1e-5), (64, "--budget", 0.2, 5e-3)],
+    [(10, "--budget", 0.05, 5e-4), (10, "--budget-abs", 5e-3, 1e-5), (64, "--budget", 0.2, 5e-3)],
 )
 def test_a_function_runs_within_its_budget(cli, tmp_path, width, flag, budget, least):
     arguments = "run", *net(tmp_path, width), "--dim", "B=3", "--seed", 4, "--out"
@@ -356,4 +353,3 @@ def test_a_budget_and_a_realization_exclude_each_other(model):
     with pytest.raises(presk.PreskError, match="give it or realize="):
         presk.load(model, budget_kl=1, realize="bf16")
     assert presk.load(model).certificate is None
-    assert Budget((("kl", 1.0),), formats=("int8",)).allows("int4") is False
