@@ -54,7 +54,7 @@ def command(program: str, wanted: bool, **flags: Any) -> None:
     print_table(("site", "op", "largest"), rows)
     print_table(("sum", "condition"), greatest(envelope.conditions(), _WORST))
     if other:
-        _compare(envelope, other, flags["compare"])
+        _compare(envelope, other, str(flags["compare"]))
     if broken := next((s for s, each in envelope.sites.items() if each.largest >= HUGE), None):
         precision.note(f"`{broken}` is the first site that is not finite")
     if flags["out"] is not None:

@@ -20,7 +20,7 @@ def command(realize: str | None, path: str, out: str) -> None:
     if realize is None:
         raise UsageError("--realize is required")
     envelope = read_envelope(path)
-    record = with_scales(realize, envelope) | {"envelope": path}
+    record = with_scales(realize, envelope)
     precision.print_envelope(envelope)
     precision.print_table(("site", "format"), record["scaled"].items())
-    precision.save(out, record)
+    precision.save(out, record | {"envelope": path})
