@@ -156,7 +156,12 @@ def quantize_rows(
         place = [each.first for each in row.coordinates(piece.write[:-1])]
         offset = target.offset([emit.quotient(first, group), *place])
         store(emit, target.pointer, offset, largest / top)
-        store(emit, target.pointer, offset + 4, 0 - _across(emit, sum(codes[1:], codes[0]), "add"))
+        store(
+            emit,
+            target.pointer,
+            offset + 4,
+            0 - _across(emit, reduce(Number.__add__, codes), "add"),
+        )
         for n, each in enumerate(codes):
             at = offset + HEADER_BYTES + n * width * bits // 8
             store(emit, target.pointer, at, each.convert(f"i{bits}"))
