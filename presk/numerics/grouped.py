@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from presk.support.diagnostics import error
 
-WIDTHS = (8, 6, 5, 4, 3, 2)
+WIDTHS = (8, 7, 6, 5, 4, 3, 2)
 GROUPS = (32, 64)
 ACTIVATIONS = (8, 16)
 

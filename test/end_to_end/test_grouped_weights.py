@@ -118,7 +118,7 @@ def make(path):
 @pytest.mark.parametrize(
     ("bits", "group", "activations", "options"),
     [
-        *((bits, 32 << bits % 2, 8, {}) for bits in (2, 3, 4, 5, 6, 8)),
+        *((bits, 64 >> bits % 2, 8, {}) for bits in range(2, 9)),
         (4, 64, 8, {"chip": "portable"}),
         (8, 32, 8, {"chip": "portable"}),
         (6, 64, 8, {"chip": "avx512-shaped"}),
@@ -144,7 +144,7 @@ def test_a_product_has_the_bits_of_its_definition(make, bits, group, activations
 @pytest.mark.parametrize("options", [{}, {"chip": "portable"}, {"backend": "kernel"}])
 def test_the_largest_codes_saturate_no_sum(make, options):
     """Each pair of columns has the lowest codes, and then but for one the highest."""
-    runs = [[32, bits] for bits in (8, 6)] + [[6, 4]]
+    runs = [[32, bits] for bits in (8, 7)] + [[6, 4]]
     w = np.full((70, 128), -1.0, f32)
     w[1::2, 1:64] = w[1::2, 65:] = 1
     x = np.full((128, 3), 127, f32) * f32([1, -1, 1])
@@ -176,7 +176,7 @@ def test_fixed_shapes_and_batches_of_weights(make):
     same(make("one", grouped(4))(x[0, 0], w[0, :, :3]), expected[0, 0, :3])
 
 
-RUNS = [[32, 5], [32, 8], [6, 3]]
+RUNS = [[32, 5], [32, 8], [6, 7]]
 
 
 def by_runs(function, w):
@@ -285,7 +285,7 @@ def test_rounding_to_nearest():
         ("across", (2, 70, 128), grouped([[64, 4]], over=1), "cover 64 indices"),
         ("across", (2, 70, 128), grouped([[8, 4], [62, 8]], over=1), "no multiple of 32"),
         ("free", (3, 32, 5), grouped(4), "its shape is not fixed"),
-        ("product", (2, 128, 70), grouped(7), "`bits` must be 8, 6, 5, 4, 3 or 2, not 7"),
+        ("product", (2, 128, 70), grouped(1), "`bits` must be 8, 7, 6, 5, 4, 3 or 2, not 1"),
         ("product", (2, 128, 70), grouped([[0, 4]]), "with a positive count"),
         ("product", (2, 128, 70), grouped(4, 16), "`group` must be 32 or 64"),
         ("product", (2, 128, 70), grouped(4, scheme="pow2"), "must be nearest, not"),

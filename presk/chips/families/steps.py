@@ -27,7 +27,7 @@ EDGES = ("in", "out")
 _INTEGERS = ("int4", "int8", "int16")
 _COUNT = "[1-9][0-9]*"
 _SCALED = re.compile(
-    rf"nvfp4/g{_COUNT}|(fp8|int[2-68]|int16)/(tensor|token|channel|g{_COUNT}|block{_COUNT}x{_COUNT})"
+    rf"nvfp4/g{_COUNT}|(fp8|int[2-8]|int16)/(tensor|token|channel|g{_COUNT}|block{_COUNT}x{_COUNT})"
 )
 
 
