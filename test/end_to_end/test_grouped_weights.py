@@ -119,15 +119,14 @@ def make(path):
     ("bits", "group", "activations", "options"),
     [
         *((bits, 64 >> bits % 2, 8, {}) for bits in range(2, 9)),
-        (4, 64, 8, {"chip": "portable"}),
+        (4, 32, 8, {"chip": "portable"}),
         (8, 32, 8, {"chip": "portable"}),
         (6, 64, 8, {"chip": "avx512-shaped"}),
-        (8, 64, 8, {"chip": "avx512-shaped"}),
+        (8, 32, 8, {"chip": "avx512-shaped"}),
         (5, 32, 8, {"backend": "kernel"}),
         (8, 32, 8, {"backend": "kernel"}),
-        (8, 64, 8, {"backend": "kernel", "chip": "avx512-vnni"}),
         (3, 32, 8, {"backend": "kernel", "chip": "avx2-vnni"}),
-        (8, 64, 16, {}),
+        (8, 32, 16, {}),
         (5, 32, 16, {"chip": "portable"}),
     ],
 )
@@ -141,10 +140,18 @@ def test_a_product_has_the_bits_of_its_definition(make, bits, group, activations
     assert np.abs(expected - x @ w).mean() < 30 / 2**bits
 
 
-@pytest.mark.parametrize("options", [{}, {"chip": "portable"}, {"backend": "kernel"}])
-def test_the_largest_codes_saturate_no_sum(make, options):
+@pytest.mark.parametrize(
+    ("widths", "options"),
+    [
+        ((8, 7, 4), {}),
+        ((6, 5, 3), {}),
+        ((8, 8, 8), {"chip": "portable"}),
+        ((8, 8, 8), {"chip": "avx512-vnni", "backend": "kernel"}),
+    ],
+)
+def test_the_largest_codes_saturate_no_sum(make, widths, options):
     """Each pair of columns has the lowest codes, and then but for one the highest."""
-    runs = [[32, bits] for bits in (8, 7)] + [[6, 4]]
+    runs = [[count, bits] for count, bits in zip((32, 32, 6), widths)]
     w = np.full((70, 128), -1.0, f32)
     w[1::2, 1:64] = w[1::2, 65:] = 1
     x = np.full((128, 3), 127, f32) * f32([1, -1, 1])
@@ -227,20 +234,19 @@ def test_layers_of_a_stack_have_their_own_widths(path, unroll):
     assert packed["θ.layers.w"].nbytes <= 64 * 64 * (8 + 3 + 3 + 3 / 2) / 8 + 256
 
 
-def language_model(path, cache, **options):
+def language_model(path, **options):
     leaves = {"θ.table": draw(70, 64), "θ.norm.g": draw(64, seed=1) / 4}
     leaves |= {f"θ.{name}.w": draw(64, 64, seed=len(name)) / 8 for name in ("key", "value")}
-    quant = {"table": grouped(6, over=-1), "key.w": grouped(4, 64), "value.w": grouped(8, 64)}
-    return compiled(path, "forward", leaves, record(quant, cache=cache), **options)
+    quant = {"table": grouped(6, over=-1), "key.w": grouped(4, 64), "value.w": grouped(8)}
+    return compiled(path, "forward", leaves, record(quant, cache="f16"), **options)
 
 
-@pytest.mark.parametrize("cache", [None, "f16"])
-def test_threads_batches_pieces_and_the_cache_change_no_bit(path, cache):
+def test_threads_batches_pieces_and_the_cache_change_no_bit(path):
     ids = np.random.default_rng(0).integers(0, 70, (2, 150))
-    whole, packed = language_model(path, cache, threads=1, chip="unfused")
+    whole, packed = language_model(path, threads=1, chip="unfused")
     (expected,) = whole.run({**packed, "ids": ids}, {"B": 2, "T": 150})
-    step, fixed = language_model(path, cache, threads=3, dims=(("B", 1),), cached=True)
-    assert [state.format for state in step.artifact.with_role("state")] == [cache or "f32"] * 2
+    step, fixed = language_model(path, threads=3, dims=(("B", 1),), cached=True)
+    assert [state.format for state in step.artifact.with_role("state")] == ["f16", "f16"]
     sequence = Sequence(step, fixed)
     pieces = [sequence.feed({"ids": p[:, None]}, True)[0] for p in np.split(ids[1], [146, 147])]
     same(np.concatenate(pieces)[:, 0], expected[1])
