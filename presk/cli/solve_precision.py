@@ -233,5 +233,7 @@ def _report(
     if heldout:
         gap, budget = solver.gap(state, heldout).size, solver.budget_on(heldout)
         print(f"held-out gap: {number(gap)}, of a budget of {number(budget)}")
+        if gap > budget:
+            precision.note("the held-out samples are over the budget; calibrate on more of them")
     terms = precision.greatest({name: choices.term(name, state) for name in state}, flags.sites)
     print_table(("value", "format", "term"), ((n, state[n].choice, term) for n, term in terms))

@@ -80,7 +80,7 @@ class Solver:
             self.state, self.moves = accepted, self.moves[:moves]
         if strategy.narrow:
             self._narrow_by_measuring()
-        return strategy.verify or self.estimate(self.state) <= self.budget or self.state != accepted
+        return spent <= self.budget
 
     def estimate(self, state: State) -> float:
         terms = [self._choices.term(name, state) for name in state]
