@@ -29,7 +29,7 @@ _NEAR = (0.78, 0.97)
 _ROUNDS, _MOST_ROUNDS = 3, 6
 _RETREATS = (0.75, 0.55, 0.3)
 """Shares of a refused candidate's error, to try next."""
-_OPTIMISM = 2.5
+_OPTIMISM = 1.6
 """About how far the upper limit of a KL is above its estimate."""
 _HOPELESS = 4.0
 
