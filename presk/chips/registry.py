@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
+from presk.chips.contract import Contract
 from presk.chips.cpu import CpuShim, UnfusedShim
 from presk.chips.reference import ReferenceShim
-from presk.chips.shim import Answer, Shim
+from presk.chips.shim import Answer, Shim, checked
 from presk.dialects.realize import ALONE, CLASSES
 from presk.numerics.cpus import CPUS
 from presk.support import plugins
@@ -81,4 +82,13 @@ def _exhaustive(name: str, shim: object) -> Shim:
     for kind in CLASSES:
         if not isinstance(shim, ReferenceShim) and not isinstance(shim.ANSWERS.get(kind), Answer):
             raise UsageError(f"the chip `{name}` does not answer for the class `{kind}`")
+        checked(
+            shim, "supports", shim.supports(kind), Answer, "Native(), Decompose() or Refuse(why)"
+        )
+    checked(shim, "numerics", shim.numerics(), Contract | None, "a Contract or None")
+    checked(shim, "rules", shim.rules(), Iterable, "a list of Rule")
+    if shim.level not in (levels := ("cpu", *CPUS)):
+        raise UsageError(
+            f"the chip `{name}` has the level `{shim.level}`; the levels are {', '.join(levels)}"
+        )
     return shim

@@ -6,13 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from presk.analysis.nests import Nest
 from presk.analysis.nodes import integer_sum_bits, op_name
 from presk.chips.contract import Activations, Contract
 from presk.chips.graph import Graph, Group
 from presk.dialects.realize import ALONE
+from presk.support.diagnostics import UsageError
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Shim(ABC):
     """For every class by name, so that a new class breaks each chip until it answers."""
     FAMILIES: ClassVar[Path | None] = None
     """Its KERNEL_FAMILIES.toml."""
+    level: str = "cpu"
+    """The level of CPU that its kernels are made for; by default this machine's."""
 
     @abstractmethod
     def name(self) -> str:
@@ -124,13 +127,23 @@ class Linking(Shim):
         return self._base.numerics()
 
 
+def checked(shim: Shim, method: str, answer: object, kind: Any, wanted: str) -> None:
+    """Otherwise a wrong answer would count by its truth: `False` from `fits` as "it fits"."""
+    if not isinstance(answer, kind):
+        raise UsageError(
+            f"`{method}` of the chip `{shim.name()}` must give {wanted}; it gave {answer!r}"
+        )
+
+
 def allows(shim: Shim, op: Group, graph: Graph) -> Answer:
     """How the chip runs this op, or why it does not."""
     answer = Native() if op.kind == ALONE else shim.supports(op.kind)
     if isinstance(answer, Refuse):
         return Refuse(f"{op.kind}: {answer.why}")
     if isinstance(answer, Native):
-        return shim.fits(op, graph) or _too_wide(shim, op) or answer
+        refusal = shim.fits(op, graph)
+        checked(shim, "fits", refusal, Refuse | None, "Refuse(why), or None if the op fits")
+        return refusal or _too_wide(shim, op) or answer
     for part in op.parts:
         if isinstance(found := allows(shim, part, graph), Refuse):
             kind = op_name(part.nests[0]) if part.kind == ALONE else part.kind

@@ -122,7 +122,7 @@ def _check(case: Case, kernel: ModuleOp) -> str:
     """The interpreter goes first, for machine code would not survive what it finds."""
     interpreted = make_artifact(kernel, "kernel")
     runs = [_runs(interpreted, call) for call in case.calls]
-    has_native = not missing_features(resolve_cpu(case.function.options.chip))
+    has_native = not missing_features(resolve_cpu(find_chip(case.function.options.chip).level))
     if has_native:
         native = make_artifact(kernel, "native")
         runs = [run | _runs(native, call) for run, call in zip(runs, case.calls)]

@@ -129,6 +129,36 @@ def test_every_command_takes_a_chip(cli):
     assert re.search(r"(?m)^unfused +cpu:.*:unfused$", cli("chips").out)
 
 
+@pytest.mark.parametrize(
+    ("method", "answer", "words"),
+    [
+        *(("fits", answer, "`fits`.*Refuse") for answer in (True, False, "too big")),
+        ("supports", Native, "`supports`.*Native"),
+        ("activation", "int8", "`activation`.*Activations"),
+        ("numerics", {}, "`numerics`.*Contract"),
+        ("rules", None, "`rules`.*Rule"),
+        ("rules", ["mine"], "`rules`.*Rule"),
+        ("rules", [Rule("mine", "chain", list)], "tuple of classes"),
+        ("rules", [Rule("mine", ("chain",), list, "norm")], "must stand at"),
+    ],
+)
+def test_an_answer_of_the_wrong_type_is_an_error(program, method, answer, words):
+    path = program("fn f(x : ℝ[3, 32], w : ℝ[32, 4]) = x · w")
+    with pytest.raises(presk.PreskError, match=words):
+        kinds(path, "f", chip=chip(**{method: lambda *_: answer}))
+
+
+def test_a_chips_kernels_are_made_for_its_level(program, monkeypatch):
+    monkeypatch.setenv("PRESK_CPU", "avx2")
+    path = program("fn f(x : ℝ[64]) = x * x")
+    register_chip("old", lambda: CpuShim("portable"))
+    for name, level in (("old", "portable"), (chip(level="avx512"), "avx512")):
+        made = (Compilation(path, Options("f", chip=each)).llvm for each in (name, level, "cpu"))
+        assert next(made) == next(made) != next(made)
+    with pytest.raises(presk.PreskError, match="has the level `z80`"):
+        register_chip("odd", lambda: CpuShim("z80"))
+
+
 # Contracts
 
 
@@ -184,12 +214,18 @@ def test_a_quantizer_may_stand_inside_a_fused_op(program):
 
 @pytest.mark.parametrize(
     ("length", "declared", "why"),
-    [(40, None, "no fixed number of blocks"), (32, Activations(2), "contract does not declare")],
+    [(40, None, "E7005.*no fixed number of blocks"), (32, Activations(2), "E7008.*not declare")],
 )
 def test_activations_that_cannot_be_quantized_are_refused(program, length, declared, why):
     path = program(f"fn f(x : ℝ[3, {length}], w : ℝ[{length}, 4]) = x · w")
-    with pytest.raises(presk.PreskError, match=f"E7005.*{why}.*net.psk:1"):
+    with pytest.raises(presk.PreskError, match=f"{why}.*net.psk:1"):
         kinds(path, "f", chip=quantizing(Activations(), declared))
+
+
+def test_the_kit_fails_a_chip_that_breaks_its_contract():
+    name = quantizing(Activations(), Activations(2))
+    (finding,) = presk.conform(chip=name, only="weights", realize="f32")
+    assert finding.outcome == "failed" and "E7008" in finding.detail
 
 
 def as_int8(x, hadamard):

@@ -33,11 +33,11 @@ class CpuShim(Shim):
     }
     FAMILIES: ClassVar = Path(__file__).with_name("KERNEL_FAMILIES.toml")
 
-    def __init__(self, level: str = "cpu") -> None:
-        self._level = resolve_cpu(level).name
+    def __init__(self, level: str | None = None) -> None:
+        self.level = level or self.level
 
     def name(self) -> str:
-        return f"cpu:{self._level}"
+        return f"cpu:{resolve_cpu(self.level).name}"
 
     def fits(self, op: Group, graph: Graph) -> Refuse | None:
         if len(op.nests) > _MAX_NESTS:

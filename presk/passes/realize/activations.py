@@ -14,6 +14,7 @@ from presk.analysis.nests import Nest, lane_axis, read_behind
 from presk.analysis.nodes import QUANTIZES, is_weights
 from presk.chips import Activations, Graph, Group, Native, Rule, Shim, allows
 from presk.chips.contract import LEAST_MAGNITUDE, TOP_CODE
+from presk.chips.shim import checked
 from presk.dialects.core.base import Subscripts, TensorOp, fresh_labels
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.index_form import Call, Read
@@ -99,25 +100,27 @@ def _asked(graph: Graph, shim: Shim) -> Iterator[tuple[Nest, int, Read, Activati
             for operand, factor in enumerate(map(read_behind, product.arguments)):
                 if factor is None or is_weights(factor.source):
                     continue
-                if format := shim.activation(nest, operand, graph):
+                format = shim.activation(nest, operand, graph)
+                checked(shim, "activation", format, Activations | None, "Activations or None")
+                if format is not None:
                     yield nest, operand, factor, format
 
 
 def _blocked_axis(shim: Shim, nest: Nest, factor: Read, format: Activations) -> int:
     """Blocks lie along the innermost axis that the contraction sums over."""
 
-    def failure(why: str) -> PreskError:
+    def failure(code: str, why: str) -> PreskError:
         message = f"the chip `{shim.name()}` reads this factor as {format.format}, but {why}"
-        return error("E7005", message, span_of(nest.op.root), "refused")
+        return error(code, message, span_of(nest.op.root), "refused")
 
     contract = shim.numerics()
     if contract is not None and contract.activations != format:
-        raise failure("its contract does not declare that")
+        raise failure("E7008", "its contract does not declare that")
     summed = list(nest.reduction.over) if nest.reduction else []
     axis = lane_axis(factor.indices, summed[-1]) if summed else None
     length = None if axis is None else tensor_of(factor.source).lengths[axis].constant
     if axis is None or length is None or length % format.block:
-        raise failure(f"the summed axis is no fixed number of blocks of {format.block}")
+        raise failure("E7005", f"the summed axis is no fixed number of blocks of {format.block}")
     return axis
 
 

@@ -212,8 +212,7 @@ class LayoutPass(ModulePass):
     chip: str = "cpu"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        find_chip(self.chip)
-        cpu = resolve_cpu(self.chip)
+        cpu = resolve_cpu(find_chip(self.chip).level)
         for function in functions(op):
             layouts = _Layouts(function, cpu)
             for group in function.walk():

@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 from presk.analysis.nests import Nest, factor_sources
 from presk.analysis.nodes import reads_weights
 from presk.chips import After, Before, End, Graph, Group, Rule, Shim
+from presk.chips.shim import checked
 from presk.dialects.core.index_form import Call, Expr, Read, walk
 from presk.dialects.realize import ALONE, CLASSES, ROUND
 from presk.support.diagnostics import UsageError
@@ -282,7 +283,12 @@ def rules_of(shim: Shim) -> list[Rule]:
     """The shared rules and the chip's own, in order."""
     own, shared = list(shim.rules()), [rule.name for rule in SHARED]
     for n, rule in enumerate(own):
+        checked(shim, "rules", rule, Rule, "a list of Rule")
         subject = f"the rule `{rule.name}` of the chip `{shim.name()}`"
+        if isinstance(rule.classes, str):
+            raise UsageError(f"{subject} needs a tuple of classes, as in ({rule.classes!r},)")
+        if not isinstance(rule.position, Before | After | End):
+            raise UsageError(f"{subject} must stand at Before(rule), After(rule) or End()")
         if rule.name in (*shared, QUANTIZING, *(other.name for other in own[:n])):
             raise UsageError(f"{subject} has the name of another rule")
         if unknown := set(rule.classes) - set(CLASSES):
