@@ -133,6 +133,8 @@ def command(**given: Any) -> None:
     run.report(run.evaluate(), bits, named if backend != "interp" else None)
     if backend == "kernel":
         _note(described(run.counts))
+    elif backend == "interp" and flags.backend is None and flags.realize not in (None, "f64"):
+        _note("the reference ignores a realization's floats; add --backend native or kernel")
 
 
 def _entry_name(flags: _Flags, target: Target) -> str:

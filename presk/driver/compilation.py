@@ -60,9 +60,18 @@ class Compilation:
         realization = parse_realization(self.options.realize)
         if not realization.sites and not realization.functions:
             return tuple(self.program.warnings)
-        from presk.driver.sites import unknown_names
+        from presk.driver.sites import idle_sites, unknown_names
 
-        return (*self.program.warnings, *unknown_names(realization, self.presk))
+        found = [*self.program.warnings, *unknown_names(realization, self.presk)]
+        if realization.sites and self.options.entry is not None:
+            found += idle_sites(realization, self._in_parts())
+        return tuple(found)
+
+    @plugins.blamed()
+    def _in_parts(self) -> ModuleOp:
+        from presk.driver.pipelines import parts_passes
+
+        return _after(parts_passes(self.options), self.flat.clone())
 
     @cached_property
     @plugins.blamed()

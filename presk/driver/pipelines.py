@@ -47,6 +47,11 @@ def entry_pass(options: Options) -> Any:
     )
 
 
+def parts_passes(options: Options) -> list[ModulePass]:
+    """From `entry_pass`'s result to the ops that a realization acts on."""
+    return [_pass("core-differentiate", remat=options.remat), _pass("core-decompose")]
+
+
 def stage_passes(stage: str, options: Options) -> list[ModulePass]:
     """The passes that make `stage` from the one before; for `core`, from `entry_pass`'s result."""
     passes = _with_insertions(stage, options)

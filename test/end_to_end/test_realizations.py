@@ -345,6 +345,32 @@ def test_a_changed_file_is_compiled_again_and_a_stray_site_is_named(cli, path, t
     assert results[0] != results[1]
 
 
+@pytest.mark.parametrize(
+    ("entry", "key", "site", "why"),
+    [
+        ("group", "storage", "group/%2", "within the nest `group/%6`"),
+        ("group", "arith", "group/%3", "within the nest `group/%6`"),
+        ("group", "accum", "group/%6", "no sum"),
+        ("total", "product", "total/%1", "no contraction"),
+        ("group", "storage", "group/%6", None),
+        ("total", "accum", "total/%1", None),
+        ("rms", "accum", "rms/%2", None),
+        ("product", "product", "product/%2", None),
+        ("total", "accum", "group/%6", None),
+    ],
+)
+def test_an_entry_that_changes_nothing_is_named(path, entry, key, site, why):
+    realize = json.dumps({"default": "bf16", "order": SEQUENTIAL, key: {site: "f64"}})
+    found = Compilation(path, Options(entry, realize=realize)).warnings
+    assert [(w.code, str(why) in w.message) for w in found] == [("W0004", True)] * bool(why)
+
+
+def test_a_run_says_when_the_reference_ignores_its_realization(cli, path):
+    flags = ("run", path, "--entry", "total", "--dim", "N=2", "--realize", "bf16")
+    assert "add --backend native" in cli(*flags).err
+    assert cli(*flags, "--backend", "interp").err == ""
+
+
 MODEL = """
 dim B
 dim T <= 300
