@@ -138,6 +138,8 @@ def command(**given: Any) -> None:
     run.report(run.evaluate(), bits, named if backend != "interp" else None)
     if backend == "kernel":
         _note(described(run.counts))
+    elif backend == "interp" and flags.backend is None and flags.realize not in (None, "f64"):
+        _note("the reference ignores a realization's floats; add --backend native or kernel")
 
 
 def _solve(flags: _Flags, target: Target, options: Options, budget: Budget) -> str:
