@@ -11,7 +11,7 @@ FEWEST = 8
 """Samples that a limit needs."""
 
 _DRAWS = 4000
-_UNSEEN_RISK = 0.5
+_UNSEEN_RISK = 0.25
 
 
 def limit_of_largest(values: np.ndarray, risk: float = RISK) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from presk.driver.build import describe
 from presk.driver.options import Options
@@ -14,8 +14,11 @@ from presk.serve.server import has_serve_block, serves_logits
 from presk.serve.source import Settings
 from presk.support.diagnostics import UsageError
 from presk.support.signature import SERVED_ENTRY
+from presk.support.source import MAX_SOURCE_BYTES
 from presk.tune.budget import METRICS, Budget, budget_of, is_format, limits_of
-from presk.tune.subject import Subject
+
+if TYPE_CHECKING:
+    from presk.tune.subject import Subject
 
 
 def subject_of(
@@ -32,7 +35,9 @@ def subject_of(
 
     `options` are those of a run. Unless it is `serving`, a named entry is a plain function.
     """
-    is_served = serving or (settings.entry is None and has_serve_block(target))
+    is_served = serving or (
+        settings.entry is None and _is_readable(target) and has_serve_block(target)
+    )
     if is_served and target.encoder is None and not serves_logits(target):
         from presk.tune.served import ServedProgram
 
@@ -59,7 +64,7 @@ def serving_budget(
     target: Target, settings: Settings, given: Mapping[str, Any], as_flags: bool = True
 ) -> Budget | None:
     """That of the flags, or else of the block's `precision` clause. A flag overrides its part."""
-    if limits_of(given, as_flags) or target.is_family or not has_serve_block(target):
+    if limits_of(given, as_flags) or not _may_have_clause(target):
         return budget_of(given, as_flags)
     options = Options(settings.entry or SERVED_ENTRY, consts=target.consts, scores=True)
     serving = describe(target.path, options).signature.serving
@@ -82,3 +87,13 @@ def serving_budget(
         return Budget(limits, str(path), given.get("minimize") or "time", formats)
     settings.note(f"`precision = {dict(serving.clauses)['precision']}`: {obstacle}; running in f32")
     return None
+
+
+def _may_have_clause(target: Target) -> bool:
+    is_own = not target.is_family and _is_readable(target)
+    return is_own and "precision" in target.source() and has_serve_block(target)
+
+
+def _is_readable(target: Target) -> bool:
+    """A pipe can be read only once, and the front end has its own words for other faults."""
+    return os.path.isfile(target.path) and os.path.getsize(target.path) <= MAX_SOURCE_BYTES

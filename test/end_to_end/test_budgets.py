@@ -1,4 +1,4 @@
-"""Budgets on small random models. Errors are measured again here, with transformers or NumPy."""
+"""Budgets on small random models. Errors are measured again here, with NumPy."""
 
 import json
 from itertools import pairwise
@@ -10,21 +10,17 @@ import pytest
 from hub_models import (
     VOCAB,
     add_byte_tokenizer,
-    oracle,
-    oracle_logits,
     python,
     random_model,
     some_ids,
 )
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import presk
-from presk.driver.options import Options
 from presk.io.realizations import read_realization
 from presk.models import resolve
 from presk.serve.source import Settings
 from presk.tune.judge import Judge
-from presk.tune.language import LanguageModel
 from presk.tune.solver import Solver
 from presk.tune.subjects import subject_of
 
@@ -40,17 +36,69 @@ def _quick(monkeypatch):
     monkeypatch.setattr("presk.tune.calibration.MOST_SAMPLES", 64)
 
 
+# A whole family takes seconds to compile for each candidate, so these use two weights.
+LM = """
+dim B
+dim T <= 24
+module LM {
+  param embedding : ℝ[vocab: 259, model: 32]
+  param position : ℝ[seq: 24, model: 32]
+  fn apply(ids : idx[259][batch: B, seq: T]) -> ℝ[batch: B, seq: T, vocab: 259] =
+    let x = embed(embedding, ids) + position[seq: 0..T]
+    let p = softmax(axis seq2, ein[batch, seq, seq2](x * x) / real(8), where = causal_mask(seq: T))
+    ein[batch, seq, vocab]((x + ein[batch, seq, model](p * x)) * embedding)
+}
+fn forward(θ : params LM, ids : idx[259][batch: B, seq: T]) -> ℝ[batch: B, seq: T, vocab: 259] =
+  LM.apply(θ, ids)
+"""
+ENCODER = """
+dim B
+dim T
+module E {
+  param embedding : ℝ[vocab: 259, model: 32]
+  param position : ℝ[out: 150, model: 32]
+  fn apply(ids : idx[259][batch: B, seq: T]) -> ℝ[batch: B, seq: T, out: 150] =
+    ein[batch, seq, out](embed(embedding, ids) * position)
+}
+fn forward(θ : params E, ids : idx[259][batch: B, seq: T], mask : bool[batch: B, seq: T])
+    -> ℝ[batch: B, seq: T, out: 150] = E.apply(θ, ids)
+"""
+
+
+class Tiny:
+    """Unpacks to its arguments on the command line."""
+
+    def __init__(self, folder, family, source, **fields):
+        self.folder, self.path = random_model(folder / family, family, **fields), folder / "m.psk"
+        add_byte_tokenizer(self.folder, chat_template=TEMPLATE)
+        self.path.write_text(source, "utf-8")
+
+    def __iter__(self):
+        return iter((self.path, "--weights", self.folder))
+
+    def load(self, **keywords):
+        return presk.load(self.path, weights=self.folder, **keywords)
+
+    def subject(self):
+        return subject_of(resolve(str(self.path), str(self.folder)), Settings())
+
+    def exact(self, ids):
+        tensors = load_file(self.folder / "model.safetensors")
+        table, places = (np.float64(tensors[f"transformer.{n}.weight"]) for n in ("wte", "wpe"))
+        x = table[ids] + places[: ids.shape[1]]
+        p = np.tril(np.exp(x @ x.mT / 8))
+        return (x + p @ x / p.sum(-1, keepdims=True)) @ table.T
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    sizes = {"n_embd": 32, "n_head": 2, "n_layer": 1, "n_inner": 32, "n_positions": CONTEXT}
-    folder = random_model(tmp_path_factory.mktemp("gpt2"), "gpt2", eos_token_id=256, **sizes)
-    add_byte_tokenizer(folder, chat_template=TEMPLATE)
-    return folder
+    sizes = {"n_embd": 32, "n_head": 2, "n_layer": 1, "n_positions": CONTEXT}
+    return Tiny(tmp_path_factory.mktemp("lm"), "gpt2", LM, eos_token_id=256, **sizes)
 
 
 @pytest.fixture
 def solved(cli, model, tmp_path):
-    outcome = cli("solve", model, "--budget-kl", KL, "--out", tmp_path / "R.json")
+    outcome = cli("solve", *model, "--budget-kl", KL, "--out", tmp_path / "R.json")
     assert outcome.code == 0, outcome.err
     return tmp_path / "R.json"
 
@@ -69,15 +117,15 @@ def test_a_solve_spends_the_budget_and_keeps_it(model, solved):
     assert certificate["data"]["what"] == "its own samples and chat turns"
     assert certificate["measured"] < certificate["p99"] < certificate["worst"]
     assert 0 < certificate["top1_changed"] < 0.3
-    assert certificate["weight_bytes"] < (model / "model.safetensors").stat().st_size / 3
+    assert certificate["weight_bytes"] < (VOCAB + 2 * CONTEXT) * 32 * 1.1
     assert (solved.parent / record["codes"]["file"]).is_file()
 
     ids = some_ids(16, CONTEXT)
-    loaded = presk.load(model, budget_kl=KL)
+    loaded = model.load(budget_kl=KL)
     assert loaded.certificate == certificate
     logits = loaded(ids)
-    assert KL / 4 < divergence(oracle_logits(oracle(model), ids), logits).mean() < 2 * KL
-    assert np.array_equal(presk.load(model, realize=solved, threads=2)(ids), logits)
+    assert KL / 4 < divergence(model.exact(ids), logits).mean() < 2 * KL
+    assert np.array_equal(model.load(realize=solved, threads=2)(ids), logits)
     # What was measured is what is served, in a prefill and in decoding.
     context = loaded.sequence()
     assert np.array_equal(context.feed(ids[0, :-1]), logits[0, -2])
@@ -85,7 +133,7 @@ def test_a_solve_spends_the_budget_and_keeps_it(model, solved):
 
 
 def test_a_second_start_reads_the_cache(cli, model, solved):
-    arguments = ["serve", model, "--chat", "--prompt", "Hi", "--tokens", 4, "--budget-kl", KL]
+    arguments = ["serve", *model, "--chat", "--prompt", "Hi", "--tokens", 4, "--budget-kl", KL]
     first = cli(*arguments, "--json")
     assert first.code == 0 and "solving" not in first.err and "95% limit" in first.err
     assert json.loads(first.out)["certificate"] == json.loads(solved.read_text())["certificate"]
@@ -118,10 +166,10 @@ def test_an_interrupted_solve_leaves_nothing_and_threads_change_nothing(cli, mon
 def test_verify_measures_again_on_other_data(cli, model, solved, tmp_path):
     ids = some_ids(9, CONTEXT)
     np.save(tmp_path / "ids.npy", ids)
-    arguments = "verify", model, "--realize", f"@{solved}", "--data", tmp_path / "ids.npy"
+    arguments = "verify", *model, "--realize", f"@{solved}", "--data", tmp_path / "ids.npy"
     passed = cli(*arguments, "--budget-kl", 1, "--json")
-    report, logits = json.loads(passed.out), presk.load(model, realize=solved)(ids)
-    exact = oracle_logits(oracle(model), ids)
+    report, logits = json.loads(passed.out), model.load(realize=solved)(ids)
+    exact = model.exact(ids)
     assert passed.code == 0 and report["samples"] == 9
     assert report["measured"] == pytest.approx(divergence(exact, logits).mean(), rel=1e-3)
     assert report["worst"] == pytest.approx(divergence(exact, logits).max(), rel=1e-3)
@@ -159,29 +207,36 @@ def test_passing_the_certified_context_warns(cli, model, solved):
     record = json.loads(solved.read_text("utf-8"))
     record["certificate"]["context"] = 5
     solved.write_text(json.dumps(record))
-    arguments = "serve", model, "--ids", "1 2 3", "--no-stop", "--realize", f"@{solved}", "--tokens"
+    arguments = (
+        "serve",
+        *model,
+        "--ids",
+        "1 2 3",
+        "--no-stop",
+        "--realize",
+        f"@{solved}",
+        "--tokens",
+    )
     assert "warning" not in cli(*arguments, 3).err
     assert "warning: the budget was measured on up to 5 tokens" in cli(*arguments, 4).err
     with pytest.warns(UserWarning, match="up to 5 tokens") as caught:
-        presk.load(model, realize=solved).generate([1, 2, 3], tokens=9, stop=False)
+        model.load(realize=solved).generate([1, 2, 3], tokens=9, stop=False)
     assert len(caught) == 1
 
 
 def test_own_samples_follow_the_model_and_hold_chat_turns(model):
-    target = resolve(str(model))
-    subject = LanguageModel(target, Options("forward", consts=target.consts), 1, None)
-    data = subject.own_data(0, lambda _: None)
+    data = model.subject().own_data(0, lambda _: None)
     ids = np.concatenate([sample.values["ids"] for sample in data.steering + data.held_out])
     assert len(np.unique(ids, axis=0)) == len(ids)
     assert all(row[0] == 257 and 258 in row for row in ids[::2])
-    logits = oracle_logits(oracle(model), ids[1::2, :-1])
+    logits = model.exact(ids[1::2, :-1])
     surprise = np.logaddexp.reduce(logits, -1, keepdims=True) - logits
     drawn = np.take_along_axis(surprise, ids[1::2, 1:, None], -1).mean()
     assert drawn == pytest.approx((np.exp(-surprise) * surprise).sum(-1).mean(), rel=0.05)
 
 
 def test_the_certificate_is_honest_over_twenty_seeds(model, solved):
-    subject, limits = subject_of(resolve(str(model)), Settings()), (("kl", KL),)
+    subject, limits = model.subject(), (("kl", KL),)
     realize, over = read_realization(f"@{solved}"), 0
     sets = [subject.own_data(seed, lambda _: None).held_out for seed in range(1, 22)]
     judge = Judge(subject, limits, sets[0])
@@ -218,7 +273,7 @@ def _saved(name, contents):
     ],
 )
 def test_bad_calibration_data_is_refused(cli, model, tmp_path, make, message):
-    outcome = cli("solve", model, "--budget-kl", 1, "--calibration", make(tmp_path))
+    outcome = cli("solve", *model, "--budget-kl", 1, "--calibration", make(tmp_path))
     assert outcome.code == 2 and message in outcome.err
 
 
@@ -235,24 +290,23 @@ def test_bad_calibration_data_is_refused(cli, model, tmp_path, make, message):
     ],
 )
 def test_bad_flags_are_refused(cli, model, flags, message):
-    outcome = cli("solve", model, *flags)
+    outcome = cli("solve", *model, *flags)
     assert outcome.code == 2 and message in outcome.err
 
 
 def test_an_encoder_is_calibrated_on_lines_of_text(tmp_path):
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
-    folder = random_model(tmp_path / "bert", "bert", num_hidden_layers=1, **sizes)
-    add_byte_tokenizer(folder)
+    bert = Tiny(tmp_path, "bert", ENCODER, num_hidden_layers=1, **sizes)
     (tmp_path / "texts.txt").write_text(PROSE, "utf-8")
     with pytest.raises(presk.PreskError, match="give --calibration"):
-        presk.load(folder, budget=0.1)
+        bert.load(budget=0.1)
     with pytest.raises(presk.PreskError, match="is an encoder"):
-        presk.load(folder, budget_kl=0.1)
-    encoder = presk.load(folder, budget=0.1, calibration=tmp_path / "texts.txt", minimize="bytes")
+        bert.load(budget_kl=0.1)
+    encoder = bert.load(budget=0.1, calibration=tmp_path / "texts.txt", minimize="bytes")
     assert encoder.certificate["data"]["what"] == "texts.txt"
-    assert encoder.certificate["weight_bytes"] < (folder / "model.safetensors").stat().st_size / 3
+    assert encoder.certificate["weight_bytes"] < (VOCAB + 150) * 32 * 1.4
     ids = some_ids(4, 30)
-    exact = presk.load(folder)(ids)
+    exact = bert.load()(ids)
     assert 0.003 < np.abs(encoder(ids) - exact).max() / np.abs(exact).max() < 0.1
 
 
@@ -351,5 +405,5 @@ def test_the_precision_clause_acts_and_a_flag_overrides_it(cli, tmp_path):
 
 def test_a_budget_and_a_realization_exclude_each_other(model):
     with pytest.raises(presk.PreskError, match="give it or realize="):
-        presk.load(model, budget_kl=1, realize="bf16")
-    assert presk.load(model).certificate is None
+        model.load(budget_kl=1, realize="bf16")
+    assert model.load().certificate is None

@@ -42,7 +42,7 @@ def test_the_limits_hold_for_heavy_tails(spread):
     means, largest = ([limit(x) for x in sets[0]] for limit in (limit_of_mean, limit_of_largest))
     assert np.mean(np.array(means) < math.exp(spread**2 / 2)) <= 0.07
     assert np.mean(means < sets[1].mean(1)) <= 0.1 >= np.mean(largest < sets[1].max(1))
-    assert np.median(means / sets[0].mean(1)) < 1 + 1.3 * spread
+    assert np.median(means / sets[0].mean(1)) < 1 + 2 * spread
 
 
 @pytest.mark.parametrize("seed", range(5))
