@@ -91,7 +91,7 @@ def serving_budget(
 
 def _may_have_clause(target: Target) -> bool:
     is_own = not target.is_family and _is_readable(target)
-    return is_own and "precision" in target.source() and has_serve_block(target)
+    return is_own and "precision" in target.source() and not serves_logits(target)
 
 
 def _is_readable(target: Target) -> bool:
