@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options
-from presk.cli.budgets import Progress, settings_of, solved
+from presk.cli.budgets import settings_of, solved
 from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def command(program: str, **flags: Any) -> None:
     def plot(solver: Solver) -> None:
         from presk.tune.frontier import save_frontier
 
-        save_frontier(flags["frontier"], subject, budget, solver, Progress("solve", False))
+        save_frontier(flags["frontier"], subject, budget, solver)
 
     solution = solved("solve", subject, budget, plot if flags["frontier"] else None)
     if flags["out"] is not None:

@@ -12,7 +12,7 @@ from presk.support.files import write_atomically
 from presk.tune.budget import Budget
 from presk.tune.certificate import NAMES, size
 from presk.tune.solver import Solver
-from presk.tune.subject import Progress, Subject
+from presk.tune.subject import Subject
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _GAP = 340, 240, 60, 70, 80
 _COLORS = ("#0072b2", "#d55e00", "#009e73")
@@ -28,12 +28,10 @@ class Point:
     weight_bytes: int
 
 
-def save_frontier(
-    path: str, subject: Subject, budget: Budget, solver: Solver, progress: Progress
-) -> None:
+def save_frontier(path: str, subject: Subject, budget: Budget, solver: Solver) -> None:
     (metric, limit), points = budget.limits[0], []
     for candidate, measured in solver.frontier():
-        progress(f"timing {candidate.name}")
+        solver.progress(f"timing {candidate.name}")
         speed = subject.speed(json.dumps(candidate.record), measured.samples[0])
         error = measured.losses.measured(metric)
         points.append(Point(candidate.name, error, speed, measured.weight_bytes))

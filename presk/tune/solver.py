@@ -46,7 +46,7 @@ class Solver:
     ) -> None:
         """`scratch` names a new file for a candidate's codes."""
         self._subject, self._budget, self._scratch = subject, budget, scratch
-        self._progress, self._hash = progress, None
+        self.progress, self._hash = progress, None
         if budget.bounds_logits:
             subject.require_logits()
         if (path := budget.calibration) is None:
@@ -68,7 +68,7 @@ class Solver:
             certificate = measured.certificate(limits, self._data.what, self._hash)
             if (strain := measured.losses.strain(limits)) <= 1:
                 return candidate.record | {"certificate": certificate}
-            self._progress(f"{candidate.name}: refused, at {claim(certificate)}")
+            self.progress(f"{candidate.name}: refused, at {claim(certificate)}")
             refused.append((strain, -len(refused), candidate.name, certificate))
         *_, name, least = min(refused, key=lambda each: each[:2])
         raise OverBudget(
@@ -88,7 +88,7 @@ class Solver:
 
     @cached_property
     def _widths(self) -> Widths | None:
-        return Widths.of(self._subject, self._budget, self._data.fitting, self._progress)
+        return Widths.of(self._subject, self._budget, self._data.fitting, self.progress)
 
     def _uniform(self) -> list[Candidate]:
         pairs = menus.uniform(self._subject, self._budget, integers=self._widths is None)
@@ -141,14 +141,14 @@ class Solver:
         if (measured := self._measure(candidate, self._data.steering, "measuring")) is None:
             return math.inf
         strain = measured.losses.strain(self._budget.limits, len(self._data.held_out))
-        self._progress(f"{candidate.name}: {strain:.0%} of the budget")
+        self.progress(f"{candidate.name}: {strain:.0%} of the budget")
         return strain
 
     def _measure(self, candidate: Candidate, samples: list[Sample], why: str) -> Measurement | None:
         """None if a weight overflows its format."""
 
         def progress(text: str) -> None:
-            self._progress(f"{why} {candidate.name}: {text}")
+            self.progress(f"{why} {candidate.name}: {text}")
 
         try:
             return self._judge.measure(json.dumps(candidate.record), samples, progress)
