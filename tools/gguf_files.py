@@ -5,6 +5,7 @@ The file has no tokenizer: the benchmarks feed token ids.
 
 from __future__ import annotations
 
+import ctypes
 import os
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,27 @@ from transformers import AutoModelForCausalLM
 
 
 def gguf_file(model: str, precision: str, folder: Path) -> Path:
-    """The file in `folder`, written if need be. `precision` is that of matrices: F32 or F16."""
+    """The file in `folder`, written if need be. `precision` is F32, F16 or a preset: Q8_0."""
     path = folder / f"{model.strip('/').replace('/', '--')}-{precision}.gguf"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{path.name}.{os.getpid()}")
-        _write(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), precision, partial)
+        if precision in ("F32", "F16"):
+            network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+            _write(network, precision, partial)
+        else:
+            _quantize(gguf_file(model, "F32", folder), precision, partial)
         partial.replace(path)
     return path
+
+
+def _quantize(source: Path, preset: str, path: Path) -> None:
+    import llama_cpp
+
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = gguf.LlamaFileType[f"MOSTLY_{preset}"]
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp failed to quantize {source} to {preset}")
 
 
 def _write(network: Any, precision: str, path: Path) -> None:

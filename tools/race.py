@@ -28,6 +28,8 @@ SETTLE_SECONDS = 0.15
 """Long enough for the last engine's threads to stop spinning."""
 AGREEMENT = 2e-2
 """Of the largest logit. llama.cpp's KV cache is f16."""
+LOSSY_CORRELATION = 0.9
+"""What is asked instead where an engine has rounded its weights."""
 
 Feed = Callable[[list[int]], Any]
 """Appends tokens to a context and returns the logits of the last."""
@@ -36,7 +38,7 @@ Feed = Callable[[list[int]], Any]
 def presk_engine(model: str, options: argparse.Namespace) -> Callable[[], Feed]:
     import presk
 
-    loaded = presk.load(model, threads=options.threads)
+    loaded = presk.load(model, threads=options.threads, budget_kl=options.budget_kl)
     return lambda: loaded.sequence().feed
 
 
@@ -113,6 +115,10 @@ def _lap(prompt: int, steps: int) -> tuple[dict[str, float], Any]:
     return {"prefill": prompt / seconds[0], "decode": 1 / median(seconds[1:])}, logits
 
 
+def _precision(model: str, options: argparse.Namespace) -> str:
+    return options.preset or MODELS.get(model, "F32")
+
+
 def _convert(model: str, precision: str, folder: Path) -> str:
     from gguf_files import gguf_file
 
@@ -127,7 +133,7 @@ def race(model: str, options: argparse.Namespace) -> dict[str, list[dict[str, fl
     """Each engine's speeds, round by round."""
     if "llama.cpp" in options.engines:
         with new_process() as process:
-            job = process.submit(_convert, model, MODELS.get(model, "F32"), options.gguf_folder)
+            job = process.submit(_convert, model, _precision(model, options), options.gguf_folder)
             options.gguf = {model: job.result()}
     with ExitStack() as stack:
         processes = {engine: stack.enter_context(new_process()) for engine in options.engines}
@@ -138,7 +144,8 @@ def race(model: str, options: argparse.Namespace) -> dict[str, list[dict[str, fl
 
         for engine, process in processes.items():
             process.submit(_start, engine, model, options).result()
-        _require_agreement({engine: lap(engine)[1] for engine in processes})
+        logits = {engine: lap(engine)[1] for engine in processes}
+        _require_agreement(logits, lossy=bool(options.preset or options.budget_kl))
         speeds: dict[str, list[dict[str, float]]] = {engine: [] for engine in processes}
         for number in range(options.rounds):
             turn = number % len(processes)
@@ -147,19 +154,23 @@ def race(model: str, options: argparse.Namespace) -> dict[str, list[dict[str, fl
     return speeds
 
 
-def _require_agreement(logits: dict[str, Any]) -> None:
+def _require_agreement(logits: dict[str, Any], lossy: bool) -> None:
+    import numpy as np
+
     (first, expected), *others = logits.items()
     for engine, actual in others:
         gap = abs(actual - expected).max() / abs(expected).max()
-        if not gap <= AGREEMENT:
+        if not (
+            np.corrcoef(actual, expected)[0, 1] >= LOSSY_CORRELATION if lossy else gap <= AGREEMENT
+        ):
             raise SystemExit(f"{engine} and {first} differ by {gap:.1e} of the largest logit")
 
 
-def report(model: str, speeds: dict[str, list[dict[str, float]]]) -> None:
+def report(model: str, precision: str, speeds: dict[str, list[dict[str, float]]]) -> None:
     print(f"\n{model}: tokens/s as median (best); presk's ratio as median (least to most)")
     print(f"{'':16}" + "".join(f"{phase:>16}{'':24}" for phase in PHASES).rstrip())
     for engine, rounds in speeds.items():
-        name = f"{engine} {MODELS.get(model, 'F32')}" if engine == "llama.cpp" else engine
+        name = f"{engine} {precision}" if engine == "llama.cpp" else engine
         line = f"{name:16}"
         for phase in PHASES:
             own = [lap[phase] for lap in rounds]
@@ -183,6 +194,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompt", type=int, default=128, help="tokens in the prefill")
     parser.add_argument("--steps", type=int, default=32, help="tokens decoded after it")
+    parser.add_argument("--budget-kl", type=float, help="presk's budget; it is solved once")
+    parser.add_argument("--preset", choices=("Q8_0", "Q4_K_M", "Q4_0"), help="llama.cpp's format")
     parser.add_argument("--no-flash", action="store_true", help="llama.cpp's plain attention")
     parser.add_argument("--gguf-folder", type=Path, default=caches / "presk-gguf")
     parser.add_argument("--json", type=Path, help="also write every round to this file")
@@ -191,7 +204,7 @@ def main() -> None:
     results = {}
     for model in options.models:
         results[model] = race(model, options)
-        report(model, results[model])
+        report(model, _precision(model, options), results[model])
     if options.json:
         options.json.write_text(json.dumps({"version": 1, "tokens_per_second": results}, indent=2))
 
