@@ -21,6 +21,7 @@ COMMANDS = {
     "serve": "presk.cli.serve:command",
     "solve": "presk.cli.solve:command",
     "verify": "presk.cli.verify:command",
+    "export": "presk.cli.export:command",
     "dump": "presk.cli.dump:command",
     "calibrate": "presk.cli.calibrate:command",
     "scales": "presk.cli.scales:command",
@@ -34,7 +35,7 @@ COMMANDS = {
 """Each command is imported only when it is asked for."""
 
 UNIMPLEMENTED = (
-    *("autotune", "bench", "explain", "export", "memory", "plan"),
+    *("autotune", "bench", "explain", "memory", "plan"),
     *("rank", "train"),
 )
 

@@ -1,0 +1,75 @@
+"""`presk export`: writes a program as a folder that runs without presk."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from presk.cli import options
+from presk.cli.budgets import solved
+from presk.export import EXPORTERS, Exporter, Request, exporter_for
+from presk.export.folder import check_folder, write_folder
+from presk.support.diagnostics import UsageError
+
+_ALWAYS = ("program", "target", "mode", "out")
+_LISTED_FILES = 24
+
+
+@click.command("export")
+@click.argument("program", metavar="FILE.psk|MODEL")
+@click.option(
+    "--target",
+    required=True,
+    metavar="|".join(dict.fromkeys(row.target for row in EXPORTERS)),
+    help="What to write.",
+)
+@click.option(
+    "--mode",
+    metavar="|".join(row.mode for row in EXPORTERS if row.mode),
+    help="The target's form.",
+)
+@click.option("-o", "--out", required=True, metavar="DIR", help="The folder, which is created.")
+@click.option("--serve", is_flag=True, help="Export a program that generates tokens.")
+@options.entry
+@options.dims
+@options.consts
+@options.seed
+@options.weights
+@options.realize
+@options.chip
+@options.threads
+@options.remat
+@options.load
+@options.insert_pass
+@options.budgets
+@options.planning
+def command(program: str, target: str, mode: str | None, out: str, **flags: Any) -> None:
+    """Write a program or a model as a folder that runs without presk."""
+    from presk.models import resolve
+
+    exporter = exporter_for(target, mode)
+    _refuse_foreign_flags(exporter)
+    check_folder(out)
+    resolved = resolve(program, flags["weights"], flags["consts"])
+    request = Request(
+        program, resolved, exporter.mode, flags, _note, lambda s, b: solved("export", s, b).realize
+    )
+    files = exporter(request)
+    write_folder(out, files)
+    more = len(files) - _LISTED_FILES
+    _note(f"wrote {', '.join(list(files)[:_LISTED_FILES])}{f' and {more} more' * (more > 0)}")
+
+
+def _refuse_foreign_flags(exporter: Exporter) -> None:
+    context, known = click.get_current_context(), exporter.flags.split()
+    for parameter in context.command.params:
+        is_given = context.get_parameter_source(parameter.name or "") == ParameterSource.COMMANDLINE
+        if is_given and parameter.name not in _ALWAYS and parameter.opts[-1] not in known:
+            raise UsageError(f"{exporter.spelling} takes no {parameter.opts[-1]}")
+
+
+def _note(text: str) -> None:
+    print(f"presk export: {text}", file=sys.stderr)

@@ -1,0 +1,66 @@
+"""`presk export`: each target makes the files of a folder from one `Request`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from presk.support.diagnostics import UsageError
+
+if TYPE_CHECKING:
+    from presk.export.folder import Files
+    from presk.models import Target
+    from presk.tune.budget import Budget
+    from presk.tune.subject import Subject
+
+
+@dataclass(frozen=True)
+class Exporter:
+    target: str
+    mode: str | None
+    """Without `--mode`, a target's first row is taken."""
+    function: str
+    """`module:name` of a function from a `Request` to `Files`."""
+    flags: str
+    """The flags that it acts on. Any other is refused."""
+
+    @property
+    def spelling(self) -> str:
+        return f"--target {self.target}" + (f" --mode {self.mode}" if self.mode else "")
+
+    def __call__(self, request: Request) -> Files:
+        module, _, name = self.function.partition(":")
+        return getattr(import_module(module), name)(request)
+
+
+BUDGETS = "--budget --budget-abs --budget-kl --budget-top1 --calibration --minimize"
+
+EXPORTERS: tuple[Exporter, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    program: str
+    """The file or model, as the user named it."""
+    target: Target
+    mode: str | None
+    flags: Mapping[str, Any]
+    """By the parameter names of `presk.cli.export`: `entry`, `dims`, `seed`, `realize`, …"""
+    note: Callable[[str], None] = field(default=lambda _: None)
+    solve: Callable[[Subject, Budget], str] | None = None
+    """Meets a budget, with progress on stderr, and returns the realization."""
+
+
+def exporter_for(target: str, mode: str | None) -> Exporter:
+    rows = [row for row in EXPORTERS if row.target == target]
+    if not rows:
+        known = ", ".join(dict.fromkeys(row.target for row in EXPORTERS))
+        raise UsageError(f"unknown target `{target}`; the targets are {known}")
+    for row in rows:
+        if mode in (None, row.mode):
+            return row
+    modes = " or ".join(row.mode for row in rows if row.mode)
+    advice = f"it takes --mode {modes}" if modes else "it takes no --mode"
+    raise UsageError(f"--target {target} has no mode `{mode}`; {advice}")
