@@ -292,7 +292,11 @@ class _Block:
             has = f"has the type `{wanted}`" if wanted else "takes no type"
             raise _wrong(f"the field `{name}` {has}", item.type.at)
         self.fields[name] = readers[name](self, item.value)
-        if name == "precision" and self.block.kind == "inference":
+        if name == "parallel":
+            links = dict(_construct(self, link, _PARALLEL) for link in _links(item.value, "⊗"))
+            if "data_parallel" in links:
+                self.fields["replicas"] = links["data_parallel"].get("replicas", "auto")
+        if name == "precision":
             links = (_construct(self, link, _PRECISIONS) for link in _links(item.value, "|"))
             self.fields["budget"] = tuple(
                 (kind if key == "_" else key, value)

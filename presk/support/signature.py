@@ -18,6 +18,8 @@ from presk.support.spans import Span
 
 SERVED_ENTRY = "inference.serve"
 """As an entry: the generation function of the file's `inference serve` block."""
+TRAINED_ENTRY = "training.run"
+"""As an entry: the objective of the file's first `training run`."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +168,28 @@ class Serving:
 
 
 @dataclass(frozen=True)
+class Training:
+    """The file's first `training run`. Paths are ready to open; clauses are source text."""
+
+    model: str
+    objective: str
+    optimizer: str
+    settings: tuple[tuple[str, Any], ...]
+    """The fields of the optimizer's block."""
+    data: str | None = None
+    batch: int | None = None
+    shuffle: int | None = None
+    take: int | None = None
+    epochs: int = 1
+    checkpoint: tuple[int, str] | None = None
+    parallel: str | None = None
+    replicas: int | str | None = None
+    """Of `data_parallel`, if `parallel` has it: a number or `auto`."""
+    precision: str | None = None
+    budget: tuple[tuple[str, float | str], ...] = ()
+
+
+@dataclass(frozen=True)
 class Signature:
     """`kind` is `function`, `optimizer`, or `initializer`: `M.init`, which has no Core function
     and is drawn by the host from `result`. The axes of `result` are named as the body's type."""
@@ -180,6 +204,7 @@ class Signature:
     injections: tuple[tuple[str, int], ...] = ()
     """The last arguments, reals of rank 0: each one's name, and the step that gives its value."""
     serving: Serving | None = None
+    training: Training | None = None
 
     @property
     def arguments(self) -> list[TensorSpec]:
@@ -239,7 +264,7 @@ _RECORDS = {
     record.__name__: record
     for record in (
         *(Initializer, TensorSpec, NumberSpec, TupleSpec, TreeSpec, StackSpec, Formal, Dimension),
-        *(Condition, Step, Serving, Signature, Span),
+        *(Condition, Step, Serving, Training, Signature, Span),
     )
 }
 

@@ -40,6 +40,7 @@ from presk.support.diagnostics import PreskError, UsageError, error
 from presk.support.dims import Dim
 from presk.support.signature import (
     SERVED_ENTRY,
+    TRAINED_ENTRY,
     Formal,
     NumberSpec,
     Signature,
@@ -74,6 +75,8 @@ class Request:
 def lower_entry(program: Program, entry: str, request: Request) -> Lowered:
     if entry == SERVED_ENTRY:
         return lower_function(program, _generation_function(program), request)
+    if entry == TRAINED_ENTRY:
+        return lower_function(program, _objective(program), request)
     if not (found := _ENTRY.fullmatch(unicodedata.normalize("NFC", entry))):
         raise _unknown(program, entry)
     owner, arguments, member = found.groups()
@@ -102,6 +105,12 @@ def _generation_function(program: Program) -> FunctionDefinitionOp:
         message = "no function of the file can generate tokens"
         raise error("E7001", message, span_of(blocks[0]), help=f"write one of the form {form}")
     return program.function(blocks[0].fields["generate"])
+
+
+def _objective(program: Program) -> FunctionDefinitionOp:
+    if not (runs := program.configs("training")):
+        raise UsageError("the program has no `training run` block")
+    return program.function(runs[0].fields["objective"])
 
 
 def _unknown(program: Program, entry: str) -> PreskError:
@@ -235,6 +244,7 @@ class _Entry:
             tuple(self.numbers.steps),
             self.numbers.injections,
             self._program.serving,
+            self._program.training,
         )
 
 

@@ -10,9 +10,14 @@ from xdsl.utils.exceptions import PassFailedException
 
 from presk.dialects.presk.declarations import ConfigOp, FunctionDefinitionOp, ModuleDefinitionOp
 from presk.dialects.presk.expressions import CallingOp
-from presk.support.signature import Serving
+from presk.support.signature import Serving, Training
 
 Declaration = TypeVar("Declaration", FunctionDefinitionOp, ModuleDefinitionOp)
+
+_OF_A_RUN = (
+    *("data", "batch", "shuffle", "take", "epochs", "checkpoint"),
+    *("parallel", "replicas", "precision", "budget"),
+)
 
 
 class Program:
@@ -59,6 +64,21 @@ class Program:
                 fields.get("tokenizer"),
                 tuple((name, fields[name]) for name in clauses if name in fields),
                 tuple(map(tuple, fields.get("budget", ()))),
+            )
+        return None
+
+    @property
+    def training(self) -> Training | None:
+        for config in self.configs("training"):
+            fields = config.fields
+            blocks = {block.title.data: block for block in self.configs("optimizer")}
+            given = {name: fields[name] for name in _OF_A_RUN if name in fields}
+            return Training(
+                fields["model"].partition("#")[0],
+                fields["objective"].partition("#")[0],
+                fields["optimizer"],
+                tuple(blocks[fields["optimizer"]].fields.items()),
+                **given,
             )
         return None
 
