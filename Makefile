@@ -8,14 +8,22 @@ PROMPT ?= Why is the sky blue?
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: run test lint bench lock clean
+.PHONY: run test test-slow system-packages lint bench lock clean
 
 run: $(VENV)/.runtime
 	$(BIN)/presk serve $(MODEL) --chat --prompt "$(PROMPT)" --temperature 0 --tokens 200
 
-test: lint
+# The two installations wait on the network, so they run side by side.
+test:
+	$(MAKE) --no-print-directory --jobs 2 system-packages lint
 	$(BIN)/lit --succinct --verbose test/lit
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+test-slow: system-packages $(VENV)/.dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m slow
+
+system-packages:
+	tools/system_packages.sh
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
