@@ -129,7 +129,7 @@ class Builder:
         self, kind: str, options: Options, cpu: str | None, make: Callable[[Compilation], bytes]
     ) -> tuple[_Record, bool]:
         disk, text = DiskCache(), self._text
-        key = key_of(_compiler_digest(), self._identity, options, cpu, plugins.files_key())
+        key = key_of(compiler_digest(), self._identity, options, cpu, plugins.files_key())
         if text and (stored := disk.read(kind, key)) is not None:
             record = _Record.from_bytes(bytes(stored))
             if record.is_current(self._sources):
@@ -194,7 +194,7 @@ def _file_text(path: str) -> str | None:
 
 
 @cache
-def _compiler_digest() -> str:
+def compiler_digest() -> str:
     import llvmlite
 
     digest = hashlib.sha256(llvmlite.__version__.encode())

@@ -33,6 +33,7 @@ KINDS = {
     "weights": "packed weights",
     "facts": "descriptions",
     "solved": "solved budgets",
+    "calibration": "calibration",
 }
 
 _MAGIC = b"presk\0%02d" % VERSION

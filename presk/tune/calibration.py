@@ -55,6 +55,11 @@ def digest(samples: Iterable[Sample]) -> str:
     return total.hexdigest()
 
 
+def name_of_results(realize: str, sample: Sample) -> object:
+    """In a subject's memo."""
+    return "results", realize, digest([sample]), sorted(sample.dims.items())
+
+
 def spread(items: Sequence[T], count: int) -> list[T]:
     """At most `count`, from all parts."""
     count = min(count, len(items))

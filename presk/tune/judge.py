@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,6 @@ from presk.tune.certificate import Certificate, certify
 from presk.tune.metrics import Loss, Losses, Results, compare
 from presk.tune.subject import Progress, Runner, Sample, Subject
 
-_KEPT_BYTES = 1700 << 20
-"""Of the reference's results. The rest are computed again."""
 _PROBES = 2
 _NEGLIGIBLE = 0.01
 """The share of a budget that the reference's own error may have."""
@@ -30,53 +28,45 @@ class Judge:
         self._subject, self._limits, self._probes = subject, limits, probes[:_PROBES]
         self._logits = subject.gives_logits or any(m in OF_LOGITS for m, _ in limits)
         self._references: dict[str, Runner] = {}
-        self._kept: list[Results] = []
-        self._kept_for: tuple[str, Sequence[Sample]] = ("", ())
 
     def measure(self, realize: str, samples: Sequence[Sample], progress: Progress) -> Measurement:
         runner = self._subject.runner(realize)
         # Nothing can show its own error.
         reference = "f64" if parse_realization(realize).is_uniform else self._reference
-        if self._kept_for[0] != reference or self._kept_for[1] is not samples:
-            self._kept, self._kept_for = [], (reference, samples)
         losses = []
         for number, sample in enumerate(samples):
             progress(f"{number} of {len(samples)}")
-            losses.append(self._loss(runner, sample, self._exact(reference, number, sample)))
+            losses.append(self._loss(runner.run, sample, self._exact(reference, sample)))
         return Measurement(Losses(losses), samples, reference, runner.weight_bytes)
 
     @cached_property
     def _reference(self) -> str:
-        single = self._runner("f32")
-        losses = Losses([self._loss(single, s, self._run("f64", s)) for s in self._probes])
-        del self._references["f64"]
+        single = partial(self._results, "f32")
+        losses = Losses([self._loss(single, s, self._exact("f64", s)) for s in self._probes])
+        self._references.pop("f64", None)
         is_exact = all(losses.measured(m) < _NEGLIGIBLE * limit for m, limit in self._limits)
         return "f32" if is_exact else "f64"
 
-    def _runner(self, realize: str) -> Runner:
+    def _results(self, realize: str, sample: Sample) -> Results:
+        name = calibration.name_of_results(realize, sample)
+        if (results := self._subject.memo.get(name)) is not None:
+            return results
         if realize not in self._references:
             self._references[realize] = self._subject.runner(realize)
-        return self._references[realize]
+        results = self._references[realize].run(sample)
+        self._subject.memo.put(results, name)
+        return results
 
-    def _run(self, reference: str, sample: Sample) -> Results:
-        results = self._runner(reference).run(sample)
+    def _exact(self, reference: str, sample: Sample) -> Results:
+        results = self._results(reference, sample)
         if not all(np.isfinite(result).all() for result in results):
             name = self._subject.name
             raise UsageError(f"{name} gives inf or nan in {reference}, so no error can be measured")
         return results
 
-    def _exact(self, reference: str, number: int, sample: Sample) -> Results:
-        if number < len(self._kept):
-            return self._kept[number]
-        results = self._run(reference, sample)
-        held = sum(array.nbytes for each in (*self._kept, results) for array in each)
-        if number == len(self._kept) and held <= _KEPT_BYTES:
-            self._kept.append(results)
-        return results
-
-    def _loss(self, runner: Runner, sample: Sample, exact: Results) -> Loss:
+    def _loss(self, run: Callable[[Sample], Results], sample: Sample, exact: Results) -> Loss:
         try:
-            return compare(exact, runner.run(sample), self._logits)
+            return compare(exact, run(sample), self._logits)
         except CheckFailed:
             return Loss.failed(exact, self._logits)
 

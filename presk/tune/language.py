@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,6 +27,7 @@ Writer = Generator[int, np.ndarray, None]
 """Gives the tokens of one sequence, and is sent the logits after each."""
 
 _AT_ONCE = 32
+_HELD_LOGITS = 330_000_000
 _TIMED_CONTEXT = 128
 _MESSAGE = "\ue000"
 _MESSAGE_TOKENS = (6, 40)
@@ -64,16 +65,40 @@ class LanguageModel(EntrySubject):
         context = min(self._limit, calibration.CONTEXT)
         quarter, half = calibration.wanted_samples(context) // 4, -(-context // 2)
         lengths = [half] * (2 * quarter) + [context] * (3 * quarter)
-        writers = [self._writer(np.random.default_rng([seed, n]), n) for n in range(len(lengths))]
-        samples, stepper = list[Sample](), self._stepper("f32")
-        while (done := len(samples)) < len(lengths):
-            progress(f"sampling the model: {done} of {len(lengths)} sequences")
-            length = lengths[done]
-            group = writers[done : done + lengths[done : done + _AT_ONCE].count(length)]
-            samples += map(self._sample, _written(group, length, stepper(len(group), length)))
+        if (rows := self.memo.get("samples", seed)) is None:
+            rows = self._sampled(seed, lengths, 2 * quarter, progress)
+            self.memo.put(rows, "samples", seed)
+        samples = [self._sample(np.array(row)) for row in rows]
         what = "its own samples" + " and chat turns" * (self._chat is not None)
         fitting, rest = samples[: 2 * quarter], samples[2 * quarter :]
         return Data(what, fitting, rest[:quarter], rest[quarter:])
+
+    def _sampled(
+        self, seed: int, lengths: list[int], fitting: int, progress: Progress
+    ) -> list[np.ndarray]:
+        """Past the `fitting` ones the logits are kept: they have the bits of the reference."""
+        writers = [self._writer(np.random.default_rng([seed, n]), n) for n in range(len(lengths))]
+        rows, stepper = list[np.ndarray](), self._stepper("f32")
+        while (done := len(rows)) < len(lengths):
+            length, most = lengths[done], min(_AT_ONCE, max(fitting - done, 0) or _AT_ONCE)
+            if done >= fitting:
+                most = min(max(_HELD_LOGITS // (length * self.vocab), 1), most)
+                most = -(-(left := len(lengths) - done) // -(-left // most))
+            group = writers[done : done + lengths[done : done + most].count(length)]
+            logits = np.empty((len(group), 1, length * (done >= fitting), self.vocab), np.float32)
+            text = (
+                f"sampling the model: sequences {done + 1} to {done + len(group)} of {len(lengths)}"
+            )
+            rows += list(
+                _written(
+                    group, length, stepper(len(group), length), logits, partial(progress, text)
+                )
+            )
+            for n in range(len(group) * (done >= fitting)):
+                name = calibration.name_of_results("f32", self._sample(rows[done + n]))
+                self.memo.put([logits[n]], name)
+            del logits
+        return rows
 
     def speed(self, realize: str, sample: Sample) -> float:
         ids = sample.values[self._ids.name][:, :_TIMED_CONTEXT]
@@ -164,10 +189,20 @@ def draw(logits: np.ndarray, random: np.random.Generator) -> int:
 
 
 def _written(
-    writers: list[Writer], length: int, advance: Callable[[np.ndarray], np.ndarray]
+    writers: list[Writer],
+    length: int,
+    advance: Callable[[np.ndarray], np.ndarray],
+    kept: np.ndarray,
+    progress: Callable[[], None],
 ) -> np.ndarray:
+    """The tokens. `kept` gets the logits at as many positions as it has."""
     rows = np.zeros((len(writers), length), np.int32)
     rows[:, 0] = [next(writer) for writer in writers]
-    for at in range(1, length):
-        rows[:, at] = [w.send(logits) for w, logits in zip(writers, advance(rows[:, :at]))]
+    for at in range(1, max(length, kept.shape[2] + 1)):
+        progress()
+        logits = advance(rows[:, :at])
+        if at <= kept.shape[2]:
+            kept[:, 0, at - 1] = logits
+        if at < length:
+            rows[:, at] = [writer.send(row) for writer, row in zip(writers, logits)]
     return rows

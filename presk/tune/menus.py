@@ -72,7 +72,9 @@ class Widths:
         for group in _GROUPS:
             if any(n % group == 0 for name in subject.matrices for n in shapes[name][-2:]):
                 softmax = budget.bounds_only_softmax
-                plan = prepare(*arguments, softmax, subject.threads, progress, group)
+                plan = prepare(
+                    *arguments, softmax, subject.threads, progress, group, memo=subject.memo
+                )
                 if plan.items:
                     return Widths(subject, budget, plan, group)
         return None

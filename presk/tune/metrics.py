@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from presk.tune.confidence import limit_of_largest, limit_of_mean
 
 Results = list[np.ndarray]
 
-_PIECE = 1 << 17
+_PIECE = 1 << 16
 _LEAST_IN_F32 = 1e-5
 """A smaller KL drowns in the rounding of its own sums."""
 
@@ -36,39 +36,52 @@ class Loss:
 def compare(exact: Results, realized: Results, logits: bool) -> Loss:
     """`exact` is finite. One value of `realized` that is not makes the loss infinite."""
     with np.errstate(all="ignore"):
-        gaps = [_largest([y - x]) for x, y in zip(exact, realized)]
-        if not all(map(math.isfinite, gaps)):
+        pieces = [pair for x, y in zip(exact, realized) for pair in _pieces(x, y)]
+        gap = float(np.max([_largest([y - x]) for x, y in pieces], initial=0))
+        if not math.isfinite(gap):
             return Loss.failed(exact, logits)
         if not logits:
-            return Loss(max(gaps), _largest(exact), np.zeros(0), np.zeros(0, bool))
-        p, q = (each[0].reshape(-1, each[0].shape[-1]) for each in (exact, realized))
-        kl = _divergences(p, q, np.float32)
+            return Loss(gap, _largest(exact), np.zeros(0), np.zeros(0, bool))
+        kl, changed = _divergences(exact[0], realized[0], np.float32)
         if not _LEAST_IN_F32 < kl.mean() < math.inf:
-            kl = _divergences(p, q, np.float64)
-    return Loss(max(gaps), _largest(exact), np.maximum(kl, 0), _last_largest(p) != _last_largest(q))
+            kl, changed = _divergences(exact[0], realized[0], np.float64)
+    return Loss(gap, _largest(exact), np.maximum(kl, 0), changed)
+
+
+def _pieces(exact: np.ndarray, realized: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A few rows at a time, which stay in the processor's cache."""
+    if exact.size:
+        p, q = (x.reshape(-1, x.shape[-1] if x.ndim else 1) for x in (exact, realized))
+        step = max(_PIECE // p.shape[1], 1)
+        for start in range(0, len(p), step):
+            yield p[start : start + step], q[start : start + step]
 
 
 def _largest(results: Results) -> float:
     return max(float(np.maximum(x.max(initial=0), -x.min(initial=0))) for x in results)
 
 
-def _last_largest(rows: np.ndarray) -> np.ndarray:
-    return rows[:, ::-1].argmax(axis=1)
+def _last_zero(rows: np.ndarray) -> np.ndarray:
+    """Each row has one."""
+    row, column = np.divmod(np.flatnonzero(rows == 0), rows.shape[1])
+    return column[np.searchsorted(row, np.arange(len(rows)), "right") - 1]
 
 
-def _divergences(exact: np.ndarray, realized: np.ndarray, dtype: type) -> np.ndarray:
-    """KL(softmax(exact) ‖ softmax(realized)) for each row."""
-    step, pieces = max(_PIECE // exact.shape[1], 1), []
-    for start in range(0, len(exact), step):
-        p, q = (x[start : start + step].astype(dtype) for x in (exact, realized))
-        p -= p.max(axis=1, keepdims=True)
-        q -= q.max(axis=1, keepdims=True)
+def _divergences(
+    exact: np.ndarray, realized: np.ndarray, dtype: type
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, KL(softmax(exact) ‖ softmax(realized)), and whether the arg-max differs."""
+    kl, changed = [], []
+    for piece in _pieces(exact, realized):
+        p, q = (x.astype(np.result_type(x, dtype), copy=False) for x in piece)
+        p, q = (x - x.max(axis=1, keepdims=True) for x in (p, q))
+        changed.append(_last_zero(p) != _last_zero(q))
         weights = np.exp(p)
         total = weights.sum(axis=1).astype(np.float64)
         p -= q
         p *= weights
-        pieces.append(p.sum(axis=1) / total + np.log(np.exp(q, out=q).sum(axis=1) / total))
-    return np.concatenate(pieces)
+        kl.append(p.sum(axis=1) / total + np.log(np.exp(q, out=q).sum(axis=1) / total))
+    return np.concatenate(kl), np.concatenate(changed)
 
 
 @dataclass(frozen=True)

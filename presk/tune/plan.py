@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import astuple, dataclass
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,12 @@ from presk.numerics.realization import VERSION
 from presk.numerics.rewrites import BIAS, CENTRE, GAIN, MEAN, ROTATION
 from presk.runtime.codes import Rounded, write_codes
 from presk.runtime.weights import Weights
+from presk.tune.calibration import digest
 from presk.tune.folding import Change, hadamard
+from presk.tune.memo import Memo
 from presk.tune.rounding import factor, round_matrix
 from presk.tune.statistics import Batch, Group, Reader, collect
+from presk.tune.subject import Sample
 
 Progress = Callable[[str], None]
 
@@ -47,6 +51,25 @@ class _Layer:
     feedback: np.ndarray
 
 
+@dataclass(frozen=True)
+class _Reader:
+    name: str
+    over: int
+    is_stack: bool
+    is_looked_up: bool
+
+
+@dataclass(frozen=True)
+class _Input:
+    """The matrices that multiply one value."""
+
+    readers: list[_Reader]
+    losses: list[np.ndarray]
+    """For each reader, as in `Item`."""
+    layers: list[_Layer]
+    is_centred: bool
+
+
 def prepare(
     path: str,
     options: Options,
@@ -57,33 +80,87 @@ def prepare(
     progress: Progress = lambda _: None,
     group: int = 64,
     rotate: int = ROTATE,
+    memo: Memo | None = None,
 ) -> Plan:
     """The loss is on the first real result: the KL divergence of its softmax with `logits`, else
     half its squared error. `group` weights share a scale; sums that it does not divide stay out.
     """
-    multiple = max(group, rotate)
+    samples = [Sample(dict(values), dict(dims)) for values, dims in batches]
+    name = "plan", digest(samples), [sorted(s.dims.items()) for s in samples], logits, group, rotate
+    if memo is not None and (arrays := memo.get(name)) is not None:
+        return Plan(_from_arrays(arrays, rotate), weights, group, rotate, progress)
+    multiple, inputs = max(group, rotate), []
     groups = collect(path, options, weights, batches, logits, multiple, threads, progress)
-    return Plan(groups, weights, logits, group, rotate, progress)
+    for number, each in enumerate(groups, 1):
+        progress(f"factoring covariances, {number} of {len(groups)}")
+        inputs.append(_factored(each, weights, logits, group, rotate))
+    if memo is not None:
+        memo.put(_to_arrays(inputs), name)
+    return Plan(inputs, weights, group, rotate, progress)
+
+
+def _matrix(weights: Weights, reader: Reader | _Reader, layer: int) -> np.ndarray:
+    """[depth, outputs]"""
+    matrix = weights.floats(reader.name, layer if reader.is_stack else None)
+    return matrix.T if reader.over else matrix
+
+
+def _factored(group: Group, weights: Weights, logits: bool, size: int, rotate: int) -> _Input:
+    """`size` weights share a scale."""
+    is_centred = logits and len(group.readers) == 1 and group.readers[0].is_head
+    layers, losses = [], [np.empty_like(reader.sensitivity) for reader in group.readers]
+    while group.moments:
+        number, (mean, covariance) = len(layers), group.moments.pop(0).result()
+        matrices = [_matrix(weights, reader, number) for reader in group.readers]
+        _regularize(covariance, group)
+        change = _balance(mean, covariance, matrices, rotate, is_centred)
+        feedback, costs = factor(change.covariance(covariance))
+        # A group's weights share a scale, and so the size of their errors.
+        costs = costs.reshape(-1, size).mean(1).repeat(size).astype(np.float32)
+        for reader, matrix, loss in zip(group.readers, matrices, losses):
+            folded = change.weights(matrix)
+            variance = costs @ np.square(folded, out=folded)
+            loss[number] = reader.sensitivity[number] / max(group.rows, 1) * variance / 2
+        layers.append(_Layer(change, feedback))
+    readers = [_Reader(r.name, r.over, r.is_stack, r.lookup is not None) for r in group.readers]
+    return _Input(readers, losses, layers, is_centred)
+
+
+def _to_arrays(inputs: list[_Input]) -> list[np.ndarray]:
+    facts = [(list(map(astuple, x.readers)), len(x.layers), x.is_centred) for x in inputs]
+    arrays = [np.frombuffer(json.dumps(facts).encode(), np.uint8)]
+    for each in inputs:
+        arrays += each.losses
+        for layer in each.layers:
+            arrays += [layer.change.mean, layer.change.gain, layer.change.centre, layer.feedback]
+    return arrays
+
+
+def _from_arrays(arrays: list[np.ndarray], rotate: int) -> list[_Input]:
+    inputs, rest = [], iter(arrays[1:])
+    for readers, count, is_centred in json.loads(arrays[0].tobytes()):
+        losses, layers = list(islice(rest, len(readers))), []
+        for _ in range(count):
+            mean, gain, centre, feedback = islice(rest, 4)
+            layers.append(_Layer(Change(mean, gain, rotate, centre), feedback))
+        inputs.append(_Input([_Reader(*each) for each in readers], losses, layers, is_centred))
+    return inputs
 
 
 class Plan:
     def __init__(
-        self,
-        groups: list[Group],
-        weights: Weights,
-        logits: bool,
-        group: int,
-        rotate: int,
-        progress: Progress,
+        self, inputs: list[_Input], weights: Weights, group: int, rotate: int, progress: Progress
     ) -> None:
-        self._groups, self._weights, self._logits = groups, weights, logits
+        self._inputs, self._weights = inputs, weights
         self._group, self._rotate, self._progress = group, rotate, progress
-        self._layers: dict[str, list[_Layer]] = {}
+        self._layers = {reader.name: x.layers for x in inputs for reader in x.readers}
         self._rounded: dict[tuple[str, int], tuple[np.ndarray, Codes]] = {}
-        self.items: list[Item] = []
-        for number, each in enumerate(groups, 1):
-            progress(f"factoring covariances, {number} of {len(groups)}")
-            self._prepare(each)
+        self._biases: dict[str, list[np.ndarray]] = {}
+        self.items = [
+            Item(r.name, len(x.layers[0].feedback), len(loss), loss, r.over == 1 and not r.is_stack)
+            for x in inputs
+            for r, loss in zip(x.readers, x.losses)
+        ]
 
     def realize(
         self,
@@ -97,7 +174,7 @@ class Plan:
         """
         tensors: dict[str, np.ndarray | Rounded] = {}
         quant, rewrites = {}, []
-        for group in self._groups:
+        for group in self._inputs:
             if not (readers := [reader for reader in group.readers if reader.name in bits]):
                 continue
             rewrite = {
@@ -105,7 +182,7 @@ class Plan:
                 "balance": True,
                 "rotate": self._rotate,
             }
-            rewrites.append(rewrite | ({"centre": True} if self._is_centred(group) else {}))
+            rewrites.append(rewrite | ({"centre": True} if group.is_centred else {}))
             tensors |= self._folded(group, readers)
             for reader in readers:
                 self._progress(f"rounding {reader.name}")
@@ -122,35 +199,7 @@ class Plan:
         file = {"file": codes.path, "sha256": codes.sha256}
         return plain | {"rewrites": rewrites, "quant": quant, "codes": file}
 
-    def _is_centred(self, group: Group) -> bool:
-        return self._logits and len(group.readers) == 1 and group.readers[0].is_head
-
-    def _matrix(self, reader: Reader, layer: int) -> np.ndarray:
-        """[depth, outputs]"""
-        matrix = self._weights.floats(reader.name, layer if reader.is_stack else None)
-        return matrix.T if reader.over else matrix
-
-    def _prepare(self, group: Group) -> None:
-        layers, losses = [], [np.empty_like(reader.sensitivity) for reader in group.readers]
-        while group.moments:
-            number, (mean, covariance) = len(layers), group.moments.pop(0).result()
-            matrices = [self._matrix(reader, number) for reader in group.readers]
-            _regularize(covariance, group)
-            change = _balance(mean, covariance, matrices, self._rotate, self._is_centred(group))
-            feedback, costs = factor(change.covariance(covariance))
-            # A group's weights share a scale, and so the size of their errors.
-            costs = costs.reshape(-1, self._group).mean(1).repeat(self._group).astype(np.float32)
-            for reader, matrix, loss in zip(group.readers, matrices, losses):
-                folded = change.weights(matrix)
-                variance = costs @ np.square(folded, out=folded)
-                loss[number] = reader.sensitivity[number] / max(group.rows, 1) * variance / 2
-            layers.append(_Layer(change, feedback))
-        for reader, loss in zip(group.readers, losses):
-            self._layers[reader.name] = layers
-            by_row = not reader.is_stack and reader.over == 1
-            self.items.append(Item(reader.name, group.depth, len(layers), loss, by_row))
-
-    def _folded(self, group: Group, readers: list[Reader]) -> dict[str, np.ndarray]:
+    def _folded(self, group: _Input, readers: list[_Reader]) -> dict[str, np.ndarray]:
         """The float tensors that the rewrite of `readers` adds."""
         first = readers[0]
         changes = [layer.change for layer in self._layers[first.name]]
@@ -159,19 +208,21 @@ class Plan:
             first.name + GAIN: [change.gain for change in changes],
         }
         for reader in readers:
-            biases = [change.bias(self._matrix(reader, n)) for n, change in enumerate(changes)]
-            by_layer[reader.name + BIAS] = biases
-        if self._is_centred(group) and first.lookup is not None:
+            if reader.name not in self._biases:
+                matrices = (_matrix(self._weights, reader, n) for n in range(len(changes)))
+                self._biases[reader.name] = list(map(Change.bias, changes, matrices))
+            by_layer[reader.name + BIAS] = self._biases[reader.name]
+        if group.is_centred and first.is_looked_up:
             by_layer[first.name + CENTRE] = [changes[0].centre]
         tensors = {n: np.stack(each) if first.is_stack else each[0] for n, each in by_layer.items()}
         return tensors | (
             {first.name + ROTATION: hadamard(self._rotate)} if self._rotate > 1 else {}
         )
 
-    def _round(self, reader: Reader, bits: int | np.ndarray) -> Rounded:
+    def _round(self, reader: _Reader, bits: int | np.ndarray) -> Rounded:
         shape = self._weights.shapes()[reader.name]
         first = np.broadcast_to(bits, shape[:1])
-        layers, outputs = reader.sensitivity.shape
+        layers, outputs = len(self._layers[reader.name]), shape[-1 - reader.over]
         if reader.is_stack or reader.over:
             widths = np.broadcast_to(
                 first[:, None] if reader.is_stack else first, (layers, outputs)
@@ -185,7 +236,7 @@ class Plan:
         runs = tuple((len(list(run)), width) for width, run in groupby(first.tolist()))
         return Rounded(codes, runs)
 
-    def _round_layer(self, reader: Reader, number: int, widths: np.ndarray) -> Codes:
+    def _round_layer(self, reader: _Reader, number: int, widths: np.ndarray) -> Codes:
         """Only the outputs whose width has changed since the last call are rounded again."""
         layer, key = self._layers[reader.name][number], (reader.name, number)
         if key not in self._rounded:
@@ -197,7 +248,7 @@ class Plan:
             )
         before, done = self._rounded[key]
         if (stale := widths != before).any():
-            folded = layer.change.weights(self._matrix(reader, number))
+            folded = layer.change.weights(_matrix(self._weights, reader, number))
             for width in np.unique(widths[stale]).tolist():
                 chosen = stale & (widths == width)
                 columns = slice(None) if chosen.all() else np.flatnonzero(chosen)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import shutil
@@ -13,21 +14,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from presk.driver.build import compiler_digest
 from presk.runtime.cache import DiskCache, key_of
 from presk.support.files import PathName, atomic_file, write_atomically
 from presk.tune.budget import Budget
 from presk.tune.calibration import file_digest
 from presk.tune.certificate import Certificate
+from presk.tune.memo import Memo
 from presk.tune.subject import Progress, Subject
 
 if TYPE_CHECKING:
     from presk.tune.solver import Solver
 
-VERSION = 1
-"""Rises with any change to the search, or to the bits of a realization."""
-
 _KIND = "solved"
 _DAY = 86400
+_LARGE = 4 << 20
+"""With so many weights, what one solve learns is worth keeping for the next."""
 
 
 @dataclass(frozen=True)
@@ -68,11 +70,15 @@ def solve(
     """`then` is given the solver, even if the result is known."""
     path, cache = budget.calibration, DiskCache()
     data = path and (os.path.basename(path), file_digest(path))
-    key = key_of(_KIND, VERSION, subject.identity(), replace(budget, calibration=None), data)
+    identity = compiler_digest(), subject.identity()
+    key = key_of(_KIND, identity, replace(budget, calibration=None), data)
     if (record := _recalled(cache, key)) is not None and then is None:
         return Solution(record)
     from presk.tune.solver import Solver
 
+    shapes = subject.weights.shapes() if subject.weights else {}
+    if sum(map(math.prod, shapes.values())) >= _LARGE:
+        subject.memo = Memo(identity)
     with _scratch_files(cache) as scratch:
         progress(f"solving for {budget}; the result is cached")
         solver = Solver(subject, budget, scratch, progress)

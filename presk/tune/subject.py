@@ -18,6 +18,7 @@ from presk.driver.parameters import packed_for_one_run
 from presk.support import plugins
 from presk.support.diagnostics import UsageError
 from presk.support.signature import NumberSpec, Signature, Spec, StackSpec, TensorSpec, leaves, walk
+from presk.tune.memo import Memo
 
 if TYPE_CHECKING:
     from presk.runtime.executable import Executable
@@ -68,6 +69,7 @@ class Subject(ABC):
     has_many_rows: bool = field(default=False, kw_only=True)
     """Whether its time goes into arithmetic, not into reading weights."""
     speed_unit: str = field(default="samples a second", kw_only=True)
+    memo: Memo = field(default_factory=Memo, kw_only=True, repr=False)
 
     @property
     def parameters(self) -> list[TensorSpec]:

@@ -41,7 +41,7 @@ def test_another_cpu_or_compiler_compiles_again(main, monkeypatch):
     assert build(main, OPTIONS).compiled
     monkeypatch.setenv("PRESK_CPU", "avx512-shaped")
     assert build(main, OPTIONS).compiled
-    monkeypatch.setattr(building, "_compiler_digest", lambda: "the next version")
+    monkeypatch.setattr(building, "compiler_digest", lambda: "the next version")
     assert build(main, OPTIONS).compiled
 
 
