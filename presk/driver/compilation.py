@@ -15,6 +15,7 @@ from presk.support.diagnostics import Diagnostic, UsageError
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
+    from xdsl.ir import Operation
     from xdsl.passes import ModulePass
 
     from presk.frontend.program import Program
@@ -130,7 +131,9 @@ class Compilation:
         artifact = make_artifact(self.kernel, self.options.backend)
         if parse_realization(self.options.realize).codes:
             artifact = replace(artifact, realize=self.options.realize)
-        return replace(artifact, signature=self.signature.to_json())
+        return replace(
+            artifact, signature=self.signature.to_json(), launched=_launched(self.realize)
+        )
 
     def final(self, stage: str) -> ModuleOp:
         """`core`, `realize` or `kernel`, for a caller that goes no further."""
@@ -145,6 +148,17 @@ class Compilation:
 
         check_insertions(self.options, "kernel")
         return _after(stage_passes(stage, self.options), previous.clone())
+
+
+def _launched(owner: Operation) -> tuple[int, int]:
+    from presk.dialects.core.structure import FoldOp
+    from presk.dialects.realize import GroupOp
+
+    if isinstance(owner, GroupOp):
+        return 1, len(owner.nests)
+    counts = [_launched(op) for region in owner.regions for op in region.ops]
+    turns = owner.count.data if isinstance(owner, FoldOp) else 1
+    return turns * sum(groups for groups, _ in counts), turns * sum(nests for _, nests in counts)
 
 
 def _in_a_module(lowered: list[Lowered]) -> tuple[ModuleOp, list[Signature]]:

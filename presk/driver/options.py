@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from presk.support.diagnostics import UsageError
+from presk.support.training import StepOptions
 
 Pairs = tuple[tuple[str, int], ...]
 
@@ -43,6 +44,8 @@ class Options:
     """What runs Kernel: machine code, or with `kernel` its interpreter."""
     inserted: tuple[str, ...] = ()
     """Further passes, each as `after=PASS:NAME{options}`."""
+    step: StepOptions = StepOptions()  # noqa: RUF009
+    """Of the entries `training.step`, `training.gradient`, `training.update`, `training.loss`."""
 
 
 def chip_for(backend: str | None, chip: str | None) -> str:

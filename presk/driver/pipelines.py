@@ -44,6 +44,7 @@ def entry_pass(options: Options) -> Any:
         greedy=options.greedy,
         scores=options.scores,
         unroll=options.unroll,
+        step=options.step.to_text(),
     )
 
 

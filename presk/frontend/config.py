@@ -13,6 +13,7 @@ from presk.frontend.report import Fault, Report, did_you_mean, listed
 from presk.frontend.scope import NATURALS, Scope
 from presk.frontend.types import Instance
 from presk.support.source import Place
+from presk.support.training import ADAMW
 
 Reader = Callable[["_Block", ast.Expr], Any]
 Constructors = Mapping[str, Mapping[str, Reader]]
@@ -231,7 +232,6 @@ _FIELDS: Mapping[str, Mapping[str, Reader]] = {
 }
 _REQUIRED = {"training": ("model", "objective", "optimizer"), "inference": ("model",)}
 _TYPES = {_number: "f64", _pair: "(f64, f64)", _natural: "nat"}
-_ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
 
 
 class _Block:
@@ -312,7 +312,7 @@ class _Block:
 
     def _finish_optimizer(self) -> None:
         schedule, warmup = self.fields.pop("schedule", ("constant", 0))
-        self.fields = _ADAMW | self.fields | {"schedule": schedule, "warmup": warmup}
+        self.fields = ADAMW | self.fields | {"schedule": schedule, "warmup": warmup}
 
     def _finish_training(self) -> None:
         fields = self.fields

@@ -29,6 +29,8 @@ class Artifact:
     backend: str = "native"
     realize: str = "f32"
     """The realization, if it has a file of `codes`: parameters are then packed from that."""
+    launched: tuple[int, ...] = (0, 0)
+    """How many launches a run makes, and how many it would make without fusion."""
 
     def with_role(self, *roles: str) -> list[Buffer]:
         return [buffer for buffer in self.buffers if buffer.role in roles]

@@ -25,6 +25,7 @@ MAX_LENGTH = 2**31 - 1
 _DTYPES = {"f64": np.float64, "f32": np.float32, "i32": np.int32, "i8": np.bool_}
 _WIDER = "give it a format with more range, such as bf16 or f32"
 Arrays = Mapping[str, Any]
+_NONE: Arrays = {}
 
 
 class CheckFailed(PreskError):
@@ -116,11 +117,11 @@ class Executable:
         except KeyError as missing:
             raise error("E7001", f"the dimension `{missing.args[0]}` is not bound") from None
 
-    def launch(self, plan: Plan, table: np.ndarray) -> list[np.ndarray]:
+    def launch(self, plan: Plan, table: np.ndarray, into: Arrays = _NONE) -> list[np.ndarray]:
         """`table` already has the arguments' addresses."""
         buffers, first = self.artifact.buffers, len(plan.dims)
         table[:first] = list(plan.dims.values())
-        results = [np.empty(plan.shapes[n], _DTYPES[buffers[n].format]) for n in self._results]
+        results = [_result(buffers[n], plan.shapes[n], into) for n in self._results]
         for n, result in zip(self._results, results):
             table[first + n] = result.ctypes.data
         flags = np.zeros(len(self._checks), np.bool_)
@@ -174,7 +175,10 @@ class Bound:
                 else:
                     self._open.append((n, buffer))
 
-    def run(self, arguments: Arrays, dims: Mapping[str, int]) -> list[np.ndarray]:
+    def run(
+        self, arguments: Arrays, dims: Mapping[str, int], into: Arrays = _NONE
+    ) -> list[np.ndarray]:
+        """A result is written to the array that `into` has under its name, if that one fits."""
         plan, table, alive = self._executable.plan(dims), self._table.copy(), []
         for n, buffer in self._open:
             given = arguments.get(buffer.name, self._arguments.get(buffer.name))
@@ -182,7 +186,13 @@ class Bound:
                 raise error("E7001", f"the argument `{buffer.name}` is missing")
             alive.append(_checked(self._executable, buffer, given, plan.shapes[n], plan.dims))
             table[self._first + n] = alive[-1].ctypes.data
-        return self._executable.launch(plan, table)
+        return self._executable.launch(plan, table, into)
+
+
+def _result(buffer: Buffer, shape: tuple[int, ...], into: Arrays) -> np.ndarray:
+    given, dtype = into.get(buffer.name), _DTYPES[buffer.format]
+    fits = given is not None and (given.shape, given.dtype) == (shape, dtype) and given.flags.carray
+    return given if given is not None and fits else np.empty(shape, dtype)
 
 
 def _checked(

@@ -134,6 +134,8 @@ class TensorOp(IRDLOperation):
     TYPING: ClassVar[Typing]
     PARAMETERS: ClassVar[Mapping[str, type[Data]]] = {}
     """Its further properties."""
+    OPTIONAL: ClassVar[tuple[str, ...]] = ()
+    """Those of them that it may lack."""
     LEADING: ClassVar[str | None] = None
     """The parameter, a word, that is printed right after the op's name."""
 
@@ -287,7 +289,8 @@ class TensorOp(IRDLOperation):
     # Syntax
 
     def print(self, printer: Printer) -> None:
-        parameters = {name: cast(Data, self.properties[name]) for name in self.PARAMETERS}
+        given = [name for name in self.PARAMETERS if name in self.properties]
+        parameters = {name: cast(Data, self.properties[name]) for name in given}
         if self.LEADING:
             printer.print_string(f" {parameters.pop(self.LEADING).data}")
         print_operands(printer, self.operands)
@@ -307,8 +310,10 @@ class TensorOp(IRDLOperation):
         operands = parse_operands(parser)
         properties["subscripts"] = SubscriptsAttr(Subscripts.parse(parse_text(parser)))
         for name, attribute in cls.PARAMETERS.items():
-            if name != cls.LEADING:
-                parser.parse_keyword(name)
+            keyword = (
+                parser.parse_optional_keyword if name in cls.OPTIONAL else parser.parse_keyword
+            )
+            if name != cls.LEADING and keyword(name):
                 properties[name] = attribute.new(attribute.parse_parameter(parser))
         parser.parse_punctuation(":")
         result = parser.parse_type()

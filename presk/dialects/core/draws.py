@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-from xdsl.irdl import irdl_op_definition, prop_def
+from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def
 from xdsl.utils.exceptions import VerifyException
 
 from presk.dialects.core.base import TensorOp, Typing
 from presk.dialects.core.index_form import Call, Expr, Index, Piece, Position, Reduction
 from presk.dialects.core.indexing import verify_bound
 from presk.dialects.core.meaning import Evaluation
-from presk.dialects.syntax import DimAttr
+from presk.dialects.syntax import DimAttr, TextAttr
 from presk.numerics.reals import Array
 from presk.support import keys
+from presk.support.dims import ZERO, Dim
 
 if TYPE_CHECKING:
     from presk.dialects.core.terms import Pullback
@@ -28,9 +30,19 @@ def _verify_key(op: TensorOp) -> None:
         raise VerifyException(f"{op.name} takes one key")
 
 
+def _place(op: TensorOp, label: str) -> tuple[Dim, Dim]:
+    """Where the result starts along an axis of the tensor that is drawn, and that one's length."""
+    if isinstance(op, DropoutMaskOp) and op.along and op.first and op.of and op.along.data == label:
+        return op.first.data, op.of.data
+    return ZERO, op.extents[label]
+
+
 def _uniforms(op: TensorOp, at: Evaluation) -> Array:
     labels = op.labels.result
-    return keys.uniforms(at.operands[0].item(), at.count(labels)).reshape(at.shape(labels))
+    places = [tuple(map(at.size, _place(op, label))) for label in labels]
+    shape = tuple(length for _, length in places)
+    part = tuple(slice(first, first + n) for (first, _), n in zip(places, at.shape(labels)))
+    return keys.uniforms(at.operands[0].item(), math.prod(shape)).reshape(shape)[(*part, ...)]
 
 
 def _uniform(op: TensorOp) -> Expr:
@@ -38,7 +50,8 @@ def _uniform(op: TensorOp) -> Expr:
     labels = "".join(x for x in op.labels.result if x not in op.labels.operands[0])
     place: list[Expr] = []
     for label, index in zip(labels, op.at(labels)):
-        place += [Position(Index((), op.extents[label])), Position(index)]
+        first, length = _place(op, label)
+        place += [Position(Index((), length)), Position(index + first)]
     return Call("uniform", (op.read(0), *place[1:]))
 
 
@@ -64,9 +77,17 @@ class SplitKeyOp(TensorOp):
 
 @irdl_op_definition
 class DropoutMaskOp(TensorOp):
-    """Of a key and a scalar rate r: row-major, `1/(1 − r)` if `uniform() < 1 − r`, else 0."""
+    """Of a key and a scalar rate r: row-major, `1/(1 − r)` if `uniform() < 1 − r`, else 0.
+
+    It may be a part of a larger mask: `along` a label, from the index `first` `of` a length.
+    """
 
     name = "core.dropout_mask"
+    along = opt_prop_def(TextAttr)
+    first = opt_prop_def(DimAttr)
+    of = opt_prop_def(DimAttr)
+    PARAMETERS: ClassVar = {"along": TextAttr, "first": DimAttr, "of": DimAttr}
+    OPTIONAL: ClassVar = tuple(PARAMETERS)
     TYPING: ClassVar = Typing(("key", "real"), "real", produces=None)
 
     def verify_shapes(self) -> None:

@@ -310,6 +310,7 @@ class GradientOp(IRDLOperation):
     """The gradient, at its real operands, of the scalar that its body yields.
 
     Values that the body reads from outside are constants. `core-differentiate` expands it.
+    If it is `valued`, the scalar itself is a last result.
     """
 
     name = "core.gradient"
@@ -319,11 +320,15 @@ class GradientOp(IRDLOperation):
     traits = traits_def(RecursiveMemoryEffect())
 
     def __init__(
-        self, point: Sequence[SSAValue], body: Block, origin: Origin | None = None
+        self,
+        point: Sequence[SSAValue],
+        body: Block,
+        origin: Origin | None = None,
+        valued: bool = False,
     ) -> None:
         super().__init__(
             operands=[point],
-            result_types=[[value.type for value in point]],
+            result_types=[[value.type for value in point] + [Tensor("real").type] * valued],
             regions=[Region(body)],
             attributes=syntax.origin_attributes(origin),
         )
@@ -332,22 +337,28 @@ class GradientOp(IRDLOperation):
     def block(self) -> Block:
         return self.body.block
 
+    @property
+    def valued(self) -> bool:
+        return len(self.results) > len(self.point)
+
     def verify_(self) -> None:
         point = [Tensor("real", tensor_of(value).axes) for value in self.point]
         verify_shapes("the point", self.point, point)
         verify_shapes("the body's arguments", self.block.args, point)
-        verify_shapes("the gradients", self.results, point)
+        verify_shapes("the gradients", self.results, point + [Tensor("real")] * self.valued)
         verify_shapes("the body's result", yielded(self.block), [Tensor("real")])
 
     def print(self, printer: Printer) -> None:
+        printer.print_string(" valued" * self.valued)
         syntax.print_bindings(printer, "wrt", self.block.args, self.point)
         syntax.print_origin(printer, self)
         syntax.print_body(printer, self.body)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
+        valued = parser.parse_optional_keyword("valued") is not None
         arguments, point = syntax.parse_bindings(parser, "wrt")
         attributes = syntax.parse_origin(parser)
-        op = cls(point, parser.parse_region(arguments).detach_block(0))
+        op = cls(point, parser.parse_region(arguments).detach_block(0), valued=valued)
         op.attributes.update(attributes)
         return op

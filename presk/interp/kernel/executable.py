@@ -53,13 +53,15 @@ class _Run:
         self._launches, self._workers = artifact.launches, workers
         self._scratch_sizes: dict[Region, int] = {}
         self._written: set[Region] = set()
+        # A result may overwrite an input, as a training step's do.
+        given = {at for b, at in zip(artifact.buffers, addresses) if b.role == "input"}
         for n, (buffer, address, size) in enumerate(zip(artifact.buffers, addresses, plan.sizes)):
             is_scratch = buffer.role == "scratch"
             whole = arena.padded(size) * workers if is_scratch else size
             self.regions.append(region := Region(buffer, n, address, whole))
             if is_scratch:
                 self._scratch_sizes[region] = size
-            if buffer.role in ("temporary", "scratch", "result"):
+            if buffer.role in ("temporary", "scratch", "result") and address not in given:
                 region.poison()
 
     def launch(self, number: int, kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:

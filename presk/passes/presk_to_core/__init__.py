@@ -14,8 +14,10 @@ from presk.dialects.presk.declarations import SCOPES
 from presk.passes.presk_to_core.entries import Lowered, Request, lower_entry, lower_function
 from presk.passes.presk_to_core.inline import Mode
 from presk.passes.presk_to_core.program import Program
+from presk.passes.presk_to_core.training import lower_training
 from presk.support.diagnostics import PreskError, UsageError
 from presk.support.settings import parse_settings
+from presk.support.training import ENTRIES, StepOptions
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class PreskToCorePass(ModulePass):
     greedy: bool = False
     scores: bool = False
     unroll: bool = False
+    step: str = ""
 
     @property
     def _request(self) -> Request:
@@ -45,6 +48,9 @@ class PreskToCorePass(ModulePass):
         """The function and the signature of each entry. `module` stays as it is."""
         if self.entry is None:
             return self.lower_each(module)
+        if self.entry in ENTRIES:
+            step = StepOptions.from_text(self.step)
+            return [lower_training(Program(module), self.entry, self._request, step)]
         return [lower_entry(Program(module), self.entry, self._request)]
 
     def lower_each(

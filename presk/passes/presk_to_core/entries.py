@@ -138,7 +138,7 @@ def _spelled(module: str, arguments: Sequence[object], member: str) -> str:
     return module + (f"{{{', '.join(map(str, arguments))}}}" if arguments else "") + f".{member}"
 
 
-class _Entry:
+class Entry:
     """Collects the dimensions, arguments and hyperparameters of one entry."""
 
     def __init__(
@@ -274,14 +274,30 @@ def lower_function(
     request: Request,
     module_arguments: Mapping[str, int] | None = None,
 ) -> Lowered:
-    header, types = function.header.data, function.block.arg_types
+    header = function.header.data
     module, _, member = header.name.rpartition(".")
     name = (
         _spelled(module, list(module_arguments.values()), member)
         if module_arguments
         else header.name
     )
-    entry = _Entry(program, name, function, header.dims, request, module_arguments or {})
+    entry, formals = open_entry(program, name, function, request, module_arguments)
+    arguments = [entry.argument(formal.spec) for formal in formals]
+    inliner = Inliner(program, entry.frame, entry.numbers, request.mode)
+    result = inliner.run(function, arguments, entry.block)
+    return entry.finish("function", formals, result, yielded(function.block)[0].type)
+
+
+def open_entry(
+    program: Program,
+    name: str,
+    function: FunctionDefinitionOp,
+    request: Request,
+    module_arguments: Mapping[str, int] | None = None,
+) -> tuple[Entry, list[Formal]]:
+    """An entry with the dimensions of `function` and no arguments yet, and that one's formals."""
+    header, types = function.header.data, function.block.arg_types
+    entry = Entry(program, name, function, header.dims, request, module_arguments or {})
     # The leaves of a tree may name dimensions, which then are not axes of `...`.
     for part in (part for declared in types for part in parts(declared)):
         if isinstance(part, TreeType):
@@ -294,10 +310,7 @@ def lower_function(
         formals.append(
             Formal(formal, replace(spec, default=default) if isinstance(spec, NumberSpec) else spec)
         )
-    arguments = [entry.argument(formal.spec) for formal in formals]
-    inliner = Inliner(program, entry.frame, entry.numbers, request.mode)
-    result = inliner.run(function, arguments, entry.block)
-    return entry.finish("function", formals, result, result_type)
+    return entry, formals
 
 
 def _lower_initializer(
@@ -305,7 +318,7 @@ def _lower_initializer(
 ) -> Lowered:
     header = module.header.data
     name = _spelled(header.name, list(arguments.values()), "init")
-    entry = _Entry(program, name, module, header.dims, request, arguments)
+    entry = Entry(program, name, module, header.dims, request, arguments)
     instance = Instance(header.symbol, tuple(map(Dim.of, arguments.values())))
     tree = entry.describe.tree("result", instance, entry.frame)
     entry.bind_prefix(False)
@@ -322,7 +335,7 @@ def _lower_optimizer(program: Program, config: ConfigOp, member: str, request: R
         message = f"`{title}.{member}` needs a `training run` that names the optimizer and a model"
         raise error("E7001", message, span_of(config))
     module, name = program.module(runs[0].fields["model"]), f"{title}.{member}"
-    entry = _Entry(program, name, config, module.header.data.dims, request, {})
+    entry = Entry(program, name, config, module.header.data.dims, request, {})
 
     def tree(root: str) -> Spec:
         return entry.describe.tree(root, Instance(module.header.data.symbol), entry.frame)
@@ -335,7 +348,8 @@ def _lower_optimizer(program: Program, config: ConfigOp, member: str, request: R
     arguments = [entry.argument(formal.spec) for formal in formals]
     if member != "init":
         arguments[-2:] = [entry.numbers.real(n, Builder(entry.block)) for n in arguments[-2:]]
-    result = getattr(AdamW(config, name, entry.block), member)(*arguments)
+    optimizer = AdamW(config.fields, origin_of(config), name, entry.block)
+    result = getattr(optimizer, member)(*arguments)
     entry.block.add_op(end := YieldOp(*tensors(result)))
     for op, site in interior_ops(entry.block).items():
         set_within(op, site)

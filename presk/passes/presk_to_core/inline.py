@@ -216,6 +216,8 @@ class Inliner:
         return mapped(point, lambda value: next(gradients) if _is_real(value) else value)
 
     def _dropout(self, rate: Value, key: SSAValue, x: SSAValue, build: Builder) -> SSAValue:
+        if isinstance(rate, Hyperparameter) and rate.value == 0:
+            return x  # every draw is below 1
         if not isinstance(rate, SSAValue):
             rate = self._numbers.real(_number(rate, build), build)
         drawn = Subscripts(("", ""), labels_of(tensor_of(x)))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import reduce
+from itertools import repeat
 from typing import Any
 
 from xdsl.ir import Block, SSAValue
@@ -13,20 +14,22 @@ from presk.dialects.core.base import Subscripts
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.reductions import SumOp
 from presk.dialects.core.types import tensor_of
-from presk.dialects.presk.declarations import ConfigOp
-from presk.dialects.syntax import origin_of
 from presk.passes.presk_to_core.values import Value, mapped, tensors, with_tensors
 from presk.support.spans import Origin
 
 Operand = SSAValue | Fraction | float
+Leaf = tuple[Any, ...]
+"""A weight, its two moments, its gradient, and whether it decays."""
 _CLIPPING_GUARD = 1e-6
 
 
 class AdamW:
     """Appends to `block`. Sites are numbered in the order in which the ops are made."""
 
-    def __init__(self, config: ConfigOp, entry: str, block: Block) -> None:
-        self._fields, self._origin = config.fields, origin_of(config)
+    def __init__(
+        self, fields: Mapping[str, Any], origin: Origin | None, entry: str, block: Block
+    ) -> None:
+        self._fields, self._origin = fields, origin
         self._entry, self._block, self._sites = entry, block, 0
 
     def _builder(self) -> Builder:
@@ -71,33 +74,53 @@ class AdamW:
     def step(
         self, weights: Value, state: Any, gradient: Value, t: SSAValue, total: SSAValue
     ) -> Value:
+        rate, gradients = self.lr(t, total), tensors(gradient)
+        if "grad_clip" in self._fields and gradients:
+            gradients = self.clipped(gradients, self.norm(gradients))
+        leaves = zip(tensors(weights), *map(tensors, state), gradients, repeat(True))
+        following, *moments = (with_tensors(weights, x) for x in self.updated(leaves, t, rate))
+        return following, tuple(moments)
+
+    def updated(
+        self, leaves: Iterable[Leaf], t: SSAValue, rate: SSAValue, only_if: SSAValue | None = None
+    ) -> list[list[SSAValue]]:
+        """The weights and both moments. They stay as they are unless the mask `only_if` holds."""
+
+        def kept(new: SSAValue, old: SSAValue) -> SSAValue:
+            return new if only_if is None else self.where(only_if, new, old)
+
         betas = [Fraction(beta) for beta in self._fields["betas"]]
-        rate, gradients = self.lr(t, total), self._clipped(tensors(gradient))
         corrections = [self._correction(beta, t) for beta in betas]
         updated: list[list[SSAValue]] = [[], [], []]
-        for weight, m, v, g in zip(tensors(weights), *map(tensors, state), gradients):
-            m = self.add(self.mul(m, betas[0]), self.mul(g, 1 - betas[0]))
-            v = self.add(self.mul(v, betas[1]), self.mul(self.mul(g, g), 1 - betas[1]))
+        for weight, m, v, g, decays in leaves:
+            m = kept(self.add(self.mul(m, betas[0]), self.mul(g, 1 - betas[0])), m)
+            v = kept(self.add(self.mul(v, betas[1]), self.mul(self.mul(g, g), 1 - betas[1])), v)
             size = self.add(self.sqrt(self.div(v, corrections[1])), self._fields["eps"])
             change = self.div(self.div(m, corrections[0]), size)
-            change = self.add(change, self.mul(weight, self._fields["weight_decay"]))
-            for leaves, leaf in zip(updated, (self.sub(weight, self.mul(change, rate)), m, v)):
-                leaves.append(leaf)
-        following, *moments = (with_tensors(weights, leaves) for leaves in updated)
-        return following, tuple(moments)
+            if decays:
+                change = self.add(change, self.mul(weight, self._fields["weight_decay"]))
+            weight = kept(self.sub(weight, self.mul(change, rate)), weight)
+            for made, leaf in zip(updated, (weight, m, v)):
+                made.append(leaf)
+        return updated
 
     def _correction(self, beta: Fraction, t: SSAValue) -> SSAValue:
         """1 − βᵗ"""
         return self.sub(1, self.exp(self.mul(t, self.log(beta)))) if beta else self._real(1)
 
-    def _clipped(self, gradients: list[SSAValue]) -> list[SSAValue]:
-        if "grad_clip" not in self._fields or not gradients:
-            return gradients
+    def norm(self, gradients: Sequence[SSAValue]) -> SSAValue:
         squares = [self.mul(g, g) for g in gradients]
         sums = [
             self._builder().op(SumOp, [square], Subscripts((labels_of(tensor_of(square)),), ""))
             for square in squares
         ]
-        norm = self.add(self.sqrt(reduce(self.add, sums)), _CLIPPING_GUARD)
-        scale = self.min(1, self.div(self._fields["grad_clip"], norm))
+        return self.sqrt(reduce(self.add, sums) if sums else 0)
+
+    def clipped(self, gradients: Sequence[SSAValue], norm: SSAValue) -> list[SSAValue]:
+        if "grad_clip" not in self._fields:
+            return list(gradients)
+        scale = self.min(1, self.div(self._fields["grad_clip"], self.add(norm, _CLIPPING_GUARD)))
         return [self.mul(g, scale) for g in gradients]
+
+    def is_finite(self, x: SSAValue) -> SSAValue:
+        return self.eq(self.sub(x, x), 0)

@@ -33,7 +33,7 @@ def _expand(gradient: GradientOp, recompute: bool) -> None:
     gradients = [sweep.take(argument) for argument in block.args]
     for argument, value in zip(block.args, gradient.point):
         argument.replace_all_uses_with(value)
-    replace(gradient, gradients)
+    replace(gradient, [*gradients, *yielded(block)[: gradient.valued]])
 
 
 def _is_nested(op: Operation) -> bool:
