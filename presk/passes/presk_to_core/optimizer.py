@@ -90,7 +90,7 @@ class AdamW:
             return new if only_if is None else self.where(only_if, new, old)
 
         betas = [Fraction(beta) for beta in self._fields["betas"]]
-        corrections = [self._correction(beta, t) for beta in betas]
+        corrections = [self._correction(beta, t, only_if is not None) for beta in betas]
         updated: list[list[SSAValue]] = [[], [], []]
         for weight, m, v, g, decays in leaves:
             m = kept(self.add(self.mul(m, betas[0]), self.mul(g, 1 - betas[0])), m)
@@ -104,9 +104,12 @@ class AdamW:
                 made.append(leaf)
         return updated
 
-    def _correction(self, beta: Fraction, t: SSAValue) -> SSAValue:
-        """1 − βᵗ"""
-        return self.sub(1, self.exp(self.mul(t, self.log(beta)))) if beta else self._real(1)
+    def _correction(self, beta: Fraction, t: SSAValue, from_gap: bool) -> SSAValue:
+        """1 − βᵗ. A narrow format rounds the constant 0.999 to 1, but keeps its gap from 1."""
+        if not beta:
+            return self._real(1)
+        base = self.sub(1, 1 - beta) if from_gap else beta
+        return self.sub(1, self.exp(self.mul(t, self.log(base))))
 
     def norm(self, gradients: Sequence[SSAValue]) -> SSAValue:
         squares = [self.mul(g, g) for g in gradients]
