@@ -163,6 +163,15 @@ CASES = {f"map-{name}": _row(row) for name, row in SCALARS.items()} | {
     "concat": 'x: real<2, N>, z: real<2, 3> | %y = concat %x, %z "ai,aj->ak" : real<2, N + 3>',
     "split": 'x: real<3*N, 2> | %y = reshape %x "mc->acb" : real<3, 2, N>',
     "merge": 'x: real<3, N, 2> | %y = reshape %x "hsd->sm" : real<N, 6>',
+    "window": """x: real<2*N + 3, 2> |
+        %y = window %x "hc->okc" stride<2> dilation<2> : real<N, 3, 2>""",
+    "window-of-one": 'x: real<2, N> | %y = window %x "ah->aok" stride<1> dilation<1> : real<2, N, 1>',
+    "pad": """x: real<N, 3> |
+        %p = pad %x "ah->ag" before<2> : real<N, 6>
+        %y = pad %p "ha->ag" before<1> : real<6, N + 3>""",
+    "pool": """x: real<5, 4, N> |
+        %p = window %x "hwc->okwc" stride<2> dilation<1> : real<2, 3, 4, N>
+        %y = maximum %p "okwc->oc" : real<2, N>""",
     "embed": 'w: real<4, 3>, t: idx<4><2, N> | %y = gather %w, %t "vd,bt->btd" : real<2, N, 3>',
     "pick": 'x: real<N, 4>, t: idx<4><N> | %y = gather %x, %t "bv,b->b" : real<N>',
     "scatter": 'x: real<N, 3>, t: idx<4><N> | %y = scatter %x, %t "td,t->vd" : real<4, 3>',

@@ -14,11 +14,12 @@ from presk.dialects.core.reductions import CheckOp
 from presk.dialects.core.structure import FoldOp, YieldOp, yielded
 from presk.dialects.core.types import tensor_of
 from presk.dialects.core.views import BroadcastOp, ReshapeOp, SliceOp
+from presk.dialects.core.windows import WindowOp
 from presk.dialects.realize import RoundOp, pipeline_of
 from presk.numerics.formats import F32, F64, Format, holds, join
 from presk.numerics.pipeline import Pipeline
 
-VIEWS = (BroadcastOp, ReshapeOp, SliceOp)
+VIEWS = (BroadcastOp, ReshapeOp, SliceOp, WindowOp)
 
 SUMS = ("sum", "contract", "scatter")
 

@@ -184,6 +184,7 @@ def _type_body(c: Checker, function: Function) -> None:
         c.prove_slice(goals, at, may_wait=False)
     _resolve(c, c.body)
     function.body, function.bindings = c.body, c.bindings
+    function.windows = [windows.mapped(c.unifier.dim) for windows in c.windows]
     function.formals = [
         replace(f, type=p.type) for f, p in zip(function.formals, c.body.parameters)
     ]

@@ -14,6 +14,7 @@ from presk.frontend.report import Fault, counted, did_you_mean, listed
 from presk.frontend.scope import check_arity
 from presk.frontend.state import Operand
 from presk.frontend.types import Closure, Instance, Stack, Tree, Unknown
+from presk.frontend.windows import settle_windows
 from presk.support.dims import Dim
 from presk.support.source import Place
 
@@ -197,6 +198,7 @@ def _call_function(c: Checker, target: _Target, expr: ast.Call) -> Value:
             what = f"the argument `{formal.name}` of `{callee.name}`"
             c.unify(rewrite(formal.type), argument.value.type, argument.at, what)
     result = rewrite(result)
+    settle_windows(c, callee, dims, expr.at)
     if target.is_stack:
         what = f"`{callee.name}` runs in a stack, so it must return the type of its first argument"
         if len(ordered) < 2:

@@ -242,7 +242,7 @@ class Checker(State):
         closure = function.value.type
         assert isinstance(closure, Closure)
         outer, mark, lambdas = self.body, self.unifier.mark(), self._lambdas
-        logs = (self.faults, self.goals, self.bindings, self.leaf_dims)
+        logs = (self.faults, self.goals, self.bindings, self.leaf_dims, self.windows)
         sizes, waiting = [len(log) for log in logs], list(self._waiting)
         self.body = Body(function.name)
         try:

@@ -10,6 +10,7 @@ from typing import Any
 from presk.frontend import syntax as ast
 from presk.frontend.types import Instance, Tensor, Tree, Type, variable, walk
 from presk.support.diagnostics import Diagnostic
+from presk.support.windows import Windows
 from presk.support.dims import Dim
 from presk.support.source import Place, Source
 
@@ -91,6 +92,8 @@ class Function:
     classes: list[tuple[int, Place | None]] = field(default_factory=list)
     """Per formal: its regularity, and the operation responsible."""
     uses_rand: bool = False
+    windows: list[Windows] = field(default_factory=list)
+    """Those whose number only a call can tell."""
 
 
 @dataclass(frozen=True)

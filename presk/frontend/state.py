@@ -14,6 +14,7 @@ from presk.frontend.scope import oversized
 from presk.frontend.solver import Goal
 from presk.frontend.types import Tensor, Type, Unknown
 from presk.frontend.unify import Mismatch, Unifier
+from presk.support.windows import Windows
 from presk.support.dims import Dim
 from presk.support.source import Place
 
@@ -54,6 +55,7 @@ class State:
         self.unlowerable: list[Fault] = []
         self.goals: list[tuple[list[Goal], Place]] = []
         """Of the slices whose lengths were still to be solved."""
+        self.windows: list[Windows] = []
 
     def add(
         self,

@@ -34,6 +34,7 @@ from presk.dialects.core.structure import (
 )
 from presk.dialects.core.types import tensor_of
 from presk.dialects.core.views import BroadcastOp
+from presk.dialects.core.windows import WindowOp
 from presk.dialects.realize import (
     GroupOp,
     NestOp,
@@ -193,7 +194,8 @@ def _repeats(reader: TensorOp, operand: int) -> bool:
         return True
     own = [x for x in labels.operands[operand] if extents[x] != ONE]
     if reduction is None and labels.consumed:  # it moves elements; a gather may take one twice
-        return any(tensor_of(value).kind == "idx" for value in reader.operands[1:])
+        looks_up = any(tensor_of(value).kind == "idx" for value in reader.operands[1:])
+        return looks_up or isinstance(reader, WindowOp)
     loops = [x for x in labels.result + labels.consumed if extents[x] != ONE]
     # What the inner loops do not change is computed outside them.
     return set(own) != set(loops[: len(own)])

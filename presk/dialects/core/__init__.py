@@ -15,6 +15,7 @@ from presk.dialects.core import (
     structure,
     types,
     views,
+    windows,
 )
 
 CORE = Dialect(
@@ -32,6 +33,8 @@ CORE = Dialect(
         views.SliceOp,
         views.ConcatOp,
         views.ReshapeOp,
+        windows.WindowOp,
+        windows.PadOp,
         indexing.PositionsOp,
         indexing.ShiftOp,
         indexing.GatherOp,

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from presk.analysis.forms import compose, is_structural
-from presk.dialects.core.base import Subscripts, TensorOp
+from presk.dialects.core.base import Subscripts, TensorOp, fresh_labels
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.draws import BAD_RATE, DropoutMaskOp
 from presk.dialects.core.elementwise import ConstantOp, LengthOp
@@ -26,7 +26,10 @@ from presk.dialects.core.reductions import (
     SoftmaxOp,
     SumOp,
 )
-from presk.dialects.core.types import SCALAR, tensor_of
+from presk.dialects.core.types import SCALAR, Axis, tensor_of
+from presk.dialects.core.views import BroadcastOp, ConcatOp
+from presk.dialects.core.windows import PadOp
+from presk.support.dims import ZERO
 from presk.dialects.syntax import within_of
 from presk.passes.core.rewriting import as_one_nest, replace
 
@@ -96,6 +99,26 @@ def _check_rate(rate: SSAValue, build: Builder) -> None:
         build.op(CheckOp, [holds], "->", message=BAD_RATE)
 
 
+def _pad(op: PadOp, build: Builder) -> SSAValue:
+    """As concatenations, which read nothing of an empty axis, and which a cached step can follow."""
+    own, new = op.labels.consumed, op.labels.produced
+    result, value = op.labels.result, op.operands[0]
+    labels, length = op.labels.operands[0], op.length
+    gap = next(fresh_labels(op.labels.labels))
+    for margin, is_first in ((op.before.data, True), (op.after, False)):
+        if margin != ZERO:
+            axis = op.tensor.axes[result.index(new)]
+            shape = [Axis(axis.name, margin) if x == new else a for x, a in zip(result, op.tensor.axes)]
+            zeros = build.constant(0, op.tensor.with_axes(shape))
+            parts = [(zeros, result.replace(new, gap)), (value, labels)][:: 1 if is_first else -1]
+            values, operands = zip(*parts)
+            length += margin
+            axes = {new: Axis(axis.name, length)}
+            value = build.op(ConcatOp, values, Subscripts(operands, result), new=axes)
+            labels = result.replace(new, own)
+    return build.op(BroadcastOp, [value], Subscripts((labels,), result.replace(new, own)), op.tensor)
+
+
 _PARTS = {MeanOp: _mean, SoftmaxOp: _softmax, CrossEntropyOp: _cross_entropy}
 
 
@@ -115,5 +138,7 @@ class DecomposePass(ModulePass):
                 build = Builder.replacing(composite)
                 result = as_one_nest(build, partial(parts, composite, build), within_of(composite))
                 replace(composite, [result])
+            elif isinstance(composite, PadOp) and not composite.length.constant:
+                replace(composite, [_pad(composite, Builder.replacing(composite))])
             elif isinstance(composite, DropoutMaskOp):
                 _check_rate(composite.operands[1], Builder.replacing(composite))

@@ -144,9 +144,13 @@ class Frame:
             self.prefix = found.axes[: max(0, found.rank - len(explicit))]
         pairs = (*zip(reversed(explicit), reversed(found.lengths)), (wanted.bound, found.bound))
         for form, length in pairs:
-            if len(unknown := [name for name in form.variables if not self.knows(name)]) == 1:
-                rest = form.substitute({**self.dims, unknown[0]: 0})
-                self.dims[unknown[0]] = (length - rest) * _inverse(form.coefficient(unknown[0]))
+            self.solve(form, length)
+
+    def solve(self, form: Dim, length: Dim) -> None:
+        """If `form` has one unknown, gives that the value at which it is `length`."""
+        if len(unknown := [name for name in form.variables if not self.knows(name)]) == 1:
+            rest = form.substitute({**self.dims, unknown[0]: 0})
+            self.dims[unknown[0]] = (length - rest) * _inverse(form.coefficient(unknown[0]))
 
     def require_declared(self, declarations: Declarations, span: Span | None) -> None:
         """Each dimension that has a value must be a natural number within its bound."""

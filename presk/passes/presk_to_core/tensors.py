@@ -15,6 +15,7 @@ from presk.dialects.core.reductions import ArgmaxOp, CrossEntropyOp, MeanOp
 from presk.dialects.core.types import Tensor, tensor_of
 from presk.dialects.core.views import SliceOp
 from presk.dialects.syntax import DimAttr, origin_attributes, origin_of, span_of
+from presk.passes.presk_to_core import windows
 from presk.passes.presk_to_core.dimensions import Dimensions, Frame
 from presk.passes.presk_to_core.values import Value
 from presk.support.diagnostics import error
@@ -44,6 +45,7 @@ def instantiate(
     for parameter in op.properties.values():
         if isinstance(parameter, DimAttr):
             frame.dim(parameter.data, span)
+    windows.settle(op, frame)
     inputs = []
     for declared, operand, labels in zip(op.operands, operands, subscripts.operands):
         wanted = frame.tensor(tensor_of(declared), span)

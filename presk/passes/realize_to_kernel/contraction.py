@@ -67,9 +67,14 @@ def _chains(
     pipeline = rows[0].around.pipeline
     arithmetic, order = Sums(emit, pipeline, rows[0].live), pipeline.order
     zeros = [arithmetic.zero(width)] * (len(rows) * per_row)
+    is_chain_level, is_round_level = (
+        order == STANDARD and len(lengths) > 1 and lengths[-1].is_multiple(n) for n in (CHAIN, unroll)
+    )
 
-    def add(k: Int, sums: Sequence[Number], masked: bool) -> list[Number]:
-        at = dict(zip(ranges, emit.unflatten(k, lengths)))
+    def add(k: Int, sums: Sequence[Number], masked: bool, ahead: Int = NOUGHT) -> list[Number]:
+        """The term `ahead` of `k` along the last summed axis."""
+        places = emit.unflatten(k, lengths)
+        at = dict(zip(ranges, [*places[:-1], *(last + ahead for last in places[-1:])]))
         factors, support = step(at), reduction.support if masked else None
         if support is not None and pipeline.is_emulated:
             keeps = rows[0].moved(at).value(support)
@@ -88,7 +93,10 @@ def _chains(
             if each_round is not None:
                 each_round(done + n)
             for offset in range(unroll):
-                sums = tuple(add(first + (n * unroll + offset) * stride, sums, False))
+                ahead = (n * unroll + offset) * stride
+                # Terms that differ only in their last index share the divisions for the others.
+                shared = ahead if is_chain_level else Int.of(offset * is_round_level)
+                sums = tuple(add(first + ahead - shared, sums, False, shared))
             return sums
 
         sums, taken = emit.loop(rounds, unrolled, zeros), rounds * unroll

@@ -12,6 +12,7 @@ from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element, ea
 from presk.passes.realize_to_kernel.places import Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import reduce_row, whole_ranges
+from presk.passes.realize_to_kernel.short_rows import has_short_rows, reduce_lanes
 from presk.passes.realize_to_kernel.sums import Sums
 
 
@@ -29,6 +30,12 @@ def lower_piece(
         each_element(
             point, ranges, target, piece.write, 1 if result.kind == "key" else width, element
         )
+    elif has_short_rows(piece, point.around.pipeline):
+
+        def row(at: Point) -> None:
+            at.write(target, piece.write, reduce_lanes(at, piece))
+
+        each_element(point, ranges, target, piece.write, width, row)
     else:
         each_point(point, ranges, lambda at: at.write(target, piece.write, reduce_row(at, piece)))
 
@@ -44,9 +51,11 @@ def _scatter(
 ) -> None:
     assert piece.reduction is not None
     emit = point.around.emit
-    axis = next(n for n, index in enumerate(piece.write) if index.terms and not index.variable)
-    every = [Index.of("#") if n == axis else index for n, index in enumerate(piece.write)]
-    cleared = {**ranges, "#": Range(NOUGHT, emit.dim(result.lengths[axis]))}
+    every, cleared = list(piece.write), dict(ranges)
+    for axis, index in enumerate(piece.write):
+        if index.variable not in piece.domain:
+            every[axis] = Index.of(f"#{axis}")
+            cleared[f"#{axis}"] = Range(NOUGHT, emit.dim(result.lengths[axis]))
     zero = emit.literal(0, point.around.format)
     each_element(point, cleared, target, every, width, lambda at: at.write(target, every, zero))
 

@@ -35,7 +35,7 @@ class _Monoid:
     combine: Callable[[Number, Number], Number]
 
 
-_MONOIDS = {
+MONOIDS = {
     "sum": _Monoid(0, Number.__add__),
     "max": _Monoid(-math.inf, lambda best, x: (best < x).select(x, best)),
     "any": _Monoid(0, Number.__or__),
@@ -48,13 +48,13 @@ def whole_ranges(point: Point, reduction: Reduction) -> dict[str, Range]:
 
 def reduce_row(point: Point, piece: Piece) -> Number:
     assert piece.reduction is not None
-    if piece.reduction.kind in _MONOIDS:
+    if piece.reduction.kind in MONOIDS:
         return _fold(point, piece, piece.reduction)
     return (_argmax if piece.reduction.kind == "argmax" else _draw)(point, piece, piece.reduction)
 
 
 def _fold(point: Point, piece: Piece, reduction: Reduction) -> Number:
-    emit, monoid = point.around.emit, _MONOIDS[reduction.kind]
+    emit, monoid = point.around.emit, MONOIDS[reduction.kind]
     unit = emit.literal(monoid.unit, "i1" if reduction.kind == "any" else point.around.format)
     variable, count, term = _row(point, piece, reduction, unit)
     sums, is_sum = Sums(emit, point.around.pipeline), reduction.kind == "sum"
@@ -151,7 +151,7 @@ def _draw(point: Point, piece: Piece, reduction: Reduction) -> Number:
     def logit(at: Point) -> Number:
         return at.value(piece.value).convert("f64")
 
-    larger = _MONOIDS["max"].combine
+    larger = MONOIDS["max"].combine
     (top,) = each_point(point, ranges, lambda at, m: [larger(m, logit(at))], [zero.like(-math.inf)])
 
     def weight(at: Point) -> Number:

@@ -25,6 +25,7 @@ from presk.dialects.core.reductions import (
 from presk.dialects.core.structure import Argument, FoldOp, yielded
 from presk.dialects.core.types import tensor_of
 from presk.dialects.core.views import ConcatOp
+from presk.dialects.core.windows import PadOp
 from presk.dialects.syntax import site_of, within_of
 from presk.interp.evaluate import name_of
 from presk.numerics.conversions import rounded_exactly
@@ -288,7 +289,7 @@ class _Propagation:
         ):
             # Errors keep their size in a slice, so the whole's magnitude must stay with them.
             return self._values[sources[0]]
-        if isinstance(op, (*VIEWS, GatherOp, ConcatOp)):
+        if isinstance(op, (*VIEWS, GatherOp, ConcatOp, PadOp)):
             given = [self._values[source] for source in sources]
             given = [_rounded(x, storage) if x.is_constant or within_of(op) else x for x in given]
             value = replace(_worse(given[0], given[-1]) or given[0], seen=seen)

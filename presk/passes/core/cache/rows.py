@@ -25,10 +25,12 @@ from presk.dialects.core.reductions import CheckOp
 from presk.dialects.core.structure import FoldOp, YieldOp, layer_of, stack_of, yielded
 from presk.dialects.core.types import Axis, Tensor, tensor_of
 from presk.dialects.core.views import BroadcastOp, ConcatOp, ReshapeOp, SliceOp
+from presk.dialects.core.windows import WindowOp
+from itertools import islice
 from presk.dialects.syntax import origin_of
 from presk.passes.core.rewriting import captured
 from presk.support import step
-from presk.support.dims import Dim
+from presk.support.dims import ONE, Dim
 
 ROW = Axis("row", Dim.of(step.ROWS))
 _STATE_AXES = Axis("slot", Dim.of(step.SEQUENCES)), Axis("position", Dim.of(step.CAPACITY))
@@ -249,6 +251,10 @@ class Rows:
                 return build.map(
                     "where", early, self._part(op, 0, offset), later, subscripts=choice
                 )
+        if isinstance(op, WindowOp) and labels.result[axis] == labels.produced[0]:
+            size = op.extents[labels.produced[1]].constant
+            if size and op.stride.data == ONE:
+                return self._window(op, offset, size)
         if isinstance(op, ReshapeOp):  # between the time axis and axes of length 1
             lengths = tensor_of(op.operands[0]).lengths
             source = next(
@@ -261,6 +267,22 @@ class Rows:
             reshaped = op.rebuilt(operands, result=_with_rows(op.tensor, axis), dims=self._dims)
             return self._insert(reshaped, op.result)
         raise not_causal(op, "moves elements along time in a way that has no step")
+
+    def _window(self, op: WindowOp, offset: int, size: int) -> SSAValue:
+        """Each row's window, joined from the elements at its offsets."""
+        (own,), result, (row, inner) = op.labels.operands, op.labels.result, op.labels.produced
+        build, source = self._builder(op.result), own.index(op.labels.consumed)
+        spread = Subscripts((own.replace(op.labels.consumed, row),), result)
+        first, second = islice(fresh_labels(op.labels.labels), 2)
+        both = Subscripts((result.replace(inner, first), result.replace(inner, second)), result)
+        joined, step = None, int(op.dilation.data.offset)
+        for n in range(size):
+            rows = self.at(op.operands[0], source, offset + n * step)
+            part = build.op(BroadcastOp, [rows], spread, new={inner: Axis(None, ONE)})
+            longer = {inner: Axis(None, Dim.of(n + 1))}
+            joined = build.op(ConcatOp, [joined, part], both, new=longer) if joined else part
+        assert joined is not None
+        return joined
 
     def _part(self, op: TensorOp, operand: int, offset: int) -> SSAValue:
         """An operand of a slice or concatenation along time, in the result's order of axes."""
