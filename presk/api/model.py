@@ -1,4 +1,4 @@
-"""`presk.load`: a language model or an encoder as a Python object."""
+"""`presk.load`: a language model, an encoder or a vision model as a Python object."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from presk.api.classifier import Classifier
 from presk.api.encoder import Encoder
 from presk.api.keywords import (
     constants,
@@ -83,7 +84,7 @@ def load(
         subject = subject_of(target, settings, _path(tokenizer), serving=True)
         settings = replace(settings, realize=solve(subject, wanted, _LOG.info).realize)
     certificate = stored_in(settings.realize)
-    if target.encoder is None:
+    if target.encoder is None and target.vision is None:
         return Model(Server(target, settings, _path(tokenizer)), certificate)
     options = Options(
         consts=target.consts,
@@ -91,6 +92,10 @@ def load(
         chip=chip or "cpu",
         realize=settings.realize or "f32",
     )
+    if target.vision is not None:
+        if tokenizer is not None:
+            raise UsageError(f"{target.vision.name} classifies images, and takes no tokenizer")
+        return Model(Classifier(target, options, settings.threads), certificate)
     return Model(Encoder(target, options, settings.threads, _path(tokenizer)), certificate)
 
 
@@ -100,14 +105,19 @@ class Model:
     certificate: dict[str, Any] | None
     """What a budget was measured to cost; there is none without a budget."""
 
-    def __init__(self, engine: Server | Encoder, certificate: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, engine: Server | Encoder | Classifier, certificate: dict[str, Any] | None = None
+    ) -> None:
         self._engine, self._starting, self.certificate = engine, threading.Lock(), certificate
 
     def __call__(self, ids: Any, mask: Any = None, types: Any = None) -> np.ndarray:
         """The logits [batch, seq, vocab] for the token ids [batch, seq].
 
         An encoder gives its last hidden state [batch, seq, model]. Its `mask` is false at padding.
+        A vision model takes pixels [batch, colour, height, width] and gives logits [batch, class].
         """
+        if isinstance(self._engine, Classifier) and mask is None and types is None:
+            return self._engine.logits(ids)
         if isinstance(self._engine, Encoder) or mask is not None or types is not None:
             return self._encoder("a mask or token types").states(ids, mask, types)
         source, ids = self._logits(), _id_array(ids, "[batch, seq]", 2)
@@ -125,6 +135,15 @@ class Model:
         It is pooled as the model's files say, or by the function `entry` of its source.
         """
         return self._encoder("embeddings").embed(texts, mask, types, entry)
+
+    def pixels(self, images: Any) -> np.ndarray:
+        """A vision model's input for a photograph or a list of them: paths, or images of Pillow."""
+        return self._classifier.pixels(images if isinstance(images, list | tuple) else [images])
+
+    def classify(self, image: Any, top: int = 5) -> list[tuple[str, float]]:
+        """The likeliest labels of a photograph, each with its probability."""
+        labels = self._classifier.labels(image, natural("top", top, 1, 2**31 - 1))
+        return [(label.name, label.probability) for label in labels]
 
     @overload
     def generate(self, prompt: str, **options: Any) -> str: ...
@@ -173,12 +192,24 @@ class Model:
     def _server(self) -> Server:
         if isinstance(self._engine, Encoder):
             raise UsageError(f"{self._engine.name} is an encoder, and generates no text; use embed")
+        if isinstance(self._engine, Classifier):
+            raise UsageError(f"{self._engine.name} generates no text; use classify")
         return self._engine
 
     def _encoder(self, what: str) -> Encoder:
-        if isinstance(self._engine, Server):
-            raise UsageError(f"only an encoder has {what}, and {self._engine.source.name} is none")
+        if not isinstance(self._engine, Encoder):
+            raise UsageError(f"only an encoder has {what}, and {self._name} is none")
         return self._engine
+
+    @property
+    def _classifier(self) -> Classifier:
+        if not isinstance(self._engine, Classifier):
+            raise UsageError(f"only a vision model takes images, and {self._name} is none")
+        return self._engine
+
+    @property
+    def _name(self) -> str:
+        return self._engine.source.name if isinstance(self._engine, Server) else self._engine.name
 
     def _start(self, prompt: list[int], sampling: Sampling, stopping: Stopping) -> Generation:
         with self._starting:

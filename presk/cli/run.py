@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -20,12 +21,14 @@ if TYPE_CHECKING:
     from presk.api.entry import Entry, Outcome, Program
     from presk.models import Target
     from presk.models.model import Model
+    from presk.models.pictures import Label
     from presk.runtime.weights import Weights
     from presk.support.seeded import Values
     from presk.tune.budget import Budget
 
 MAX_DIGITS = 100_000
 _SHOWN_UNPROVED = 8
+_SHOWN_LABELS = 5
 _COUNT = click.IntRange(0, 2**64 - 1)
 
 
@@ -44,6 +47,8 @@ class _Flags:
     remat: str
     weights: str | None
     texts: tuple[str, ...]
+    images: tuple[str, ...]
+    top: int | None
     data: str | None
     samples: int | None
     start: int | None
@@ -66,6 +71,12 @@ class _Flags:
 @shared.seed
 @shared.weights
 @click.option("--text", "texts", multiple=True, help="A text for an encoder to embed. Repeats.")
+@click.option(
+    "--image", "images", multiple=True, metavar="F", help="A photograph to classify. Repeats."
+)
+@click.option(
+    "--top", type=click.IntRange(1), metavar="K", help="Labels of each --image (default 5)."
+)
 @click.option("--data", metavar="D", help="The last argument: .psk.d, .npy, .npz or .safetensors.")
 @click.option("--samples", type=_COUNT, metavar="N", help="Use at most N samples of --data.")
 @click.option("--from", "start", type=_COUNT, metavar="I", help="Start at sample I of --data.")
@@ -103,10 +114,19 @@ def command(**given: Any) -> None:
     flags = _Flags(**{name: value for name, value in given.items() if name not in KEYWORDS})
     if flags.data is None and (flags.samples, flags.start) != (None, None):
         raise UsageError("--samples and --from choose samples of --data, which is not given")
-    if flags.texts and flags.data is not None:
-        raise UsageError("give either --text or --data")
+    given_inputs = {
+        "--text": flags.texts,
+        "--image": flags.images,
+        "--data": flags.data is not None,
+    }
+    if len(inputs := [flag for flag, value in given_inputs.items() if value]) > 1:
+        raise UsageError(f"give either {inputs[0]} or {inputs[1]}")
+    if flags.top is not None and not flags.images:
+        raise UsageError("--top counts the labels of --image, which is not given")
     target = resolve(flags.program, flags.weights, flags.consts)
-    is_model = target.is_family or bool(flags.texts)
+    if flags.images:
+        _check_images(flags, target)
+    is_model = target.is_family or bool(flags.texts or flags.images)
     backend = flags.backend or ("native" if is_model or budget else "interp")
     if flags.codes and backend == "interp":
         raise UsageError("--codes prints machine numbers; add --backend native or --backend kernel")
@@ -175,6 +195,16 @@ def _encoder(flags: _Flags, target: Target) -> Model:
     return target.encoder
 
 
+def _check_images(flags: _Flags, target: Target) -> None:
+    """Before a budget is solved or anything is compiled."""
+    if target.vision is None:
+        name = target.model.name if target.model else flags.program
+        advice = "" if target.model else "; name one in --weights"
+        raise UsageError(f"--image needs a vision model such as ResNet, and {name} is none{advice}")
+    if missing := [path for path in flags.images if not os.path.exists(path)]:
+        raise UsageError(f"cannot read {missing[0]}: no such file")
+
+
 def _demand_entry(target: Target) -> str:
     from presk.driver.compilation import Compilation
     from presk.passes.presk_to_core.program import Program as Declarations
@@ -188,7 +218,7 @@ def _demand_entry(target: Target) -> str:
 
 
 class _Run:
-    """Gathers the arguments: from `--text` or `--data`, then `--weights`, then the seed."""
+    """Gathers the arguments: `--text`, `--image` or `--data`, then `--weights`, then the seed."""
 
     def __init__(self, flags: _Flags, target: Target, program: Program, has_codes: bool) -> None:
         from presk.io.dataset import Dataset
@@ -206,6 +236,13 @@ class _Run:
             model = _encoder(flags, target)
             rows = model.sentences.tokenize(flags.texts, model.require_tokenizer(), _note)
             self._values, self._dims = arguments(self.signature, *padded(rows))
+        if flags.images and target.vision is not None:
+            from presk.models.pictures import pixels_formal
+            from presk.support.shapes import bind_shapes
+
+            formal = pixels_formal(self.signature)
+            pixels = self._values[formal.name] = target.vision.pixels(flags.images, formal)
+            self._dims = bind_shapes([(formal, pixels.shape)], {}, "E7001")
         if flags.data is not None:
             data, signature = Dataset(flags.data, flags.start or 0, flags.samples), self.signature
             if (
@@ -295,12 +332,16 @@ class _Run:
         elif flags.as_json:
             document = {"bits": bits, "dims": dims, "entry": signature.entry, "seed": flags.seed}
             document["result"] = printer.json(signature.result, outcome.values)
-            if not flags.result_only:
+            if flags.images:
+                document["labels"] = [[x._asdict() for x in row] for row in self._labels(outcome)]
+            elif not flags.result_only:
                 document["inputs"] = {f.name: printer.json(f.spec, v) for f, v in self._inputs()}
             if flags.certify:
                 document["certified"] = not self._unproved(outcome)
                 document["unproved"] = self._unproved(outcome)
             _print_json(document)
+        elif flags.images and not flags.verbose:
+            self._print_labels(outcome)
         elif flags.verbose or flags.out is None:
             if flags.verbose:
                 bound = ", ".join(f"{name} = {length}" for name, length in dims.items())
@@ -316,6 +357,21 @@ class _Run:
             _print(outcome.warning)
         if flags.certify:
             self._report_proof(outcome, bits)
+
+    def _labels(self, outcome: Outcome) -> list[list[Label]]:
+        from presk.api.trees import python_value
+
+        assert self._target.vision is not None
+        logits = python_value(self.signature.result, iter(outcome.values))
+        return self._target.vision.likeliest(logits, self._flags.top or _SHOWN_LABELS)
+
+    def _print_labels(self, outcome: Outcome) -> None:
+        for path, labels in zip(self._flags.images, self._labels(outcome)):
+            if len(self._flags.images) > 1:
+                print(f"{click.format_filename(path)}:")
+            for label in labels:
+                name = "".join(c if c.isprintable() else " " for c in label.name)
+                print(f"{label.probability:6.1%}  {name}")
 
     def _inputs(self) -> list[tuple[Formal, list[Any]]]:
         from presk.io.values import atoms

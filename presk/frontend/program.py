@@ -10,9 +10,9 @@ from typing import Any
 from presk.frontend import syntax as ast
 from presk.frontend.types import Instance, Tensor, Tree, Type, variable, walk
 from presk.support.diagnostics import Diagnostic
-from presk.support.windows import Windows
 from presk.support.dims import Dim
 from presk.support.source import Place, Source
+from presk.support.windows import Windows
 
 Number = int | float | bool
 SMOOTH, KINKED, DISCONTINUOUS = range(3)

@@ -14,9 +14,9 @@ from presk.frontend.scope import oversized
 from presk.frontend.solver import Goal
 from presk.frontend.types import Tensor, Type, Unknown
 from presk.frontend.unify import Mismatch, Unifier
-from presk.support.windows import Windows
 from presk.support.dims import Dim
 from presk.support.source import Place
+from presk.support.windows import Windows
 
 LETTERS = string.ascii_lowercase
 _KINDS = {"real": "a real tensor", "idx": "an index tensor", "mask": "a mask"}

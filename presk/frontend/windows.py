@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from presk.frontend import syntax as ast
 from presk.frontend import types
 from presk.frontend.builtins import Use, builtin
-from presk.frontend.program import DISCONTINUOUS, SMOOTH, Function, Value
+from presk.frontend.program import DISCONTINUOUS, KINKED, SMOOTH, Function, Value
 from presk.frontend.report import Fault
 from presk.frontend.state import LETTERS, Operand, labels
 from presk.frontend.types import Axis, Tensor
@@ -69,7 +69,9 @@ def _pad(use: Use, axis: ast.Name, *rest: Axis | Operand) -> Value:
     before, after = _options(use, options, before=ZERO, after=ZERO)
     for margin in (before, after):
         if not margin.terms and (margin.constant is None or margin.offset < 0):
-            raise Fault("E2003", f"{use.user} adds a natural number of elements, not {margin}", use.at)
+            raise Fault(
+                "E2003", f"{use.user} adds a natural number of elements, not {margin}", use.at
+            )
     length, shape = tensor.axes[n].length, labels(tensor)
     padded = Axis(axis.text, before + length + after)
     result = tensor.with_axes(*tensor.axes[:n], padded, *tensor.axes[n + 1 :])
@@ -80,6 +82,15 @@ def _pad(use: Use, axis: ast.Name, *rest: Axis | Operand) -> Value:
     nearest = use.c.add("shift", places, indices, use.at, "a->a", helper=True, by=-before)
     subscripts, classes = f"{shape},z->{output}", (SMOOTH, DISCONTINUOUS)
     return use.c.add("gather", [x.value, nearest], result, use.at, subscripts, classes=classes)
+
+
+@builtin("max", "axis a, x")
+def _largest(use: Use, axis: ast.Name, x: Operand) -> Value:
+    tensor = use.tensor(x)
+    n, shape = use.c.position(tensor, axis), labels(tensor)
+    result = tensor.with_axes(*tensor.axes[:n], *tensor.axes[n + 1 :])
+    subscripts = f"{shape}->{shape.replace(LETTERS[n], '')}"
+    return use.c.add("maximum", [x.value], result, use.at, subscripts, classes=(KINKED,))
 
 
 def _settle(c: Checker, windows: Windows, at: Place) -> None:

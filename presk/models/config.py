@@ -35,10 +35,15 @@ class Config:
     def __init__(self, model: str, fields: Mapping[str, Any], path: str = "") -> None:
         self._model, self._path = model, path
         self._fields = {name: value for name, value in fields.items() if value is not None}
+        self._nulls = fields.keys() - self._fields.keys()
         self._read: set[str] = set()
 
     def __contains__(self, field: str) -> bool:
         return field in self._fields
+
+    def is_null(self, field: str) -> bool:
+        """For the few fields where that differs from being absent."""
+        return field in self._nulls
 
     @property
     def is_empty(self) -> bool:
@@ -56,6 +61,38 @@ class Config:
         if type(value) not in (int, float) or not (0 < value < 1e38 or (zero and value == 0)):
             self.refuse(field, "must be a positive number")
         return float(value)
+
+    def sizes(self, field: str, default: tuple[int, ...]) -> list[int]:
+        """As many as `default` has."""
+        values = self._get(field, list(default))
+        fits = isinstance(values, list) and len(values) == len(default)
+        if not fits or any(type(n) is not int or not 0 < n <= MAX_SIZE for n in values):
+            self.refuse(field, f"must be a list of {len(default)} integers from 1 to {MAX_SIZE}")
+        return values
+
+    def among(self, field: str, choices: range, default: int) -> int:
+        if type(value := self._get(field, default)) is not int or value not in choices:
+            self.refuse(field, f"must be an integer from {choices[0]} to {choices[-1]}")
+        return value
+
+    def colours(self, field: str, default: float) -> list[float]:
+        """A number for each of red, green and blue, or one for all."""
+        values = self._get(field, default)
+        values = values if isinstance(values, list) else [values] * 3
+        if len(values) != 3 or any(
+            type(x) not in (int, float) or not abs(x) < 1e38 for x in values
+        ):
+            self.refuse(field, "must be a number, or a list of three")
+        return values
+
+    def labels(self) -> list[str]:
+        """The name of each class."""
+        if "id2label" not in self:
+            return [f"LABEL_{n}" for n in range(self.among("num_labels", range(1, 1 << 20), 2))]
+        names = self._get("id2label", None)
+        if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names) or 1))):
+            self.refuse("id2label", "must name each class from 0 on")
+        return [str(names[str(n)]) for n in range(len(names))]
 
     def flag(self, field: str, default: bool) -> bool:
         value = self._get(field, default)
@@ -80,6 +117,12 @@ class Config:
         for field, value in values.items():
             if self._get(field, value) != value:
                 self.refuse(field, f"is not implemented; only {json.dumps(value)} is")
+
+    def require_all(self, field: str, value: str) -> None:
+        """Likewise, each item of a list."""
+        items = self._get(field, [])
+        if not isinstance(items, list) or any(item != value for item in items):
+            self.refuse(field, f"is not implemented; here each must be {json.dumps(value)}")
 
     def finish(self, *harmless: str) -> None:
         for field in self._fields:

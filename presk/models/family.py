@@ -21,6 +21,9 @@ ACTIVATIONS = {
     "swish": "nn.silu",
 }
 
+KERNEL_ORDER = (2, 3, 1, 0)
+"""From a stored convolution's [out, in, height, width] to the standard library's order."""
+
 OTHER_HEADS = r"(score|classifier|qa_outputs|multiple_choice_head)\..+"
 
 
@@ -36,6 +39,10 @@ class Weight:
     """The part of the last axis that is the leaf."""
     alias: str | None = None
     """The other name of a tied weight."""
+    axes: tuple[int, ...] | None = None
+    """The stored axes in the leaf's order. Those left out have the length 1."""
+    layers: range | None = None
+    """The numbers of a stack's layers, if they are not 0 to `LAYERS` − 1."""
 
     @property
     def is_stacked(self) -> bool:
@@ -57,6 +64,8 @@ class Architecture:
     """How a name may end in an older checkpoint, and how it ends in `weights`."""
     is_encoder: bool = False
     """Whether `forward` gives hidden states, not the logits of the next token."""
+    is_vision: bool = False
+    """Whether `forward` takes pixels and gives the logits of classes."""
 
     @property
     def layers(self) -> int:

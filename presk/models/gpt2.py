@@ -33,7 +33,7 @@ def architecture(config: Config) -> Architecture:
     weights, edits = vocabulary("wte.weight", (vocab, width), tied)
     edits += activation(config, "activation_function", "gelu_new")
     if not config.flag("scale_attn_weights", True):
-        edits.append((" / sqrt(real(HD))", ""))
+        edits.append(("attention(q, k, v,", "attend(nn.scores(q, k, scale = real(1)), v,"))
     config.require(scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
     config.require(is_encoder_decoder=False, pruned_heads={}, n_special=0)
     config.finish(*_HARMLESS, "predict_special_tokens")

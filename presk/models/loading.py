@@ -43,6 +43,14 @@ def load_weights(
     return Weights(found, identity, checkpoint.release)
 
 
+def _arranged(tensor: np.ndarray, weight: Weight) -> np.ndarray:
+    if weight.axes is not None:
+        dropped = [axis for axis in range(tensor.ndim) if axis not in weight.axes]
+        return tensor.transpose(*dropped, *weight.axes)[(0,) * len(dropped)]
+    tensor = tensor[..., slice(*weight.columns)] if weight.columns else tensor
+    return tensor.T if weight.transposed else tensor
+
+
 class _Tensors:
     def __init__(self, model: str, architecture: Architecture, checkpoint: Checkpoint) -> None:
         self._model, self._architecture, self._checkpoint = model, architecture, checkpoint
@@ -54,11 +62,8 @@ class _Tensors:
         self._used: set[str] = set()
 
     def leaves(self) -> dict[str, Leaf]:
-        layers = range(self._architecture.layers)
         found: dict[str, Leaf] = {
-            path: [self._view(weight, weight.name.format(n)) for n in layers]
-            if weight.is_stacked
-            else self._view(weight, weight.name)
+            path: self._stack(weight) if weight.is_stacked else self._view(weight, weight.name)
             for path, weight in self._architecture.weights.items()
         }
         for name, stored in self._stored_names.items():
@@ -68,6 +73,13 @@ class _Tensors:
                     " that config.json describes"
                 )
         return found
+
+    def _stack(self, weight: Weight) -> Leaf:
+        layers = range(self._architecture.layers) if weight.layers is None else weight.layers
+        if not layers:
+            shape = _arranged(np.broadcast_to(np.float32(0), weight.shape), weight).shape
+            return np.zeros((0, *shape), np.float32)
+        return [self._view(weight, weight.name.format(n)) for n in layers]
 
     def _view(self, weight: Weight, name: str) -> np.ndarray:
         names = [each for each in (name, weight.alias) if each in self._stored_names]
@@ -80,8 +92,7 @@ class _Tensors:
                 f"{self._model}: the tensors `{name}` and `{weight.alias}` differ, though"
                 " `tie_word_embeddings` says that they are one"
             )
-        tensor = tensor[..., slice(*weight.columns)] if weight.columns else tensor
-        return tensor.T if weight.transposed else tensor
+        return _arranged(tensor, weight)
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self._used.add(name)

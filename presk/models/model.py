@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from presk.io.hub import Repository, read_json
-from presk.models import bert, gpt2, llama
+from presk.models import bert, gpt2, llama, resnet, vit
 from presk.models.config import Config
 from presk.models.family import Architecture
 from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from presk.io.tokenizer import Tokenizer
+    from presk.models.pictures import Label, Preprocessing
     from presk.models.sentences import Sentences
     from presk.runtime.weights import Weights
-    from presk.support.signature import Formal
+    from presk.support.signature import Formal, TensorSpec
 
-FAMILIES = {"bert": bert.architecture, "gpt2": gpt2.architecture, "llama": llama.architecture}
+FAMILIES = {
+    "bert": bert.architecture,
+    "gpt2": gpt2.architecture,
+    "llama": llama.architecture,
+    "mistral": llama.mistral,
+    "qwen2": llama.qwen2,
+    "resnet": resnet.architecture,
+    "vit": vit.architecture,
+}
 
 
 class Model:
@@ -29,6 +43,11 @@ class Model:
         config = Config(name, self._config)
         self.family = config.choice("model_type", FAMILIES)
         self.architecture: Architecture = FAMILIES[self.family](config)
+        constants = self.architecture.constants
+        if self.architecture.is_vision and "SIZE" not in constants:
+            with suppress(UsageError):  # pixels that are given need no preprocessing
+                constants = {**constants, "SIZE": self._preprocessing.size}
+            self.architecture = replace(self.architecture, constants=constants)
 
     def weights(self, formal: Formal) -> Weights:
         """The checkpoint as the parameter tree `formal`, whose leaves it must have."""
@@ -62,6 +81,35 @@ class Model:
         from presk.models.sentences import Sentences
 
         return Sentences(self._files, int(self.architecture.constants["CONTEXT"]))
+
+    @cached_property
+    def picture_settings(self) -> dict[str, Any]:
+        return self._files.settings("preprocessor_config.json")
+
+    @cached_property
+    def _preprocessing(self) -> Preprocessing:
+        from presk.models.pictures import FILE, Preprocessing
+
+        if not self.picture_settings:
+            raise UsageError(f"a photograph needs the model's {FILE}, and {self.name} has none")
+        return Preprocessing(self.name, self.picture_settings)
+
+    def pixels(self, images: Sequence[Any], formal: TensorSpec) -> np.ndarray:
+        """Paths or images of Pillow, as the argument `formal`."""
+        colours, height, width = (length.constant for _, length in formal.axes[1:])
+        if colours != 3 or height != width:
+            raise UsageError(f"photographs become squares in RGB, and {self.name} takes others")
+        return self._preprocessing.pixels(images, height or self._preprocessing.size)
+
+    def likeliest(self, logits: np.ndarray, count: int) -> list[list[Label]]:
+        """For each row."""
+        from presk.models.pictures import likeliest
+
+        names = Config(self.name, self._config).labels()
+        if logits.ndim != 2 or logits.shape[1] != len(names):
+            raise UsageError(f"the result is not a logit for each of the {len(names)} labels")
+        overlap = self._config.get("problem_type") == "multi_label_classification"
+        return [likeliest(row, names, count, len(names) > 1 and not overlap) for row in logits]
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

@@ -45,6 +45,12 @@ class Target:
         model = self.model or self.family
         return model if model is not None and model.architecture.is_encoder else None
 
+    @property
+    def vision(self) -> Model | None:
+        """Likewise, if it takes pixels."""
+        model = self.model or self.family
+        return model if model is not None and model.architecture.is_vision else None
+
     def weights(self, formal: Formal) -> Weights:
         """The parameter tree `formal`, from the model or from the file."""
         if self.model is not None:

@@ -198,6 +198,11 @@ def _source(target: Target, settings: Settings) -> Source:
             f"{name} is an encoder, and generates no text; for embeddings use"
             f' presk run {name} --text "…"'
         )
+    if target.family is not None and target.family.architecture.is_vision:
+        name = target.family.name
+        raise UsageError(
+            f"{name} classifies images, and generates no text; use presk run {name} --image FILE"
+        )
     if serves_logits(target):
         from presk.serve.logits import LogitsSource
 

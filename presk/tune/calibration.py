@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from presk.io.images import images_in
 from presk.support.diagnostics import PreskError, UsageError
 from presk.tune.subject import Data, Sample
 
@@ -35,6 +36,9 @@ def wanted_samples(length: float) -> int:
 
 
 def file_digest(path: str) -> str:
+    """A folder stands for its photographs."""
+    if os.path.isdir(path) and (images := spread(images_in(path), MOST_SAMPLES)):
+        return hashlib.sha256(" ".join(file_digest(str(x)) for x in images).encode()).hexdigest()
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"cannot read {path}: it is not a regular file")
     try:

@@ -50,6 +50,10 @@ def subject_of(
         from presk.tune.functions import Encoder
 
         return Encoder(target, replace(options, dims=()), settings.threads, tokenizer)
+    if target.vision is not None:
+        from presk.tune.vision import VisionModel
+
+        return VisionModel(target, replace(options, dims=()), settings.threads)
     if serving or (entry == target.entry and (target.is_family or target.model is not None)):
         from presk.tune.language import LanguageModel
 

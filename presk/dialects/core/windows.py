@@ -90,7 +90,10 @@ class PadOp(TensorOp):
     def meaning(self, at: Evaluation) -> Array:
         result, padded = self.labels.result, self.labels.produced
         inner = at.operand(0, result.replace(padded, self.labels.consumed))
-        whole, start = np.full(at.shape(result), at.reals.number(0), object), at.size(self.before.data)
+        whole, start = (
+            np.full(at.shape(result), at.reals.number(0), object),
+            at.size(self.before.data),
+        )
         kept = slice(start, start + at.size(self.length))
         whole[tuple(kept if label == padded else slice(None) for label in result)] = inner
         return whole
@@ -100,7 +103,7 @@ class PadOp(TensorOp):
         return back.op(SliceOp, [back.ct], labels, start=self.before.data)
 
     def index_form(self) -> tuple[Piece, ...]:
-        """It reads the nearest element, so `core-decompose` takes apart a pad that may have none."""
+        """It reads the nearest element. Where there may be none, `core-decompose` steps in."""
         place = Position(self.at(self.labels.produced)[0] + -self.before.data)
         if self.before.data == self.after == ZERO:
             return self.everywhere(self.read(0, **{self.labels.consumed: place.index}))

@@ -29,9 +29,9 @@ from presk.dialects.core.reductions import (
 from presk.dialects.core.types import SCALAR, Axis, tensor_of
 from presk.dialects.core.views import BroadcastOp, ConcatOp
 from presk.dialects.core.windows import PadOp
-from presk.support.dims import ZERO
 from presk.dialects.syntax import within_of
 from presk.passes.core.rewriting import as_one_nest, replace
+from presk.support.dims import ZERO
 
 
 def _mean(op: TensorOp, build: Builder) -> SSAValue:
@@ -100,7 +100,7 @@ def _check_rate(rate: SSAValue, build: Builder) -> None:
 
 
 def _pad(op: PadOp, build: Builder) -> SSAValue:
-    """As concatenations, which read nothing of an empty axis, and which a cached step can follow."""
+    """As concatenations: they read nothing of an empty axis, and a cached step follows them."""
     own, new = op.labels.consumed, op.labels.produced
     result, value = op.labels.result, op.operands[0]
     labels, length = op.labels.operands[0], op.length
@@ -108,7 +108,9 @@ def _pad(op: PadOp, build: Builder) -> SSAValue:
     for margin, is_first in ((op.before.data, True), (op.after, False)):
         if margin != ZERO:
             axis = op.tensor.axes[result.index(new)]
-            shape = [Axis(axis.name, margin) if x == new else a for x, a in zip(result, op.tensor.axes)]
+            shape = [
+                Axis(axis.name, margin) if x == new else a for x, a in zip(result, op.tensor.axes)
+            ]
             zeros = build.constant(0, op.tensor.with_axes(shape))
             parts = [(zeros, result.replace(new, gap)), (value, labels)][:: 1 if is_first else -1]
             values, operands = zip(*parts)
@@ -116,7 +118,9 @@ def _pad(op: PadOp, build: Builder) -> SSAValue:
             axes = {new: Axis(axis.name, length)}
             value = build.op(ConcatOp, values, Subscripts(operands, result), new=axes)
             labels = result.replace(new, own)
-    return build.op(BroadcastOp, [value], Subscripts((labels,), result.replace(new, own)), op.tensor)
+    return build.op(
+        BroadcastOp, [value], Subscripts((labels,), result.replace(new, own)), op.tensor
+    )
 
 
 _PARTS = {MeanOp: _mean, SoftmaxOp: _softmax, CrossEntropyOp: _cross_entropy}

@@ -68,7 +68,8 @@ def _chains(
     arithmetic, order = Sums(emit, pipeline, rows[0].live), pipeline.order
     zeros = [arithmetic.zero(width)] * (len(rows) * per_row)
     is_chain_level, is_round_level = (
-        order == STANDARD and len(lengths) > 1 and lengths[-1].is_multiple(n) for n in (CHAIN, unroll)
+        order == STANDARD and len(lengths) > 1 and lengths[-1].is_multiple(n)
+        for n in (CHAIN, unroll)
     )
 
     def add(k: Int, sums: Sequence[Number], masked: bool, ahead: Int = NOUGHT) -> list[Number]:

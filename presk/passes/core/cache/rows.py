@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import islice
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -26,7 +27,6 @@ from presk.dialects.core.structure import FoldOp, YieldOp, layer_of, stack_of, y
 from presk.dialects.core.types import Axis, Tensor, tensor_of
 from presk.dialects.core.views import BroadcastOp, ConcatOp, ReshapeOp, SliceOp
 from presk.dialects.core.windows import WindowOp
-from itertools import islice
 from presk.dialects.syntax import origin_of
 from presk.passes.core.rewriting import captured
 from presk.support import step
