@@ -165,7 +165,7 @@ CASES = {f"map-{name}": _row(row) for name, row in SCALARS.items()} | {
     "merge": 'x: real<3, N, 2> | %y = reshape %x "hsd->sm" : real<N, 6>',
     "window": """x: real<2*N + 3, 2> |
         %y = window %x "hc->okc" stride<2> dilation<2> : real<N, 3, 2>""",
-    "window-of-one": 'x: real<2, N> | %y = window %x "ah->aok" stride<1> dilation<1> : real<2, N, 1>',
+    "window-1": 'x: real<2, N> | %y = window %x "ah->aok" stride<1> dilation<1> : real<2, N, 1>',
     "pad": """x: real<N, 3> |
         %p = pad %x "ah->ag" before<2> : real<N, 6>
         %y = pad %p "ha->ag" before<1> : real<6, N + 3>""",
