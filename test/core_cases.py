@@ -122,6 +122,16 @@ def draw_arguments(module, seed=0, dims=DIMS):
 
 
 def _row(row):
+    if row.name == "stop_grad":  # where it is not chosen, since differences would see a slope
+        return """x: real<N, 3> |
+            %s = map stop_grad %x "ab->ab" : real<N, 3>
+            %m = map lt %s, %x "ab,ab->ab" : mask<N, 3>
+            %y = map where %m, %s, %x "ab,ab,ab->ab" : real<N, 3>"""
+    if row.operands[-1] == "mask":
+        masks, labels = ("%m", "ab") if row.name == "not" else ("%m, %n", "ab,b")
+        return f"""x: real<N, 3>, z: real<3>, m: mask<N, 3>, n: mask<3> |
+            %k = map {row.name} {masks} "{labels}->ab" : mask<N, 3>
+            %y = map where %k, %x, %z "ab,ab,b->ab" : real<N, 3>"""
     if row.operands == ("real",):
         x = "p" if row.name in ("log", "sqrt") else "x"
         return f'{x}: real<N, 3> | %y = map {row.name} %{x} "ab->ab" : real<N, 3>'
@@ -207,6 +217,17 @@ CASES = {f"map-{name}": _row(row) for name, row in SCALARS.items()} | {
     "sample": """x: real<N, 4>, k: key<> |
         %i = sample %k, %x ",bv->b" : idx<4><N>
         %y = gather %x, %i "bv,b->b" : real<N>""",
+    "greatest": """x: real<N, 19>, m: mask<N, 19> |
+        %y = greatest %x, %m "ab,ab->a" : real<N>""",
+    "top_k": """x: real<7, N> |
+        %i = top_k %x "eb->kb" : idx<7><3, N>
+        %y = gather %x, %i "eb,kb->kb" : real<3, N>""",
+    "fold-of-a-run-time-length": """x: real<N, 3>, z: real<3> |
+        %last, %y = fold [N] carry(%c = %z) layer(%l = %x) {
+          %h = map mul %c, %l "a,a->a" : real<3>
+          %t = map cos %h "a->a" : real<3>
+          yield %t, %h
+        }""",
     "fold": f"""{_STACK} |
         %y = fold 2 carry(%c = %x) layer(%l = %w) {{
           {_LAYER}

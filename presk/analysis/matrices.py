@@ -48,7 +48,7 @@ class Matrix:
 
     @property
     def layers(self) -> int:
-        return 1 if self.fold is None else self.fold.count.data
+        return 1 if self.fold is None else self.fold.length.constant or 0
 
     @property
     def is_head(self) -> bool:
@@ -94,7 +94,7 @@ def find_matrices(function: FunctionOp, names: Collection[str]) -> list[list[Mat
 def _matrix(function: FunctionOp, name: str, argument: SSAValue) -> Matrix | None:
     value, fold, block = argument, None, function.block
     if (use := argument.get_unique_use()) and isinstance(fold := use.operation, FoldOp):
-        if fold.parent is not block or use.index < len(fold.initial) or not fold.count.data:
+        if fold.parent is not block or use.index < len(fold.initial) or not fold.length.constant:
             return None
         value, block = fold.block.args[use.index], fold.block
     else:

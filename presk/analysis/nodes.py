@@ -16,7 +16,7 @@ QUANTIZES = "quantizes"
 """Marks the last op of a quantizer's nests, with its format."""
 
 _TOP_WEIGHT = 127
-_REDUCTIONS = {"contract": "linear", "max": "maximum", "draw": "sample"}
+_REDUCTIONS = {"contract": "linear", "max": "maximum", "greatest": "maximum", "draw": "sample"}
 
 
 def is_weights(value: SSAValue) -> bool:

@@ -10,7 +10,7 @@ from presk.frontend import graphs, types
 from presk.frontend import syntax as ast
 from presk.frontend.checker import Checker, module_as_value
 from presk.frontend.elaborate import literal_type
-from presk.frontend.program import Body, Formal, Function, Program
+from presk.frontend.program import DERIVATIVES, Body, Formal, Function, Program, Value
 from presk.frontend.report import Fault, Report
 from presk.frontend.scope import Scope
 from presk.frontend.state import Abandoned, Operand, Undetermined, too_many_axes
@@ -229,8 +229,8 @@ def _resolve(c: Checker, body: Body) -> None:
             is_passed = formals and isinstance(formals[n].type, Tree)
             if isinstance(operand.type, Tree) and not is_passed:
                 c.unlowerable.append(module_as_value(value.at))
-        if value.op == "grad":
-            _check_differentiable(c, types.children(value.type)[0], value.at)
+        if value.op in DERIVATIVES:
+            _check_differentiable(c, value)
     if isinstance(body.result.type, Tree):
         c.unlowerable.append(module_as_value(body.result.at))
 
@@ -244,7 +244,17 @@ def _closed(c: Checker, type: Type) -> Type:
     return type
 
 
-def _check_differentiable(c: Checker, parameter: Type, at: Place) -> None:
+def _check_differentiable(c: Checker, derivative: Value) -> None:
+    parameter, result = types.children(c.unifier.resolve(derivative.operands[0].type))
+    at = derivative.at
     if isinstance(parameter, types.Scalar | types.Closure):
-        message = "`grad` differentiates in a real tensor, a parameter tree or a tuple"
+        message = f"`{derivative.op}` differentiates in a real tensor, a parameter tree or a tuple"
         c.complain(Fault("E2002", message, at, f"the parameter is `{parameter}`"))
+    if derivative.op != "grad" and not all(map(_may_be_real, types.walk(result))):
+        message = f"the function under `{derivative.op}` must return only reals"
+        c.complain(Fault("E2002", message, at, f"it returns `{result}`"))
+
+
+def _may_be_real(part: Type) -> bool:
+    is_discrete = isinstance(part, Tensor) and part.kind != "real"
+    return not is_discrete and not isinstance(part, types.Scalar | types.Closure)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from presk.frontend import operators, types
 from presk.frontend import syntax as ast
-from presk.frontend.program import DISCONTINUOUS, KINKED, SMOOTH, Value
+from presk.frontend.program import DISCONTINUOUS, KINKED, PIECEWISE, SMOOTH, Value
 from presk.frontend.report import Fault
 from presk.frontend.scope import product
-from presk.frontend.state import LETTERS, Operand, labels
-from presk.frontend.types import KEY, REAL, Axis, Closure, Tensor
+from presk.frontend.state import KINDS, LETTERS, Operand, labels
+from presk.frontend.types import KEY, REAL, Axis, Tensor
 from presk.support.dims import Dim
 from presk.support.source import Place
 
@@ -42,6 +42,24 @@ class Use:
     def unfit(self, need: str, x: Operand) -> Fault:
         return Fault("E2003", f"{self.user} needs {need}", x.at, f"this is `{self.c.type(x)}`")
 
+    def misspelt(self, *forms: str) -> Fault:
+        spelled = " or ".join(f"`{form}`" for form in forms)
+        message = f"{self.user} is called as {spelled}"
+        return Fault("E2004", message, self.at, "the arguments do not fit")
+
+    def elements(self, x: Operand, other: Operand) -> Tensor:
+        """The type of `x`, whose elements are of the same kind as those of `other`."""
+        tensor = self.c.tensor(x, self.user, KINDS)
+        found, what = self.tensor(other, tensor.kind), f"the index bounds of {self.user}"
+        self.c.unify_lengths(tensor.bound, found.bound, other.at, what, f"this is `{found}`")
+        return tensor
+
+    def within(self, x: Operand, part: Operand, kind: str) -> str:
+        """The labels of `part`, which is broadcast into `x`."""
+        if (aligned := operators.align(self.c, self.tensor(x), self.tensor(part, kind))) is None:
+            raise operators.no_alignment(self.c, self.user, x, part, self.at)
+        return aligned[1]
+
     def rows(self, x: Operand) -> tuple[Tensor, str]:
         """The indices into the last axis of `x`, and their labels."""
         if not (tensor := self.tensor(x)).axes:
@@ -64,32 +82,37 @@ class Use:
         return self.c.add("positions", (), type, self.at, "->a", helper=helper)
 
 
-BUILTINS: dict[str, Forms] = {"vjp": {}, "jvp": {}}
-"""The rule for each form. A form lists the arguments: `x`, `axis a`, `a: n` or `where = m`."""
+BUILTINS: dict[str, Forms] = {}
+"""The rule for each form. A form lists the arguments: `x`, `axis a`, `a: n` or `where = m`.
+A last `…` repeats the one before it."""
+ADDED: dict[str, Forms] = {}
+"""The builtins that give way to any other use of their name, so that they break no program."""
 
 
-def builtin(names: str, *forms: str) -> Callable[[Rule], Rule]:
+def builtin(names: str, *forms: str, table: dict[str, Forms] = BUILTINS) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         for name in names.split():
-            BUILTINS.setdefault(name, {}).update(dict.fromkeys(forms, rule))
+            table.setdefault(name, {}).update(dict.fromkeys(forms, rule))
         return rule
 
     return register
 
 
+def added(names: str, *forms: str) -> Callable[[Rule], Rule]:
+    return builtin(names, *forms, table=ADDED)
+
+
 def call_builtin(c: Checker, name: str, call: ast.Call, rules: Forms) -> Value:
-    if not rules:
-        help = "`grad(λ x. …)` gives the gradient of a scalar"
-        raise Fault("E2012", f"`{name}` is not implemented yet", call.callee.at, help=help)
     for form, rule in rules.items():
         parts = form.split(", ")
+        if parts[-1] == "…":
+            parts[-1:] = parts[-2:-1] * (len(call.arguments) + 1 - len(parts))
         if len(parts) == len(call.arguments) and all(map(_fits, parts, call.arguments)):
             first = call.arguments[0].value
             if name == "real" and (length := operators.real_of_dimension(c, first, call.at)):
                 return length
             return rule(Use(c, name, call.at), *[_argument(c, a) for a in call.arguments])
-    forms = " or ".join(f"`{name}({form})`" for form in rules)
-    raise Fault("E2004", f"`{name}` is called as {forms}", call.at, "the arguments do not fit")
+    raise Use(c, name, call.at).misspelt(*(f"{name}({form})" for form in rules))
 
 
 def _fits(part: str, argument: ast.Argument) -> bool:
@@ -107,7 +130,8 @@ def _argument(c: Checker, argument: ast.Argument) -> Any:
     return c.operand(argument.value)
 
 
-@builtin("exp log sqrt sin cos tanh sigmoid gelu erf relu abs", "x")
+@added("erf", "x")
+@builtin("exp log sqrt sin cos tanh sigmoid gelu relu abs", "x")
 def _elementwise(use: Use, x: Operand) -> Value:
     regularity = KINKED if use.name in ("relu", "abs") else SMOOTH
     return operators.unary(use.c, use.name, x, use.user, use.at, regularity)
@@ -147,10 +171,7 @@ def _softmax(use: Use, axis: ast.Name, x: Operand, mask: Operand | None = None) 
     inputs = labels(tensor)
     output = inputs.replace(LETTERS[use.c.position(tensor, axis)], "z")
     if mask:
-        aligned = operators.align(use.c, tensor, use.tensor(mask, "mask"))
-        if aligned is None:
-            raise operators.no_alignment(use.c, use.user, x, mask, use.at)
-        operands, inputs = [x.value, mask.value], f"{inputs},{aligned[1]}"
+        operands, inputs = [x.value, mask.value], f"{inputs},{use.within(x, mask, 'mask')}"
     subscripts = f"{inputs}->{output}"
     return use.c.add("softmax", operands, tensor, use.at, subscripts, classes=_SECOND_IS_DISCRETE)
 
@@ -167,11 +188,12 @@ def _real(use: Use, x: Operand) -> Value:
     type = use.c.known(x)
     if type in types.NUMBERS:
         return use.c.add("inject", [x.value], REAL, use.at)
-    if not isinstance(type, Tensor) or type.kind != "idx":
-        message = "`real` needs a number, a dimension or an index tensor"
+    if not isinstance(type, Tensor) or type.kind == "real":
+        message = "`real` needs a number, a dimension, indices or a mask"
         raise Fault("E2002", message, x.at, f"this is `{type}`")
     result, subscripts = Tensor("real", type.axes, type.prefix), f"{labels(type)}->{labels(type)}"
-    return use.c.add("real", [x.value], result, use.at, subscripts, classes=(DISCONTINUOUS,))
+    classes = (DISCONTINUOUS if type.kind == "idx" else PIECEWISE,)
+    return use.c.add("real", [x.value], result, use.at, subscripts, classes=classes)
 
 
 @builtin("embed", "table, indices")
@@ -224,15 +246,6 @@ def _sample(use: Use, k: Operand, logits: Operand) -> Value:
 @builtin("positions", "a: n")
 def _positions(use: Use, axis: Axis) -> Value:
     return use.positions(axis, helper=False)
-
-
-@builtin("causal_mask", "a: n")
-def _causal_mask(use: Use, rows: Axis) -> Value:
-    columns = Axis(f"{rows.name}2", rows.length)
-    operands = [use.positions(columns), use.positions(rows)]
-    return use.c.add(
-        "map", operands, Tensor("mask", (rows, columns)), use.at, "b,a->ab", function="le"
-    )
 
 
 def _reshape(
@@ -343,14 +356,3 @@ def _split_key(use: Use, k: Operand) -> Value:
         use.c.add("split_key", key, KEY, use.at, "->", helper=True, part=Dim.of(n)) for n in (0, 1)
     ]
     return use.c.add("tuple", halves, types.Tuple((KEY, KEY)), use.at)
-
-
-@builtin("grad", "f")
-def _grad(use: Use, f: Operand) -> Value:
-    type = use.c.known(f)
-    if not isinstance(type, Closure) or len(type.parameters) != 1:
-        help = "write `grad(λ x. …)`; take several values as one tuple"
-        message = "`grad` needs a function of one parameter"
-        raise Fault("E2002", message, f.at, f"this is `{type}`", help=help)
-    use.c.unify(REAL, type.result, f.at, "the result of the function under `grad`")
-    return use.c.add("grad", [f.value], Closure(type.parameters, type.parameters[0]), use.at)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from presk.frontend import derivatives, lookups, loops, masks, types  # noqa: F401 (they add builtins)
 from presk.frontend import syntax as ast
-from presk.frontend import types
-from presk.frontend.builtins import BUILTINS, call_builtin
+from presk.frontend.builtins import ADDED, BUILTINS, call_builtin
 from presk.frontend.foreign import FOREIGN_BUILTINS, call_foreign
 from presk.frontend.program import Formal, Function, Module, Value, leaf_dims
 from presk.frontend.report import Fault, counted, did_you_mean, listed
@@ -54,8 +54,10 @@ def call(c: Checker, expr: ast.Call) -> Value:
         return _apply(c, c.operand(callee), expr)
     if (value := call_foreign(c, name, expr)) is not None:
         return value
+    if name in ADDED:
+        return call_builtin(c, name, expr, ADDED[name])
     known = [*c.context.names, *c.file.functions, *BUILTINS, *(module.functions if module else ())]
-    help = did_you_mean(name, [*known, *FOREIGN_BUILTINS])
+    help = did_you_mean(name, [*known, *FOREIGN_BUILTINS, *ADDED])
     raise Fault("E2001", f"there is no function `{name}`", callee.at, "not in scope", help=help)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from presk.frontend import calls, einsum, operators, types
 from presk.frontend import syntax as ast
-from presk.frontend.builtins import BUILTINS
+from presk.frontend.builtins import ADDED, BUILTINS
 from presk.frontend.elaborate import literal_type
 from presk.frontend.program import Body, File, Function, Module, Number, Value
 from presk.frontend.report import Fault, counted, did_you_mean
@@ -214,7 +214,7 @@ class Checker(State):
         help = did_you_mean(names[0], [*known, *file.constants])
         if names[0] in file.dims or names[0] in self.context.scope.dims:
             help = f"it is a dimension; `real({path.text})` gives its value as a real"
-        elif not help and path.text in BUILTINS:
+        elif not help and path.text in BUILTINS | ADDED:
             help = f"it is a builtin; call it, or wrap it: `λ x. {path.text}(x)`"
         return Fault(
             "E2001", f"there is no value `{path.text}`", path.at, "not in scope", help=help

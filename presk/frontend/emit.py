@@ -31,6 +31,11 @@ K = TypeVar("K")
 _TENSOR_OPS = {
     op.name.removeprefix("core."): op for op in CORE.operations if issubclass(op, TensorOp)
 }
+_LOOPS = {
+    "scan": expressions.ScanOp,
+    "scan_back": expressions.ScanBackOp,
+    "loop": expressions.LoopOp,
+}
 _HINT = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z][A-Za-z0-9]*)*")
 
 
@@ -227,6 +232,11 @@ class _Speller:
                 return expressions.ApplyOp(inputs[0], inputs[1:], result, origin)
             case "grad":
                 return expressions.GradOp(inputs[0], origin)
+            case "vjp" | "jvp":
+                kind = expressions.VjpOp if value.op == "vjp" else expressions.JvpOp
+                return kind(inputs[0], result, origin)
+            case "scan" | "scan_back" | "loop":
+                return _LOOPS[value.op](details["axis"], inputs, result, origin)
             case "inject":
                 return expressions.InjectOp(inputs[0], origin)
         rate, key, x = inputs

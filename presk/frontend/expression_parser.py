@@ -13,7 +13,8 @@ from presk.support.source import Place
 T = TypeVar("T")
 
 MAX_NESTING = 200
-_LEVELS = (("|>",), ("|",), ("⊗", "∘"), ("==", "<=", ">=", "<", ">"), ("+", "-"), tuple("*/%·"))
+COMPARISONS = ("==", "!=", "<=", ">=", "<", ">")
+_LEVELS = (("|>",), ("|",), ("⊗", "∘"), COMPARISONS, ("+", "-"), tuple("*/%·"))
 _LEVEL = {operator: n for n, operators in enumerate(_LEVELS) for operator in operators}
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 _DESCRIPTIONS = {"NL": "the end of the line", "EOF": "the end of the file", "STR": "a string"}

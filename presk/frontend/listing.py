@@ -14,7 +14,7 @@ from presk.frontend.parser import parse
 from presk.frontend.program import Config, File, Function, Module, Program
 from presk.frontend.report import Report
 
-_CLASSES = ("C∞", "C⁰⁺", "Disc")
+_CLASSES = ("C∞", "C⁰⁺", "PW", "Disc")
 
 
 def _text(lines: Iterator[str]) -> str:

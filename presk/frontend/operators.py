@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from presk.frontend import syntax as ast
 from presk.frontend import types
-from presk.frontend.program import SMOOTH, Value
+from presk.frontend.expression_parser import COMPARISONS
+from presk.frontend.program import PIECEWISE, SMOOTH, Value
 from presk.frontend.report import Fault
 from presk.frontend.scope import natural
 from presk.frontend.solver import slice_goals
-from presk.frontend.state import LETTERS, Operand, conversion_help, labels
+from presk.frontend.state import KINDS, LETTERS, Operand, conversion_help, labels
 from presk.frontend.types import INT, NAT, NUMBERS, REAL, Axis, Tensor, Type
 from presk.support.dims import Dim
 from presk.support.source import Place
@@ -20,12 +22,11 @@ if TYPE_CHECKING:
     from presk.frontend.checker import Checker
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
-_COMPARISONS = ("==", "<=", ">=", "<", ">")
 
 
 def chain(c: Checker, expr: ast.Chain) -> Value:
     for operator, _ in expr.rest:
-        if operator.text not in (*_ARITHMETIC, *_COMPARISONS, "·"):
+        if operator.text not in (*_ARITHMETIC, *COMPARISONS, "·"):
             raise Fault("E2015", f"`{operator.text}` cannot stand in a function", operator.at)
     left = c.operand(expr.first)
     for n, (operator, operand) in enumerate(expr.rest, 1):
@@ -33,9 +34,8 @@ def chain(c: Checker, expr: ast.Chain) -> Value:
         at = expr.at if n == len(expr.rest) else expr.at.to(operand.at)
         if operator.text == "·":
             value = dot(c, left, right, at)
-        elif operator.text in _COMPARISONS:
-            c.unlowerable.append(Fault("E5001", "a comparison cannot be computed", at))
-            value = c.add("comparison", [left.value, right.value], types.BOOL, at)
+        elif operator.text in COMPARISONS:
+            value = _comparison(c, operator.text, left, right, at)
         else:
             value = _arithmetic(c, operator.text, left, right, at)
         left = Operand(value, at)
@@ -59,6 +59,61 @@ def _arithmetic(c: Checker, symbol: str, left: Operand, right: Operand, at: Plac
     if "real" not in kinds:
         help = "numbers of two types never mix" if a in NUMBERS and b in NUMBERS else None
     raise Fault("E2002", f"`{symbol}` cannot combine `{a}` and `{b}`", at, also=also, help=help)
+
+
+def _comparison(c: Checker, symbol: str, left: Operand, right: Operand, at: Place) -> Value:
+    a, b, user = c.known(left), c.known(right), f"`{symbol}`"
+    if not isinstance(a, Tensor) and not isinstance(b, Tensor):
+        help = "compare reals, as in `real(a) < real(b)`" if a in NUMBERS else None
+        c.unlowerable.append(Fault("E5001", "only tensors can be compared", at, help=help))
+        return c.add("comparison", [left.value, right.value], types.BOOL, at)
+    function = "eq" if symbol in ("==", "!=") else "le" if "=" in symbol else "lt"
+    is_alike = isinstance(a, Tensor) and isinstance(b, Tensor) and a.kind == b.kind
+    if not is_alike or (c.tensor(left, user, KINDS).kind == "mask" and function != "eq"):
+        also = [(left.at, f"this is `{a}`"), (right.at, f"this is `{b}`")]
+        help = conversion_help(a) or conversion_help(b)
+        raise Fault("E2002", f"{user} cannot compare `{a}` and `{b}`", at, also=also, help=help)
+    tensors = [c.tensor(operand, user, KINDS) for operand in (left, right)]
+    shape, subscripts = joined(c, user, [left, right], tensors, at, tensors[0].kind != "real")
+    inputs, whole = subscripts.split("->")
+    step = -1 if ">" in symbol else 1
+    subscripts = f"{','.join(inputs.split(',')[::step])}->{whole}"
+    operands, classes, negated = [left.value, right.value][::step], (PIECEWISE,) * 2, symbol == "!="
+    holds = c.add(
+        "map", operands, shape, at, subscripts, classes=classes, helper=negated, function=function
+    )
+    if negated:
+        return c.add("map", [holds], shape, at, f"{whole}->{whole}", function="not")
+    return holds
+
+
+def joined(
+    c: Checker,
+    user: str,
+    operands: Sequence[Operand],
+    tensors: Sequence[Tensor],
+    at: Place,
+    grows: bool = False,
+) -> tuple[Tensor, str]:
+    """The mask into whose shape all operands are broadcast, and the subscripts.
+
+    If it `grows` it may have named axes that the longest operand lacks.
+    """
+    first = 0
+    for n, tensor in enumerate(tensors):
+        first = first if _is_long(tensors[first], tensor) else n
+    shape, own = Tensor("mask", tensors[first].axes, tensors[first].prefix), list[str]()
+    for operand, tensor in zip(operands, tensors):
+        aligned = align(c, shape, tensor)
+        if aligned is None and grows and None not in (*shape.names, *tensor.names):
+            more = (axis for axis in tensor.axes if axis.name not in shape.names)
+            aligned = align(c, shape.with_axes(*shape.axes, *more), tensor)
+        if aligned is None:
+            raise no_alignment(c, user, operands[first], operand, at)
+        shape = aligned[0]
+        own.append(aligned[1])
+    own[first] = labels(tensors[first])
+    return shape, f"{','.join(own)}->{labels(shape)}"
 
 
 def elementwise(
@@ -108,7 +163,7 @@ def align(c: Checker, long: Tensor, short: Tensor) -> tuple[Tensor, str] | None:
 
 
 def no_alignment(c: Checker, user: str, left: Operand, right: Operand, at: Place) -> Fault:
-    a, b = (c.tensor(operand, user, ("real", "mask")) for operand in (left, right))
+    a, b = (c.tensor(operand, user, KINDS) for operand in (left, right))
     message, help = f"{user} cannot align `{a.shape}` with `{b.shape}`", None
     for x, y in zip(reversed(a.axes), reversed(b.axes)):
         if x.length != y.length or (x.name and y.name and x.name != y.name):
@@ -247,6 +302,10 @@ def _select(c: Checker, x: Operand, selector: ast.Selector, at: Place) -> Value:
         raise Fault("E2008", message, selector.at, f"the shape is `{tensor.shape}`")
     n = c.position(tensor, selector.axis) if selector.axis else 0
     axis, shape = tensor.axes[n], labels(tensor)
+    if selector.stop is None and _is_computed(c, selector.start):
+        indices = c.operand(selector.start)
+        if isinstance(found := c.known(indices), Tensor) and found.kind == "idx":
+            return gather(c, x, n, indices, "indexing", at)
     if selector.stop is None:
         index = _index(c, selector.start)
         start, kept = Dim.of(index) + (axis.length if index < 0 else 0), []
@@ -257,6 +316,40 @@ def _select(c: Checker, x: Operand, selector: ast.Selector, at: Place) -> Value:
     result = tensor.with_axes(*tensor.axes[:n], *kept, *tensor.axes[n + 1 :])
     subscripts = f"{shape}->{shape.replace(LETTERS[n], 'z' * len(kept))}"
     return c.add("slice", [x.value], result, at, subscripts, start=start)
+
+
+def _is_computed(c: Checker, expr: ast.Expr) -> bool:
+    is_name = isinstance(expr, ast.Path) and c.is_value(expr.names[0].text)
+    return is_name or isinstance(expr, ast.Call | ast.Selection)
+
+
+def require_addresses(c: Checker, axis: Axis, places: Tensor, indices: Operand, user: str) -> None:
+    what = f"{user} needs indices whose bound is the length of the axis"
+    c.unify_lengths(axis.length, places.bound, indices.at, what, f"this is `{places}`")
+
+
+def gather(c: Checker, x: Operand, n: int, indices: Operand, user: str, at: Place) -> Value:
+    """Axis `n` gives way to the axes of `indices`. Those that `x` has too, by name, are paired."""
+    table, places = c.tensor(x, user, KINDS), c.tensor(indices, user, ("idx",))
+    require_addresses(c, table.axes[n], places, indices, user)
+    if table.prefix and places.prefix:
+        leading = (Tensor("real", (), tensor.prefix) for tensor in (table, places))
+        c.unify(next(leading), next(leading), indices.at, f"the leading axes of {user}")
+    paired = {axis.name: m for m, axis in enumerate(table.axes) if axis.name and m != n}
+    own, new = "." * (places.prefix is not None), dict[str, Axis]()
+    for label, axis in zip(LETTERS.upper(), places.axes):
+        if (m := paired.pop(axis.name or "", None)) is None:
+            new[label] = axis
+        else:
+            what, found = f"the axis `{axis.name}` of {user}", f"this is `{places}`"
+            c.unify_lengths(table.axes[m].length, axis.length, indices.at, what, found)
+        own += label if m is None else LETTERS[m]
+    axes = (*table.axes[:n], *new.values(), *table.axes[n + 1 :])
+    result = Tensor(table.kind, axes, table.prefix or places.prefix, table.bound)
+    kept = LETTERS[: len(table.axes)].replace(LETTERS[n], "".join(new))
+    subscripts = f"{labels(table)},{own}->{'.' * (result.prefix is not None)}{kept}"
+    operands = [x.value, indices.value]
+    return c.add("gather", operands, result, at, subscripts, classes=(SMOOTH, PIECEWISE))
 
 
 def _index(c: Checker, expr: ast.Expr) -> int:
@@ -278,6 +371,6 @@ def _index(c: Checker, expr: ast.Expr) -> int:
     found: Type | str = "a dimension"
     if not (isinstance(expr, ast.Path) and _is_dimension(c, expr)):
         found = f"`{c.type(c.operand(expr))}`"
-    help = "-1 is the last position; `embed` reads at computed indices"
-    message = "an index must be an integer literal or a constant"
+    help = "-1 is the last position; `next(i)` is the index after `i`"
+    message = "an index must be an integer literal, a constant or an `idx` tensor"
     raise Fault("E2002", message, expr.at, f"this is {found}", help=help)

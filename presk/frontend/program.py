@@ -15,8 +15,12 @@ from presk.support.source import Place, Source
 from presk.support.windows import Windows
 
 Number = int | float | bool
-SMOOTH, KINKED, DISCONTINUOUS = range(3)
-"""The regularity classes C∞, C⁰⁺ and Disc."""
+SMOOTH, KINKED, PIECEWISE, DISCONTINUOUS = range(4)
+"""The regularity classes C∞, C⁰⁺, PW and Disc."""
+HELD = -1
+"""In place of a class: no derivative passes to this operand, so it does not count."""
+DERIVATIVES = ("grad", "vjp", "jvp")
+LOOPS = ("scan", "scan_back", "loop")
 
 
 @dataclass(eq=False, slots=True)

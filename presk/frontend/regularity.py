@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from presk.frontend import graphs, types
-from presk.frontend.program import DISCONTINUOUS, SMOOTH, Body, Function, Program, Value
+from presk.frontend.program import (
+    DERIVATIVES,
+    DISCONTINUOUS,
+    HELD,
+    LOOPS,
+    SMOOTH,
+    Body,
+    Function,
+    Program,
+    Value,
+)
 from presk.frontend.report import Fault, Report
 from presk.support.source import Place
 
@@ -14,6 +24,10 @@ Class = tuple[int, Place | None]
 
 _SMOOTH: Class = (SMOOTH, None)
 _DRAWS = ("sample", "dropout", "split_key")
+
+
+def _worst(classes: Sequence[Class]) -> Class:
+    return max(classes, key=lambda candidate: candidate[0], default=_SMOOTH)
 
 
 def _callees_first(program: Program) -> list[tuple[Function, Body]]:
@@ -45,7 +59,7 @@ class _Flow:
                 inner: Body = value.details["body"]
                 found = self.captures[value] = self.through(inner)
                 self.parameters[value] = [found.pop(p, _SMOOTH) for p in inner.parameters]
-            elif value.op == "grad":
+            elif value.op in DERIVATIVES:
                 self.parameters[value] = self.parameters.get(value.operands[0], [_SMOOTH])
                 self._check_grad(value, *self.parameters[value][0])
         worst = {body.result: _SMOOTH}
@@ -53,8 +67,8 @@ class _Flow:
             if (later := worst.pop(value, None)) is None:
                 continue
             for operand, own in self._dependencies(value):
-                candidates = (worst.get(operand, _SMOOTH), own, later)
-                worst[operand] = max(candidates, key=lambda candidate: candidate[0])
+                if own[0] != HELD:
+                    worst[operand] = _worst([worst.get(operand, _SMOOTH), own, later])
         return worst
 
     def _dependencies(self, value: Value) -> list[tuple[Value, Class]]:
@@ -63,20 +77,26 @@ class _Flow:
             return list(self.captures[value].items())
         if value.op == "apply":
             classes = [_SMOOTH, *self.parameters.get(value.operands[0], ())]
+        elif value.op in LOOPS:
+            # Whatever reaches the state passes through the function again.
+            parameters = self.parameters.get(value.operands[0], ())
+            state = _worst(parameters[: value.details["carried"]])
+            classes = [state, state, _worst(parameters)]
         elif callee := value.details.get("callee"):
             classes = callee.classes
         return list(zip(value.operands, [*classes, *[_SMOOTH] * len(value.operands)]))
 
     def _check_grad(self, grad: Value, regularity: int, culprit: Place | None) -> None:
         if regularity == DISCONTINUOUS and culprit:
-            message = "the function under `grad` is discontinuous in its parameter"
+            message = f"the function under `{grad.op}` is discontinuous in its parameter"
             also = [(culprit, "the parameter reaches the result through this discrete operation")]
             notes = ["a tuple counts as one value, so keep indices out of the parameter"]
             is_tuple = isinstance(types.children(grad.type)[0], types.Tuple)
-            fault = Fault(
-                "E3001", message, grad.at, "differentiated here", also=also, notes=notes * is_tuple
+            help, label = "`stop_grad(x)` holds a choice constant", "differentiated here"
+            notes *= is_tuple
+            self.report.add(
+                Fault("E3001", message, grad.at, label, also=also, notes=notes, help=help)
             )
-            self.report.add(fault)
 
 
 def check_effects(program: Program, report: Report) -> None:

@@ -19,7 +19,7 @@ from presk.support.source import Place
 from presk.support.windows import Windows
 
 LETTERS = string.ascii_lowercase
-_KINDS = {"real": "a real tensor", "idx": "an index tensor", "mask": "a mask"}
+KINDS = {"real": "a real tensor", "idx": "an index tensor", "mask": "a mask"}
 
 
 class Undetermined(Exception):
@@ -109,7 +109,7 @@ class State:
     def tensor(self, operand: Operand, user: str, kinds: Collection[str] = ("real",)) -> Tensor:
         type = self.known(operand)
         if not isinstance(type, Tensor) or type.kind not in kinds:
-            wanted = _KINDS[next(iter(kinds))] if len(kinds) == 1 else "a tensor"
+            wanted = KINDS[next(iter(kinds))] if len(kinds) == 1 else "a tensor"
             message, label = f"{user} needs {wanted}", f"this is `{type}`"
             help = conversion_help(type) if "real" in kinds else None
             raise Fault("E2002", message, operand.at, label, help=help)

@@ -149,7 +149,7 @@ class Interpreter:
         stacks = [
             np.empty(self._shape(v), _DTYPES[tensor_of(v).kind]) for v in op.results[carried:]
         ]
-        for layer in range(op.count.data)[:: 1 if op.reverse is None else -1]:
+        for layer in range(int(op.length.evaluate(self._dims)))[:: 1 if op.reverse is None else -1]:
             results = self._run_block(op.block, carries + [stack[layer, ...] for stack in stacked])
             carries = results[:carried]
             for stack, result in zip(stacks, results[carried:]):

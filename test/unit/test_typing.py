@@ -64,7 +64,7 @@ e + 1                                   E2002
 x^H                                     ℝ[t: T, c: 4]
 x^0.5                                   E2002
 x^n                                     E5001
-s < s                                   E5001
+n < n                                   E5001
 x % x                                   E2015
 "text"                                  E2015
 2T                                      E2015
@@ -155,7 +155,53 @@ merge_heads(x)                          E2003
 dropout(s, k, dropout(e, k, o))         ℝ[..., c: 4]
 dropout(v, k, x)                        E2002
 split_key(k)                            (key, key)
-vjp(x)                                  E2012
+vjp(x)                                  E2002
+x < v                                   bool[t: T, c: 4]
+s != s                                  bool[]
+x < 0.5                                 E2002
+x < x < x                               E2002
+positions(a: 2) > positions(b: T)       bool[a: 2, b: T]
+real(positions(a: 2)) > v               E2003
+and(x < v, not(v == s))                 bool[t: T, c: 4]
+or(x, x)                                E2002
+all(axis t, x > s)                      bool[c: 4]
+any(o > s)                              bool[]
+where(v > s, s, o)                      ℝ[..., c: 4]
+where(v > s, s, positions(c: 4))        E2002
+where(s > s, next(i), i)[t: 0]          idx[5][]
+real(o > s)                             ℝ[..., c: 4]
+max(axis c, o)                          ℝ[...]
+min(axis t, x, where = v > s)           ℝ[c: 4]
+max(o)                                  ℝ[]
+causal_mask(a: T, window: 3)            bool[a: T, a2: T]
+causal_mask(a: T, b: 3)                 E2004
+zeros(a: 2, b: T)                       ℝ[a: 2, b: T]
+zeros()                                 E2004
+gather(axis c, x, argmax(x))            ℝ[t: T]
+gather(axis c, v, argmax(o))            ℝ[...]
+gather(axis c, x, positions(d: 4))      ℝ[t: T, d: 4]
+gather(axis c, x, positions(d: 3))      E2006
+x[c: argmax(v)]                         ℝ[t: T]
+x[c: s]                                 E2002
+update(axis c, x, argmax(x), s)         ℝ[t: T, c: 4]
+update(axis c, x, argmax(v), v)         E2003
+top_k(axis c, k: 2, o)                  (ℝ[..., k: 2], idx[4][..., k: 2])
+top_k(axis c, t: 2, x)                  E2003
+cumsum(axis c, o)                       ℝ[..., c: 4]
+scan(axis t, v, x, λ (h, a). (a, h))    (ℝ[c: 4], ℝ[t: T, c: 4])
+scan(axis t, s, x, λ (h, a). (a, h))    E2003
+scan(axis t, v, x, λ (h, a). a)         E2002
+scan(axis t, v, x, λ (h, a). (a, x))    E2002
+scan(axis t, v, (x, z), λ (h, a). h)    E2006
+scan(axis d, v, x, λ (h, a). (a, h))    E2008
+loop(j: 4, v, λ (h, j). h * x[0, j])    ℝ[c: 4]
+loop(j: 4, (s, v), λ (a, b, j). (a, b))  (ℝ[], ℝ[c: 4])
+loop(j: 4, n, λ (h, j). h)              E2002
+loop(j: 4, v, λ h. h)                   E2002
+vjp(λ a. a · w)(v, v · w)               ℝ[c: 4]
+jvp(λ a. (sum(a), a))(v, v)             (ℝ[], ℝ[c: 4])
+jvp(λ a. a > s)(v, v)                   E2002
+stop_grad(o)                            ℝ[..., c: 4]
 rows(z)                                 ℝ[t: S, c: 4]
 rows(bare(x))                           ℝ[t: T, c: 4]
 rows(x = z)                             ℝ[t: S, c: 4]
@@ -270,7 +316,7 @@ LAYER = """module L {
         ("fn g(k : key) uses Rand = split_key(k)\nfn f(k : key) = g(k)", "E4001"),
         ("fn g(k : key) uses Rand = k\nfn f(k : key) = g(k)", ""),
         ("effect Log\nfn f() uses Log = 1", "E4002"),
-        ("fn f(x : ℝ) uses Log = x < x", "E5001"),
+        ("fn f(x : nat) uses Log = x < x", "E5001"),
     ],
     ids=lambda text: text[-40:],
 )

@@ -57,6 +57,9 @@ class ShiftOp(TensorOp):
 
     def index_form(self) -> tuple[Piece, ...]:
         shifted = Position(Index.of(self.read(0)) + self.by.data)
+        by, room = self.by.data, self.tensor.bound - tensor_of(self.operands[0]).bound
+        if by == room and (by.constant or 0) > 0:
+            return self.everywhere(shifted)
         return self.everywhere(Call("clamp", (shifted, Position(Index((), self.tensor.bound)))))
 
 

@@ -64,8 +64,29 @@ class SumOp(ReductionOp):
         return back.ct.within(self.support_in(back))
 
 
+class ExtremeOp(ReductionOp):
+    def adjoint(self, back: Pullback, operand: int) -> Term:
+        """Equal maxima share the cotangent."""
+        support = self.support_in(back)
+        winners = back.operands[0].call("eq", back.result).real()
+        ties = back.op(SumOp, [winners, support], self.labels.result)
+        return (winners * (back.ct / ties)).within(support)
+
+
 @irdl_op_definition
-class MaximumOp(ReductionOp):
+class GreatestOp(ExtremeOp):
+    """The largest element; −∞ of none, and NaN if one is."""
+
+    name = "core.greatest"
+    REDUCER: ClassVar = "greatest"
+
+    def meaning(self, at: Evaluation) -> Array:
+        r = at.reals
+        return r.max.reduce(at.rows(0), -1, where=self.kept(at), initial=r.number(-math.inf))
+
+
+@irdl_op_definition
+class MaximumOp(ExtremeOp):
     """The largest element; −∞ of none. As in `argmax`, a NaN never wins."""
 
     name = "core.maximum"
@@ -75,13 +96,6 @@ class MaximumOp(ReductionOp):
         r, rows = at.reals, at.rows(0)
         kept = self.kept(at) & r.eq(rows, rows)
         return r.max.reduce(rows, -1, where=kept, initial=r.number(-math.inf))
-
-    def adjoint(self, back: Pullback, operand: int) -> Term:
-        """Equal maxima share the cotangent."""
-        support = self.support_in(back)
-        winners = back.operands[0].call("eq", back.result).real()
-        ties = back.op(SumOp, [winners, support], self.labels.result)
-        return (winners * (back.ct / ties)).within(support)
 
 
 @irdl_op_definition
@@ -100,7 +114,7 @@ class ArgmaxOp(ReductionOp):
 
     name = "core.argmax"
     REDUCER: ClassVar = "argmax"
-    TYPING: ClassVar = Typing(("real",), "idx", consumes=1)
+    TYPING: ClassVar = Typing(("real", "mask?"), "idx", consumes=1)
 
     def verify_shapes(self) -> None:
         verify_bound(self.tensor.bound, self.extents[self.labels.consumed])
@@ -109,7 +123,7 @@ class ArgmaxOp(ReductionOp):
         return self.needs_elements(dims)
 
     def meaning(self, at: Evaluation) -> Array:
-        return at.reals.argmax(at.rows(0))
+        return at.reals.argmax(np.where(self.kept(at), at.rows(0), at.reals.number(math.nan)))
 
 
 @irdl_op_definition

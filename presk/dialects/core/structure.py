@@ -26,7 +26,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from presk.dialects import syntax
 from presk.dialects.core.types import PREFIX, Axis, Tensor, TensorType, tensor_of
-from presk.dialects.syntax import TextAttr
+from presk.dialects.syntax import DimAttr, TextAttr
 from presk.support.diagnostics import UsageError
 from presk.support.dims import Dim
 from presk.support.spans import Origin
@@ -204,7 +204,7 @@ def layer_of(stacked: Tensor) -> Tensor:
     return stacked.with_axes(stacked.axes[1:])
 
 
-def stack_of(layer: Tensor, count: int) -> Tensor:
+def stack_of(layer: Tensor, count: int | Dim) -> Tensor:
     return layer.with_axes((Axis(None, Dim.of(count)), *layer.axes))
 
 
@@ -213,13 +213,14 @@ class FoldOp(IRDLOperation):
     """Runs its body `count` times, on the carried values and one layer of each stacked operand.
 
     The body yields the next carried values, then any others, which come back stacked. It may
-    read values from outside. With `reverse` the last layer comes first.
+    read values from outside. With `reverse` the last layer comes first. `count` is an `int` unless
+    it is known only at run time.
     """
 
     name = "core.fold"
     inputs = var_operand_def(TensorType)
     outputs = var_result_def(TensorType)
-    count = prop_def(IntAttr)
+    count = prop_def(IntAttr | DimAttr)
     carried = prop_def(IntAttr)
     reverse = opt_prop_def(UnitAttr)
     body = region_def("single_block")
@@ -227,7 +228,7 @@ class FoldOp(IRDLOperation):
 
     def __init__(
         self,
-        count: int,
+        count: int | Dim,
         initial: Sequence[SSAValue],
         stacked: Sequence[SSAValue],
         body: Block,
@@ -237,8 +238,9 @@ class FoldOp(IRDLOperation):
         """`body` is complete, with an argument for each of `initial` and then of `stacked`."""
         results = [argument.type for argument in body.args[: len(initial)]]
         results += [stack_of(tensor_of(v), count).type for v in yielded(body)[len(initial) :]]
+        length = Dim.of(count)
         properties: dict[str, Attribute | None] = {
-            "count": IntAttr(count),
+            "count": DimAttr(length) if length.constant is None else IntAttr(length.constant),
             "carried": IntAttr(len(initial)),
             "reverse": UnitAttr() if reverse else None,
         }
@@ -253,6 +255,10 @@ class FoldOp(IRDLOperation):
     @property
     def block(self) -> Block:
         return self.body.block
+
+    @property
+    def length(self) -> Dim:
+        return Dim.of(self.count.data)
 
     @property
     def initial(self) -> Sequence[SSAValue]:
@@ -281,7 +287,9 @@ class FoldOp(IRDLOperation):
         verify_shapes("the results", self.results, carried + stacks)
 
     def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self.count.data}" + " reverse" * (self.reverse is not None))
+        count = syntax.format_dim(self.length)
+        count = f"[{count}]" if isinstance(self.count, DimAttr) else count
+        printer.print_string(f" {count}" + " reverse" * (self.reverse is not None))
         syntax.print_bindings(printer, "carry", self.carries, self.initial)
         syntax.print_bindings(printer, "layer", self.layers, self.stacked)
         syntax.print_origin(printer, self)
@@ -294,7 +302,11 @@ class FoldOp(IRDLOperation):
                 parser.raise_error("a stacked operand must be a tensor")
             return layer_of(value.type.data).type
 
-        count = parser.parse_integer(allow_boolean=False, allow_negative=False)
+        if parser.parse_optional_punctuation("["):
+            count = syntax.parse_dim(parser)
+            parser.parse_punctuation("]")
+        else:
+            count = parser.parse_integer(allow_boolean=False, allow_negative=False)
         reverse = parser.parse_optional_keyword("reverse") is not None
         carries, initial = syntax.parse_bindings(parser, "carry")
         layers, stacked = syntax.parse_bindings(parser, "layer", layer_type)

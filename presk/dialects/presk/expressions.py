@@ -22,7 +22,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from presk.dialects import syntax
 from presk.dialects.core.structure import yielded
-from presk.dialects.core.types import SCALAR, Axis, KeyType, RealType, Tensor
+from presk.dialects.core.types import SCALAR, Axis, KeyType, RealType, Tensor, TensorType
 from presk.dialects.presk.literals import LiteralAttr
 from presk.dialects.presk.types import (
     ClosureType,
@@ -274,6 +274,79 @@ class GradOp(ExpressionOp):
     def problem(self) -> str | None:
         fits = cast(ClosureType, self.operands[0].type).data[1:] == (SCALAR.type,)
         return None if fits else "the function must take one value to a real scalar"
+
+
+class JacobianOp(ExpressionOp):
+    """A function value, of a point and of what to multiply the derivative there by."""
+
+    OPERANDS: ClassVar = (ClosureType,)
+
+    def __init__(self, function: SSAValue, result: Attribute, origin: Origin | None = None) -> None:
+        self._build([function], result, origin)
+
+    def problem(self) -> str | None:
+        fits = len(cast(ClosureType, self.operands[0].type).data) == 2
+        return None if fits else "the function must take one value"
+
+
+@irdl_op_definition
+class VjpOp(JacobianOp):
+    name = "presk.vjp"
+
+
+@irdl_op_definition
+class JvpOp(JacobianOp):
+    name = "presk.jvp"
+
+
+class RepeatingOp(ExpressionOp):
+    """Takes a function, a first state, and tensors to run along `axis` of."""
+
+    axis = prop_def(TextAttr)
+    PARAMETER: ClassVar = ("axis", TextAttr)
+    OPERANDS: ClassVar = (ClosureType, Attribute, Attribute)
+
+    def __init__(
+        self, axis: str, inputs: Sequence[SSAValue], result: Attribute, origin: Origin | None = None
+    ) -> None:
+        self._build(inputs, result, origin, axis)
+
+    def _has_axis(self, declared: Attribute) -> bool:
+        if isinstance(declared, TupleType):
+            return all(map(self._has_axis, declared.data))
+        axes = declared.data.axes if isinstance(declared, TensorType) else ()
+        return any(axis.name == self.axis.data for axis in axes)
+
+    def problem(self) -> str | None:
+        state, outputs = self.result.type, TupleType(())
+        if not isinstance(self, LoopOp):
+            if not isinstance(state, TupleType) or len(state.data) != 2:
+                return "it gives the last state and the outputs"
+            state, outputs = state.data
+        if not (self._has_axis(self.operands[2].type) and self._has_axis(outputs)):
+            return f"its tensors need an axis `{self.axis.data}`"
+        return None if same_form(state, self.operands[1].type) else "the state keeps its type"
+
+
+@irdl_op_definition
+class ScanOp(RepeatingOp):
+    """The function gives the next state and an output. The result has the outputs stacked."""
+
+    name = "presk.scan"
+
+
+@irdl_op_definition
+class ScanBackOp(RepeatingOp):
+    """A scan from the last position to the first."""
+
+    name = "presk.scan_back"
+
+
+@irdl_op_definition
+class LoopOp(RepeatingOp):
+    """A scan without outputs: the function gives the next state, and the result is the last."""
+
+    name = "presk.loop"
 
 
 @irdl_op_definition

@@ -7,18 +7,20 @@ from functools import partial, reduce
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from presk.analysis.forms import compose, is_structural
 from presk.dialects.core.base import Subscripts, TensorOp, fresh_labels
-from presk.dialects.core.builder import Builder, labels_of
+from presk.dialects.core.builder import Builder, labels_of, result_axes
 from presk.dialects.core.draws import BAD_RATE, DropoutMaskOp
 from presk.dialects.core.elementwise import ConstantOp, LengthOp
 from presk.dialects.core.index_form import Domain
-from presk.dialects.core.indexing import GatherOp
+from presk.dialects.core.indexing import GatherOp, PositionsOp
+from presk.dialects.core.ranking import TopKOp
 from presk.dialects.core.reductions import (
     AnyOp,
+    ArgmaxOp,
     CheckOp,
     CrossEntropyOp,
     MaximumOp,
@@ -26,7 +28,8 @@ from presk.dialects.core.reductions import (
     SoftmaxOp,
     SumOp,
 )
-from presk.dialects.core.types import SCALAR, Axis, tensor_of
+from presk.dialects.core.structure import FoldOp, YieldOp
+from presk.dialects.core.types import SCALAR, Axis, Tensor, tensor_of
 from presk.dialects.core.views import BroadcastOp, ConcatOp
 from presk.dialects.core.windows import PadOp
 from presk.dialects.syntax import within_of
@@ -89,6 +92,27 @@ def _cross_entropy(op: TensorOp, build: Builder) -> SSAValue:
     return build.map("sub", build.map("log", total), chosen, result=op.tensor)
 
 
+def _top_k(op: TensorOp, build: Builder) -> SSAValue:
+    """A round for each rank takes the arg-max of what is left."""
+    (x,), (whole,), axis = op.operands, op.labels.operands, op.labels.consumed
+    rows, length = whole.replace(axis, ""), op.extents[axis]
+    nothing = build.constant(0, Tensor("real", (Axis(None, ZERO),)))
+    lowest = build.op(MaximumOp, [nothing], "a->")  # no constant holds −∞
+    x = build.map("where", build.map("eq", x, x), x, lowest, result=tensor_of(x))
+    places = build.op(PositionsOp, [], "->a", Tensor("idx", (Axis(None, length),), length))
+    subscripts, mask = f"{axis},{axis}->{whole}", Tensor("mask", tensor_of(x).axes)
+    everything = build.map("eq", places, places, subscripts=subscripts, result=mask)
+    inside = Builder(Block(arg_types=[mask.type]), build.origin)
+    left = inside.block.args[0]
+    index = op.tensor.with_axes(result_axes([x], Subscripts((whole,), rows)))
+    best = inside.op(ArgmaxOp, [x, left], f"{whole},{whole}->{rows}", index)
+    taken = inside.map("eq", places, best, subscripts=f"{axis},{rows}->{whole}", result=mask)
+    inside.insert(YieldOp(inside.map("and", left, inside.map("not", taken)), best))
+    count, ranks = op.extents[op.labels.produced], op.labels.produced
+    stack = build.insert(FoldOp(count, [everything], [], inside.block, build.origin)).results[1]
+    return build.op(BroadcastOp, [stack], f"{ranks}{rows}->{op.labels.result}", op.tensor)
+
+
 def _check_rate(rate: SSAValue, build: Builder) -> None:
     if isinstance(rate.owner, ConstantOp) and 0 <= rate.owner.value.data < 1:
         return
@@ -123,12 +147,13 @@ def _pad(op: PadOp, build: Builder) -> SSAValue:
     )
 
 
-_PARTS = {MeanOp: _mean, SoftmaxOp: _softmax, CrossEntropyOp: _cross_entropy}
+_PARTS = {MeanOp: _mean, SoftmaxOp: _softmax, CrossEntropyOp: _cross_entropy, TopKOp: _top_k}
 
 
 @dataclass(frozen=True)
 class DecomposePass(ModulePass):
-    """Core to Core: means, softmaxes and cross-entropies become sums, maxima and maps.
+    """Core to Core: means, softmaxes and cross-entropies become sums, maxima and maps, and
+    a `top_k` a fold of arg-maxes.
 
     Exact over ℝ. It fixes where they round: a softmax subtracts its whole row's maximum.
     What an op demands of its values becomes a `core.check`.

@@ -11,7 +11,7 @@ from presk.dialects.core.structure import FoldOp, yielded
 
 
 def remove_unused(block: Block) -> None:
-    failing = (op for op in block.walk() if not isinstance(op, FoldOp) and _can_fail(op))
+    failing = (op for op in block.walk() if not isinstance(op, FoldOp) and can_fail(op))
     pending = [*yielded(block), *(result for op in failing for result in op.results)]
     live: set[SSAValue] = set()
     while pending:
@@ -22,7 +22,7 @@ def remove_unused(block: Block) -> None:
     _sweep(block, live)
 
 
-def _can_fail(op: Operation) -> bool:
+def can_fail(op: Operation) -> bool:
     return any(isinstance(inner, CheckOp) for inner in op.walk())
 
 
@@ -41,7 +41,7 @@ def _sources(value: SSAValue) -> Iterator[SSAValue]:
 
 def _sweep(block: Block, live: set[SSAValue]) -> None:
     for op in reversed(list(block.ops)[:-1]):
-        if live.isdisjoint(op.results) and not _can_fail(op):
+        if live.isdisjoint(op.results) and not can_fail(op):
             block.erase_op(op)
         elif isinstance(op, FoldOp):
             _narrow(op, live)

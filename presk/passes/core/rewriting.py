@@ -7,7 +7,9 @@ from typing import TypeVar
 
 from xdsl.ir import Operation, SSAValue
 
-from presk.dialects.core.builder import Builder
+from presk.dialects.core.builder import Builder, labels_of
+from presk.dialects.core.types import tensor_of
+from presk.dialects.core.views import BroadcastOp
 from presk.dialects.syntax import set_within
 
 ValueT = TypeVar("ValueT", bound=SSAValue | None)
@@ -31,6 +33,13 @@ def as_one_nest(build: Builder, make: Callable[[], ValueT], within: str = "") ->
         set_within(op, within if result in op.results else site)
         op = op.next_op
     return result
+
+
+def move_axis(build: Builder, value: SSAValue, source: int, target: int) -> SSAValue:
+    labels = labels_of(tensor_of(value))
+    rest = labels.replace(labels[source], "")
+    moved = rest[:target] + labels[source] + rest[target:]
+    return value if moved == labels else build.op(BroadcastOp, [value], f"{labels}->{moved}")
 
 
 def captured(op: Operation) -> list[SSAValue]:

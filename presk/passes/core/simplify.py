@@ -16,7 +16,7 @@ from presk.dialects.core.builder import Builder
 from presk.dialects.core.structure import FoldOp, functions, yielded
 from presk.dialects.core.views import BroadcastOp, ReshapeOp
 from presk.dialects.realize import pipeline_of
-from presk.passes.core.liveness import remove_unused
+from presk.passes.core.liveness import can_fail, remove_unused
 from presk.passes.core.rewriting import captured, replace
 
 
@@ -78,7 +78,8 @@ def _hoist(fold: FoldOp) -> None:
             result.replace_all_uses_with(initial)
     varying: set[SSAValue] = set(fold.block.args)
     for op in list(fold.block.ops)[:-1]:
-        if varying.intersection(captured(op)):
+        # A fold of a run-time length may not run at all, and then checks nothing.
+        if varying.intersection(captured(op)) or (fold.length.terms and can_fail(op)):
             varying.update(op.results)
         else:
             op.detach()

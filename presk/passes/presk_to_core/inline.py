@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -16,16 +16,18 @@ from xdsl.utils.exceptions import PassFailedException
 from presk.dialects.core.base import Subscripts, TensorOp
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.draws import DropoutMaskOp
-from presk.dialects.core.structure import FoldOp, GradientOp, YieldOp, layer_of
+from presk.dialects.core.structure import FoldOp, YieldOp, layer_of
 from presk.dialects.core.types import PREFIX, tensor_of
 from presk.dialects.core.views import SliceOp
 from presk.dialects.presk import expressions as presk
 from presk.dialects.presk.declarations import FunctionDefinitionOp
 from presk.dialects.presk.types import NumberType
 from presk.dialects.syntax import set_within, span_of
+from presk.passes.presk_to_core.derivatives import gradient, jvp, vjp
 from presk.passes.presk_to_core.dimensions import Frame
 from presk.passes.presk_to_core.numbers import Numbers
 from presk.passes.presk_to_core.program import Program
+from presk.passes.presk_to_core.scans import lower_scan
 from presk.passes.presk_to_core.sites import Sites, later
 from presk.passes.presk_to_core.tensors import fitted, instantiate
 from presk.passes.presk_to_core.values import (
@@ -125,8 +127,12 @@ class Inliner:
                 return field_of(operands[0], op.field.data)
             case presk.LambdaOp():
                 return Closure(op.body.block, frame, scope)
-            case presk.GradOp():
-                return Derivative(operands[0], build.origin)
+            case presk.GradOp() | presk.JacobianOp():
+                return Derivative(op.name.removeprefix("presk."), operands[0], build.origin)
+            case presk.RepeatingOp():
+                function, start, sequence = operands
+                apply = partial(self._apply, function)
+                return lower_scan(op, start, sequence, apply, frame.entry, build)
             case presk.ApplyOp():
                 return self._apply(operands[0], operands[1:], build)
             case presk.LiteralOp():
@@ -207,13 +213,15 @@ class Inliner:
             raise error(
                 "E7001", "this is applied, but is no function", build.origin and build.origin.span
             )
-        body, (point,) = Block(), arguments
-        reals = [value for value in tensors(point) if _is_real(value)]
-        inner = mapped(point, lambda v: _argument(body, v, v.type) if _is_real(v) else v)
-        result = self._apply(function.function, [inner], Builder(body, build.origin))
-        body.add_op(YieldOp(*tensors(result)))
-        gradients = iter(build.insert(GradientOp(reals, body, function.origin)).results)
-        return mapped(point, lambda value: next(gradients) if _is_real(value) else value)
+
+        def inner(point: Value, inside: Builder) -> Value:
+            return self._apply(function.function, [point], inside)
+
+        build = build.at(function.origin)
+        if function.kind == "grad":
+            return gradient(inner, arguments[0], build)
+        (point, factor), product = arguments, vjp if function.kind == "vjp" else jvp
+        return product(inner, point, factor, self._entry.entry, build)
 
     def _dropout(self, rate: Value, key: SSAValue, x: SSAValue, build: Builder) -> SSAValue:
         if isinstance(rate, Hyperparameter) and rate.value == 0:
@@ -245,10 +253,6 @@ def _argument(body: Block, like: SSAValue, type: Any) -> SSAValue:
 def _layer(stacked: SSAValue, n: int, build: Builder) -> SSAValue:
     labels = labels_of(tensor_of(stacked))
     return build.op(SliceOp, [stacked], Subscripts((labels,), labels[1:]), start=Dim.of(n))
-
-
-def _is_real(value: SSAValue) -> bool:
-    return tensor_of(value).kind == "real"
 
 
 def _kind(number: SSAValue) -> str:

@@ -11,6 +11,7 @@ from presk.dialects.core.base import LABELS, Subscripts, TensorOp, fresh_labels
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.draws import SampleOp
 from presk.dialects.core.indexing import GatherOp, ShiftOp
+from presk.dialects.core.ranking import TopKOp
 from presk.dialects.core.reductions import ArgmaxOp, CrossEntropyOp, MeanOp
 from presk.dialects.core.types import Tensor, tensor_of
 from presk.dialects.core.views import SliceOp
@@ -26,7 +27,7 @@ MAX_AXES = len(LABELS) // 2
 
 _NEED_AN_ELEMENT = {
     MeanOp: "`mean`",
-    GatherOp: "`embed`",
+    GatherOp: "`embed` or `gather`",
     CrossEntropyOp: "`cross_entropy`",
     ArgmaxOp: "`argmax`",
     SampleOp: "`sample`",
@@ -74,6 +75,9 @@ def _with_dims(op: TensorOp, frame: Frame) -> TensorOp:
 
 def _requirements(written: TensorOp, op: TensorOp) -> Iterator[tuple[Dim, str, str]]:
     """What must be a natural number for `op` to have a meaning."""
+    if isinstance(op, TopKOp):
+        wanted, length = (op.extents[x] for x in op.labels.produced + op.labels.consumed)
+        yield length - wanted, "E7003", f"`top_k` cannot take {wanted} of {length} elements"
     if not isinstance(op, SliceOp) and type(op) not in _NEED_AN_ELEMENT:
         return
     for label in op.labels.consumed:

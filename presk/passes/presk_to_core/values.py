@@ -50,8 +50,9 @@ class Closure:
 
 @dataclass(frozen=True)
 class Derivative:
-    """`grad(function)`"""
+    """`grad(function)`, or the `vjp` or `jvp` of it, as `kind` says."""
 
+    kind: str
     function: Value
     origin: Origin | None
 

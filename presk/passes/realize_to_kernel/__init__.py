@@ -34,7 +34,7 @@ def _lower_block(host: Host, block: Block, kernels: list[Operation]) -> None:
 
 def _lower_fold(host: Host, fold: FoldOp, kernels: list[Operation]) -> None:
     """A carried value is read from one buffer and written to another; then the two swap."""
-    emit, count, carried = host.emit, fold.count.data, len(fold.initial)
+    emit, count, carried = host.emit, host.emit.dim(fold.length), len(fold.initial)
     initial = [host.stored[value] for value in fold.initial]
     spares = [
         host.allocate(value, format=host.stored[value].format)
@@ -43,7 +43,7 @@ def _lower_fold(host: Host, fold: FoldOp, kernels: list[Operation]) -> None:
     stacks = [host.destination(value) for value in fold.results[carried:]]
 
     def layer(counter: Int, *pointers: Number) -> list[Number]:
-        number = counter if fold.reverse is None else Int.of(count - 1) - counter
+        number = counter if fold.reverse is None else count - 1 - counter
         current, following, spare = (pointers[n * carried : (n + 1) * carried] for n in range(3))
         results = yielded(fold.block)
         for like, old, new, reading, writing in zip(
@@ -59,7 +59,7 @@ def _lower_fold(host: Host, fold: FoldOp, kernels: list[Operation]) -> None:
         _lower_block(host, fold.block, kernels)
         return [*following, *spare, *following]
 
-    final = emit.loop(Int.of(count), layer, [emit.number(s.pointer) for s in (*initial, *spares)])
+    final = emit.loop(count, layer, [emit.number(s.pointer) for s in (*initial, *spares)])
     for value, like, pointer in zip(fold.results, initial, final):
         host.stored[value] = replace(like, pointer=pointer.handle)
 

@@ -175,7 +175,7 @@ class Point:
         recipe = SCALARS[function].recipe
         if isinstance(arguments[-1], tuple):
             return tuple(recipe(first, *words) for words in zip(*others))
-        if function != "where" and first.format == "i1":  # false comes before true
+        if function in ("le", "lt", "eq") and first.format == "i1":  # false comes before true
             arguments = [each.convert("i32") for each in arguments]
         return recipe(*arguments)
 

@@ -17,6 +17,7 @@ from presk.numerics import elementary
 from presk.numerics.layouts import ROW_MAJOR
 from presk.numerics.machine import Number
 from presk.numerics.pipeline import STANDARD
+from presk.numerics.scalars import SCALARS
 from presk.passes.realize_to_kernel.emitter import lanes_of
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import Range, each_element, each_point, each_vector
@@ -38,6 +39,7 @@ class _Monoid:
 MONOIDS = {
     "sum": _Monoid(0, Number.__add__),
     "max": _Monoid(-math.inf, lambda best, x: (best < x).select(x, best)),
+    "greatest": _Monoid(-math.inf, SCALARS["max"].recipe),
     "any": _Monoid(0, Number.__or__),
 }
 
@@ -136,6 +138,8 @@ def _argmax(point: Point, piece: Piece, reduction: Reduction) -> Number:
 
     def step(at: Point, best: Number, place: Number) -> list[Number]:
         wins = best <= (value := at.value(piece.value))
+        if reduction.support is not None:
+            wins &= at.value(reduction.support)
         return [wins.select(value, best), wins.select(_place_in_row(at, reduction), place)]
 
     start = [emit.literal(-math.inf, point.around.format), emit.literal(0, "i32")]

@@ -16,13 +16,14 @@ from presk.passes.realize_to_kernel.integers import Int
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import LANES, MONOIDS
 
+_KINDS = ("sum", "max", "greatest")
 _MAX_TERMS = 64
 """Each is written out."""
 
 
 def has_short_rows(piece: Piece, pipeline: Pipeline) -> bool:
     reduction, last = piece.reduction, piece.write[-1].variable if piece.write else None
-    if reduction is None or reduction.kind not in ("sum", "max") or reduction.support or not last:
+    if reduction is None or reduction.kind not in _KINDS or reduction.support or not last:
         return False
     lengths = [length.constant or 0 for length in reduction.over.values()]
     is_plain = pipeline.order == STANDARD and pipeline == Pipeline.of(pipeline.arith)

@@ -17,7 +17,7 @@ from presk.dialects.core.indexing import GatherOp, ScatterOp
 from presk.dialects.core.reductions import (
     ContractOp,
     CrossEntropyOp,
-    MaximumOp,
+    ExtremeOp,
     MeanOp,
     SoftmaxOp,
     SumOp,
@@ -148,7 +148,7 @@ _CARRIED: dict[str, tuple[Callable[..., float], int]] = {
     "mul": (lambda z, x, y: _times(x.size, y.error) + _times(y.size, x.error), 1),
     "div": (_quotient, 1),
     "sqrt": (_root, 1),
-    **dict.fromkeys(("neg", "abs", "relu", "max", "min", "where"), (_either, 0)),
+    **dict.fromkeys(("neg", "abs", "relu", "max", "min", "where", "stop_grad"), (_either, 0)),
     "exp": (lambda z, x: _times(z.largest, x.error), _EXP),
     "log": (lambda z, x: x.relative, _LOG),
     **dict.fromkeys(("tanh", "sin", "cos"), (_slope(1), 6)),
@@ -268,7 +268,7 @@ class _Propagation:
             value and self._as_result(value) for value in map(self._values.get, fold.operands)
         ]
         count, stacks = len(fold.initial), [None] * (len(fold.results) - len(fold.initial))
-        for _ in range(fold.count.data):
+        for _ in range(int(fold.length.evaluate(self._dims))):
             self._values.update((a, value) for a, value in zip(fold.block.args, operands) if value)
             results = self._block(fold.block)
             operands[:count] = results[:count]
@@ -325,7 +325,7 @@ class _Propagation:
             return Value(seen, self._exponentials(op, seen, given[0], arith), arith)
         if isinstance(op, RealOp | DropoutMaskOp):
             return Value(seen, once, arith)
-        row = "max" if isinstance(op, MaximumOp) else name_of(op)
+        row = "max" if isinstance(op, ExtremeOp) else name_of(op)
         if row not in _CARRIED:
             raise UsageError(
                 f"a bound on `{name_of(op)}`, at {site_of(op)}, is not implemented yet"

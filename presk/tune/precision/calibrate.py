@@ -47,7 +47,9 @@ def calibrate(subject: Subject, formats: Sequence[Float] = (), ranges: bool = Fa
     for value in filter(is_real, function.block.args):
         each = _measure(Real(np.asarray(subject.values[names[value]])), formats)
         calls[names[value]].append(replace(each, per_sample=subject.per_sample(value)))
-    ops = [(op, times) for op, times in executed(function.block) if is_real(op.result)]
+    ops = [
+        (op, times) for op, times in executed(function.block, subject.dims) if is_real(op.result)
+    ]
     taps = [[op.result, *_term_taps(op)] for op, _ in ops]
     facts = [
         (names[op.result], name_of(op), times * subject.per_sample(op.result)) for op, times in ops

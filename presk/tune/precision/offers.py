@@ -117,7 +117,7 @@ class Offers:
             if argument.role == "parameter" and is_real(value):
                 elements[argument.name] = size(value, subject.dims)
                 self._several.update([argument.name] * (elements[argument.name] > 1))
-        for op, times in executed(subject.function.block):
+        for op, times in executed(subject.function.block, subject.dims):
             if isinstance(op, VIEWS + CONSTANTS) or not is_site(nest := nest_of(op)):
                 continue
             self.nests[nest] = None

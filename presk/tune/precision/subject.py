@@ -116,7 +116,7 @@ class Subject:
             times * size(op.result, self.dims) * terms_of(op, self.dims)
             if isinstance(op, ContractOp)
             else times * max(size(value, self.dims) for value in (op.result, *op.operands))
-            for op, times in executed(self.function.block)
+            for op, times in executed(self.function.block, self.dims)
         )
 
     @cached_property

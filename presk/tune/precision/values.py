@@ -21,20 +21,21 @@ Dims = Mapping[str, int]
 CONSTANTS = (ConstantOp, LengthOp)
 
 
-def executed(block: Block, times: int = 1) -> Iterator[tuple[TensorOp, int]]:
-    """Each op that a run reaches, and how often."""
+def executed(block: Block, dims: Dims | None, times: int = 1) -> Iterator[tuple[TensorOp, int]]:
+    """Each op that a run reaches, and how often. Without `dims` a fold's body counts once."""
     for op in block.ops:
         if isinstance(op, TensorOp):
             yield op, times
         elif isinstance(op, FoldOp) and op.count.data:
-            yield from executed(op.block, times * op.count.data)
+            count = 1 if dims is None else int(op.length.evaluate(dims))
+            yield from executed(op.block, dims, times * count)
 
 
 def names_of(function: FunctionOp) -> dict[SSAValue, str]:
     """An argument's name, or a site. The parts of one binding, as of `x^4`, are `SITE.0`, …"""
     names = {value: a.name for value, a in function.arguments.items() if is_real(value)}
     parts = Counter[str]()
-    for op, _ in executed(function.block):
+    for op, _ in executed(function.block, None):
         site = site_of(op)
         if within_of(op) == site:
             name, parts[site] = f"{site}.{parts[site]}", parts[site] + 1

@@ -28,19 +28,12 @@ from presk.dialects.core.types import Axis, Tensor, tensor_of
 from presk.dialects.core.views import BroadcastOp, ConcatOp, ReshapeOp, SliceOp
 from presk.dialects.core.windows import WindowOp
 from presk.dialects.syntax import origin_of
-from presk.passes.core.rewriting import captured
+from presk.passes.core.rewriting import captured, move_axis
 from presk.support import step
 from presk.support.dims import ONE, Dim
 
 ROW = Axis("row", Dim.of(step.ROWS))
 _STATE_AXES = Axis("slot", Dim.of(step.SEQUENCES)), Axis("position", Dim.of(step.CAPACITY))
-
-
-def move_axis(build: Builder, value: SSAValue, source: int, target: int) -> SSAValue:
-    labels = labels_of(tensor_of(value))
-    rest = labels.replace(labels[source], "")
-    moved = rest[:target] + labels[source] + rest[target:]
-    return value if moved == labels else build.op(BroadcastOp, [value], f"{labels}->{moved}")
 
 
 @dataclass

@@ -13,9 +13,9 @@ from presk.dialects.core.reductions import CheckOp
 from presk.dialects.core.structure import Argument, FunctionOp, Interface, YieldOp, yielded
 from presk.dialects.core.types import Axis, Tensor, tensor_of
 from presk.dialects.syntax import origin_of
-from presk.passes.core.cache.rows import ROW, Rows, Scope, move_axis
+from presk.passes.core.cache.rows import ROW, Rows, Scope
 from presk.passes.core.liveness import remove_unused
-from presk.passes.core.rewriting import captured
+from presk.passes.core.rewriting import captured, move_axis
 from presk.support import step
 from presk.support.dims import Dim
 
