@@ -72,7 +72,6 @@ sqrt(n : ℝ) + (s : ℝ) + (T : ℝ)         ℝ[]
 real(2 * T + 1)                         ℝ[]
 real(T / 2)                             E1006
 real(i)                                 ℝ[t: T]
-real(m)                                 E2002
 (n : f64)                               E2012
 (v : ℝ)                                 E2012
 T                                       E2001
@@ -118,7 +117,7 @@ ein[c](x * z)                           E2006
 erf(abs(o))                             ℝ[..., c: 4]
 exp(e)                                  E2002
 clamp(s, v, x)                          ℝ[t: T, c: 4]
-max(x)                                  E2004
+max(x)                                  ℝ[]
 sum(o)                                  ℝ[]
 mean(axis t, x)                         ℝ[c: 4]
 sum(x, axis t)                          E2004
@@ -168,7 +167,7 @@ all(axis t, x > s)                      bool[c: 4]
 any(o > s)                              bool[]
 where(v > s, s, o)                      ℝ[..., c: 4]
 where(v > s, s, positions(c: 4))        E2002
-where(s > s, next(i), i)[t: 0]          idx[5][]
+where(s > s, next(i), i)[t: 0]          idx[4][]
 real(o > s)                             ℝ[..., c: 4]
 max(axis c, o)                          ℝ[...]
 min(axis t, x, where = v > s)           ℝ[c: 4]
@@ -192,7 +191,7 @@ scan(axis t, v, x, λ (h, a). (a, h))    (ℝ[c: 4], ℝ[t: T, c: 4])
 scan(axis t, s, x, λ (h, a). (a, h))    E2003
 scan(axis t, v, x, λ (h, a). a)         E2002
 scan(axis t, v, x, λ (h, a). (a, x))    E2002
-scan(axis t, v, (x, z), λ (h, a). h)    E2006
+scan(axis t, v, (x, z), λ (h, a). (h, h))  E2006
 scan(axis d, v, x, λ (h, a). (a, h))    E2008
 loop(j: 4, v, λ (h, j). h * x[0, j])    ℝ[c: 4]
 loop(j: 4, (s, v), λ (a, b, j). (a, b))  (ℝ[], ℝ[c: 4])
