@@ -157,7 +157,8 @@ def _launched(owner: Operation) -> tuple[int, int]:
     if isinstance(owner, GroupOp):
         return 1, len(owner.nests)
     counts = [_launched(op) for region in owner.regions for op in region.ops]
-    turns = owner.count.data if isinstance(owner, FoldOp) else 1
+    turns = owner.length.constant if isinstance(owner, FoldOp) else 1
+    turns = 1 if turns is None else turns  # of a run-time length, one turn counts
     return turns * sum(groups for groups, _ in counts), turns * sum(nests for _, nests in counts)
 
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from presk.frontend import syntax as ast
 from presk.frontend import types
-from presk.frontend.builtins import Use, builtin
-from presk.frontend.program import DISCONTINUOUS, KINKED, SMOOTH, Function, Value
+from presk.frontend.builtins import Use, added
+from presk.frontend.program import DISCONTINUOUS, SMOOTH, Function, Value
 from presk.frontend.report import Fault
 from presk.frontend.state import LETTERS, Operand, labels
 from presk.frontend.types import Axis, Tensor
@@ -36,7 +36,7 @@ def _options(use: Use, given: Sequence[Axis], **defaults: Dim) -> list[Dim]:
     return list((defaults | {option.name: option.length for option in given}).values())
 
 
-@builtin(
+@added(
     "window",
     "axis a, k: size, x",
     "axis a, k: size, stride: s, x",
@@ -60,7 +60,7 @@ def _window(use: Use, axis: ast.Name, inner: Axis, *rest: Axis | Operand) -> Val
     )
 
 
-@builtin("pad pad_edges", "axis a, before: m, x", "axis a, before: m, after: n, x")
+@added("pad pad_edges", "axis a, before: m, x", "axis a, before: m, after: n, x")
 def _pad(use: Use, axis: ast.Name, *rest: Axis | Operand) -> Value:
     *given, x = rest
     assert isinstance(x, Operand)
@@ -82,15 +82,6 @@ def _pad(use: Use, axis: ast.Name, *rest: Axis | Operand) -> Value:
     nearest = use.c.add("shift", places, indices, use.at, "a->a", helper=True, by=-before)
     subscripts, classes = f"{shape},z->{output}", (SMOOTH, DISCONTINUOUS)
     return use.c.add("gather", [x.value, nearest], result, use.at, subscripts, classes=classes)
-
-
-@builtin("max", "axis a, x")
-def _largest(use: Use, axis: ast.Name, x: Operand) -> Value:
-    tensor = use.tensor(x)
-    n, shape = use.c.position(tensor, axis), labels(tensor)
-    result = tensor.with_axes(*tensor.axes[:n], *tensor.axes[n + 1 :])
-    subscripts = f"{shape}->{shape.replace(LETTERS[n], '')}"
-    return use.c.add("maximum", [x.value], result, use.at, subscripts, classes=(KINKED,))
 
 
 def _settle(c: Checker, windows: Windows, at: Place) -> None:
