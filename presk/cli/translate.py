@@ -17,7 +17,7 @@ from presk.driver.insertion import full_context
 from presk.support.diagnostics import UsageError
 from presk.support.files import write_atomically
 
-UNIMPLEMENTED_TARGETS = ("c", "engine")
+UNIMPLEMENTED_TARGETS = ("engine",)
 
 
 def parse_module(text: bytes, name: str) -> ModuleOp:
@@ -29,16 +29,16 @@ def parse_module(text: bytes, name: str) -> ModuleOp:
 def translate(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("presk-translate", description="Translates Kernel IR text.")
     parser.add_argument("input", nargs="?", default="-", help="a file of IR (default: stdin)")
-    parser.add_argument("--to", required=True, metavar="TARGET", help="llvm")
+    parser.add_argument("--to", required=True, metavar="TARGET", help="llvm or c")
     parser.add_argument("-o", "--out", default="-", metavar="FILE", help="(default: stdout)")
     parser.add_argument("--weights", help=argparse.SUPPRESS)
     flags = parser.parse_args(arguments)
     if flags.to in UNIMPLEMENTED_TARGETS:
-        raise UsageError(f"the target `{flags.to}` is not implemented yet; use --to llvm")
-    if flags.to != "llvm":
-        raise UsageError(f"unknown target `{flags.to}`; use --to llvm")
+        raise UsageError(f"the target `{flags.to}` is not implemented yet; use --to llvm or c")
+    if flags.to not in ("llvm", "c"):
+        raise UsageError(f"unknown target `{flags.to}`; use --to llvm or c")
     if flags.weights is not None:
-        raise UsageError("--to llvm takes no --weights: they are arguments of the code")
+        raise UsageError(f"--to {flags.to} takes no --weights: they are arguments of the code")
 
     advice = "give it the output of presk-opt -p 'presk-lower{entry=… to=kernel}'"
     if flags.input.endswith(".psk"):
@@ -50,12 +50,14 @@ def translate(arguments: Sequence[str]) -> None:
     if {op.dialect_name() for op in module.ops} != {"kernel"}:
         raise UsageError(f"the input is not in the Kernel dialect; {advice}")
 
+    from presk.targets.c import emit_c
     from presk.targets.llvm import emit_llvm
 
+    text = (emit_c if flags.to == "c" else emit_llvm)(module)
     if flags.out == "-":
-        sys.stdout.write(emit_llvm(module))
+        sys.stdout.write(text)
     else:
-        write_atomically(Path(flags.out), emit_llvm(module).encode())
+        write_atomically(Path(flags.out), text.encode())
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
