@@ -1,4 +1,4 @@
-"""The C of each instruction of Kernel. `runtime/presk_prelude.h` has the functions that it calls."""
+"""The C of each instruction of Kernel. The headers in `runtime` have the functions it calls."""
 
 from __future__ import annotations
 

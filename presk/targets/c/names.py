@@ -45,7 +45,7 @@ def _spelled(character: str) -> str:
 
 
 class Names:
-    """Gives out identifiers that are distinct, and are neither keywords nor the library's macros."""
+    """Gives out distinct identifiers that are neither keywords nor the library's macros."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)

@@ -111,7 +111,7 @@ static void parse_ids(const char *at) {
 /* Returns how many tokens to generate. The last of them is never fed. */
 static int64_t read_prompt(void) {
   if (flags.prompt) parse_ids(flags.prompt);
-  else if (*flags.text) require(presk_encode(tokenizer, flags.text, strlen(flags.text), &context, &length), 1);
+  else if (*flags.text) require(presk_text_encode(tokenizer, flags.text, strlen(flags.text), &context, &length), 1);
   prompt_length = length;
   if (length == 0) fail(1, "the prompt is empty");
   for (int64_t n = 0; n < length; n++) {
@@ -219,7 +219,7 @@ static void print_summary(int is_greedy, double prefill, double decode) {
   fputc('\n', stderr);
 }
 
-static void save_scores(const presk_step_out *out) {
+static void save_scores(const presk_serve_out *out) {
   FILE *stream = fopen(flags.scores, "wb");
   const size_t count = (size_t)out->score_count;
   if (!stream || (count && fwrite(out->scores, (size_t)out->score_bytes, count, stream) != count) ||
@@ -234,7 +234,7 @@ static const void *load_weights(void) {
   const char *suffix = strstr(flags.weights, ".psk.d");
   const void *weights;
   if (!suffix || suffix[6]) {
-    require(presk_map(flags.weights, &MODEL.weights, &weights), 2);
+    require(presk_packed_map(flags.weights, &MODEL.weights, &weights), 2);
     return weights;
   }
   if (!MODEL.checkpoint.count) fail(2, "only presk can pack this model's weights: export it with them");
@@ -257,11 +257,11 @@ int main(int argc, char **argv) {
   }
   if ((flags.text || flags.json) && !MODEL.no_tokenizer) {
     psk_beside(argv[0], "tokenizer.bin", path, sizeof path);
-    require(presk_map(path, &MODEL.tokenizer, &tokenizer), 2);
+    require(presk_packed_map(path, &MODEL.tokenizer, &tokenizer), 2);
   }
   const presk_key root = presk_key_of(flags.seed ? natural("--seed", flags.seed, 0, UINT64_MAX) : SEED);
-  presk_step_in in = {.temperature = temperature()};
-  presk_step_out out = {0};
+  presk_serve_in in = {.temperature = temperature()};
+  presk_serve_out out = {0};
   const int64_t count = read_prompt();
   if (!flags.weights) flags.weights = psk_beside(argv[0], "weights.bin", path, sizeof path);
   in.weights = load_weights();

@@ -8,9 +8,9 @@ static model_in in;
 
 static const char *load_weights(const char *path) {
 #if defined(PACKED)
-  return presk_map(path, &PACKED, &in.weights);
+  return presk_packed_map(path, &PACKED, &in.weights);
 #else
-  return presk_read(path, &WEIGHTS, &in);
+  return presk_file_read(path, &WEIGHTS, &in);
 #endif
 }
 
@@ -39,7 +39,7 @@ static const char *compute(uint64_t repeats, const char *path) {
     fprintf(stderr, "model: the fastest of %llu runs took %.6f s\n", (unsigned long long)repeats,
             least);
   }
-  const char *problem = status == PRESK_OK ? presk_write(path, &RESULTS, &out) : arena.error;
+  const char *problem = status == PRESK_OK ? presk_file_write(path, &RESULTS, &out) : arena.error;
   presk_arena_free(&arena);
   return problem;
 }
@@ -80,7 +80,7 @@ int main(int argc, char **argv) {
   }
   if (!problem && INPUTS.count) {
     if (!inputs) inputs = psk_beside(argv[0], "conformance/inputs.psk.d", path, sizeof path);
-    problem = presk_read(inputs, &INPUTS, &in);
+    problem = presk_file_read(inputs, &INPUTS, &in);
   }
   if (!problem) problem = compute(repeats, paths[count - 1]);
   return problem ? complain(problem, 1) : 0;

@@ -194,7 +194,7 @@ static int put_real(psk_storage storage, double x, void *packed, int64_t place) 
   return !isfinite(x) || (size == code && size < 0x7c00);
 }
 
-const char *presk_pack(const presk_leaf *leaf, const double *values, void *packed) {
+const char *presk_leaf_pack(const presk_leaf *leaf, const double *values, void *packed) {
   if (leaf->storage > PSK_F16) return psk_say("`%s` does not hold floats", leaf->name);
   const psk_format *format = &leaf->format;
   const int is_bf16 = format->precision == 8 && format->emin == -126 && format->subnormals;
@@ -411,7 +411,7 @@ static const char *read_leaves(reader *in, const presk_file *file, void *target,
                                : allocate(target, leaf->scales_place, leaf->scales_bytes + slack);
       problem = scales ? presk_quantize(leaf, in->values, (int8_t *)data, scales) : "out of memory";
     } else if (leaf->storage < PSK_CODES) {
-      problem = presk_pack(leaf, in->values, data);
+      problem = presk_leaf_pack(leaf, in->values, data);
     }
     for (int64_t k = 0; leaf->storage > PSK_CODES && k < count; k++) {
       if (in->values[k] >= (double)leaf->bound) {
@@ -448,14 +448,14 @@ static void clear_fields(const presk_file *file, void *in, int frees) {
   }
 }
 
-const char *presk_read(const char *path, const presk_file *file, void *in) {
+const char *presk_file_read(const char *path, const presk_file *file, void *in) {
   clear_fields(file, in, 0);
   const char *problem = read_file(path, file, in, 0);
-  if (problem) presk_release(file, in);
+  if (problem) presk_file_release(file, in);
   return problem;
 }
 
-void presk_release(const presk_file *file, void *in) { clear_fields(file, in, 1); }
+void presk_file_release(const presk_file *file, void *in) { clear_fields(file, in, 1); }
 
 const char *psk_read_packed(const char *path, const presk_file *file, char *weights) {
   return read_file(path, file, weights, 1);
@@ -478,7 +478,7 @@ static void write_leaf(FILE *stream, const presk_leaf *leaf, const void *data) {
   }
 }
 
-const char *presk_write(const char *path, const presk_file *file, const void *out) {
+const char *presk_file_write(const char *path, const presk_file *file, const void *out) {
   char temporary[PAGE];
   int in_place = snprintf(temporary, sizeof temporary, "%s.part", path) >= PAGE || !HAS_POSIX;
 #if HAS_POSIX
@@ -535,7 +535,7 @@ static const char *check_packed(reader *in, const presk_packed *packed) {
                  (unsigned long long)packed->bytes);
 }
 
-const char *presk_map(const char *path, const presk_packed *packed, const void **weights) {
+const char *presk_packed_map(const char *path, const presk_packed *packed, const void **weights) {
   reader in = {.path = path};
   const size_t bytes = (size_t)packed->bytes;
   const char *problem = open_file(path, &in.stream, &in.left);
@@ -553,14 +553,14 @@ const char *presk_map(const char *path, const presk_packed *packed, const void *
 #endif
     if (!data) problem = psk_say("cannot map %s: %s", path, strerror(errno));
     else if (checksum(data, bytes) != packed->checksum) problem = psk_say("%s is damaged", path);
-    if (problem) presk_unmap(packed, data);
+    if (problem) presk_packed_unmap(packed, data);
     else *weights = data;
   }
   fclose(in.stream);
   return problem;
 }
 
-void presk_unmap(const presk_packed *packed, const void *weights) {
+void presk_packed_unmap(const presk_packed *packed, const void *weights) {
 #if HAS_POSIX
   if (weights) munmap((void *)weights, (size_t)packed->bytes);
 #else

@@ -98,18 +98,18 @@ typedef struct presk_packed {
 /* These return NULL, or a message that lasts until the next one. */
 
 /* Rounds and lays out row-major `values` in `leaf->bytes` of memory. */
-const char *presk_pack(const presk_leaf *leaf, const double *values, void *packed);
+const char *presk_leaf_pack(const presk_leaf *leaf, const double *values, void *packed);
 /* The same for integer weights, with `leaf->scales_bytes` for their scales. */
 const char *presk_quantize(const presk_leaf *leaf, const double *values, int8_t *q, float *s);
 
 /* Reads a file's first sample into new memory, and points the fields of `in` at it. */
-const char *presk_read(const char *path, const presk_file *file, void *in);
-void presk_release(const presk_file *file, void *in);
-const char *presk_write(const char *path, const presk_file *file, const void *out);
+const char *presk_file_read(const char *path, const presk_file *file, void *in);
+void presk_file_release(const presk_file *file, void *in);
+const char *presk_file_write(const char *path, const presk_file *file, const void *out);
 
 /* Maps packed weights, once they are known to be whole and this model's. */
-const char *presk_map(const char *path, const presk_packed *packed, const void **weights);
-void presk_unmap(const presk_packed *packed, const void *weights);
+const char *presk_packed_map(const char *path, const presk_packed *packed, const void **weights);
+void presk_packed_unmap(const presk_packed *packed, const void *weights);
 
 /* For the exported code itself. */
 

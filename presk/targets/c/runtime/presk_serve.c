@@ -5,13 +5,13 @@
 
 enum { LONGEST_PIECE = 1024, PAST_STEP = 64, GROUPS = 1024, LANES = 8 };
 
-static double score(const presk_step_out *out, int64_t n) {
+static double score(const presk_serve_out *out, int64_t n) {
   return out->score_bytes == 4 ? ((const float *)out->scores)[n] : ((const double *)out->scores)[n];
 }
 
 /* The largest score, or NaN unless all are finite. Integers that order as the floats do let the
    loop vectorise. */
-static double largest_score(const presk_step_out *out) {
+static double largest_score(const presk_serve_out *out) {
   int64_t n = 0;
   double largest = -INFINITY;
   for (; out->score_bytes == 4 && n + PSK_BLOCK <= out->score_count; n += PSK_BLOCK) {
@@ -36,7 +36,7 @@ static double largest_score(const presk_step_out *out) {
 }
 
 /* The weights of a block of tokens, and their sum. */
-static double weigh(const presk_step_out *out, int64_t first, double largest, double scale,
+static double weigh(const presk_serve_out *out, int64_t first, double largest, double scale,
                     double *weights) {
   const int64_t left = out->score_count - first, count = left < PSK_BLOCK ? left : PSK_BLOCK;
   if (count == PSK_BLOCK && out->score_bytes == 4) {
@@ -59,7 +59,7 @@ static double weigh(const presk_step_out *out, int64_t first, double largest, do
 }
 
 /* The least token whose running share of the softmax exceeds the key's first draw. */
-static int32_t draw(const presk_step_out *out, double largest, double temperature, presk_key key) {
+static int32_t draw(const presk_serve_out *out, double largest, double temperature, presk_key key) {
   const int64_t count = out->score_count, span = PSK_BLOCK * (count / (GROUPS * PSK_BLOCK) + 1);
   const double scale = fmin(1 / temperature, 0x1p1023);
   double weights[PSK_BLOCK], before[GROUPS], total = 0;
@@ -78,7 +78,7 @@ static int32_t draw(const presk_step_out *out, double largest, double temperatur
 }
 
 static int extend(const presk_served *model, psk_step *step, presk_arena *arena,
-                  const presk_step_in *in, presk_step_out *out) {
+                  const presk_serve_in *in, presk_serve_out *out) {
   static const int32_t slots[LONGEST_PIECE] = {0};
   int32_t positions[LONGEST_PIECE];
   const int64_t piece = model->piece < LONGEST_PIECE ? model->piece : LONGEST_PIECE;
@@ -96,8 +96,8 @@ static int extend(const presk_served *model, psk_step *step, presk_arena *arena,
 }
 
 int psk_next_token(const presk_served *model, int is_greedy, presk_arena *arena,
-                   const presk_step_in *given, presk_step_out *out) {
-  presk_step_in in = *given;
+                   const presk_serve_in *given, presk_serve_out *out) {
+  presk_serve_in in = *given;
   is_greedy = is_greedy || in.temperature == 0;
   if (is_greedy) in.temperature = 1;
   const int has_slid = in.length > model->longest;

@@ -8,30 +8,30 @@
 extern "C" {
 #endif
 
-typedef struct presk_step_in {
-  const void *weights;   /* from presk_map */
+typedef struct presk_serve_in {
+  const void *weights;   /* from presk_packed_map */
   void *cache;           /* one for each sequence: zeros at first, aligned to 64 bytes */
   const int32_t *tokens; /* the whole context */
   int64_t length;
   int64_t seen; /* the length in the last call with this cache, or 0 to start a sequence */
   double temperature;
   presk_key key;
-} presk_step_in;
+} presk_serve_in;
 
-typedef struct presk_step_out {
+typedef struct presk_serve_out {
   int32_t token;
   const void *scores; /* what the token was chosen by, in the arena: floats, or doubles */
   int64_t score_count;
   int score_bytes;
-} presk_step_out;
+} presk_serve_out;
 
 /* What one run of a compiled function takes. */
 typedef struct psk_rows {
-  const presk_step_in *in;
+  const presk_serve_in *in;
   const int32_t *ids, *positions, *slots, *picks;
   int64_t count, picked, past;
 } psk_rows;
-typedef int psk_step(presk_arena *arena, const psk_rows *rows, presk_step_out *out);
+typedef int psk_step(presk_arena *arena, const psk_rows *rows, presk_serve_out *out);
 
 typedef struct presk_served {
   int64_t vocab, shortest, longest; /* `longest` is the window, if it `slides` */
@@ -53,7 +53,7 @@ typedef struct presk_served {
 } presk_served;
 
 int psk_next_token(const presk_served *model, int is_greedy, presk_arena *arena,
-                   const presk_step_in *in, presk_step_out *out);
+                   const presk_serve_in *in, presk_serve_out *out);
 
 #ifdef __cplusplus
 }

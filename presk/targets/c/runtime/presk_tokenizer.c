@@ -169,7 +169,7 @@ static const char *contraction_end(const char *at, const char *end, int ignores_
 
 static int is_line_end(char c) { return c == '\r' || c == '\n'; }
 
-/* Where the pattern's match from `at` ends. presk/export/tokenizer.py has both patterns. */
+/* Where the pattern's match from `at` ends. The pattern is GPT-2's, or that of Llama 3 and Qwen. */
 static const char *word_end(const encoder *e, const char *at, const char *end) {
   const int by_lines = e->settings[PATTERN] == LINE_PATTERN;
   const char *second, *third, *next;
@@ -238,7 +238,7 @@ static void encode_text(encoder *e, const char *start, const char *end) {
   encode_plain(e, start, end);
 }
 
-const char *presk_encode(const void *tokenizer, const char *text, size_t bytes, int32_t **tokens,
+const char *presk_text_encode(const void *tokenizer, const char *text, size_t bytes, int32_t **tokens,
                          int64_t *count) {
   encoder e = {.tokenizer = tokenizer, .settings = table_of(tokenizer, SETTINGS).words};
   const table before = table_of(tokenizer, BEFORE), after = table_of(tokenizer, AFTER);

@@ -1,4 +1,4 @@
-/* A byte-level BPE tokenizer. Its tables are the file tokenizer.bin, mapped by presk_map. */
+/* A byte-level BPE tokenizer. Its tables are the file tokenizer.bin, mapped by presk_packed_map. */
 #ifndef PRESK_TOKENIZER_H
 #define PRESK_TOKENIZER_H
 
@@ -9,7 +9,7 @@ extern "C" {
 #endif
 
 /* Returns NULL and gives tokens that the caller frees, or returns a message. */
-const char *presk_encode(const void *tokenizer, const char *text, size_t bytes, int32_t **tokens,
+const char *presk_text_encode(const void *tokenizer, const char *text, size_t bytes, int32_t **tokens,
                          int64_t *count);
 
 /* A token's bytes, which may be part of a character. A token that it lacks has none. */
