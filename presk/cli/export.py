@@ -33,6 +33,11 @@ _LISTED_FILES = 24
 )
 @click.option("-o", "--out", required=True, metavar="DIR", help="The folder, which is created.")
 @click.option("--serve", is_flag=True, help="Export a program that generates tokens.")
+@click.option("--tokenizer", metavar="F", help="A tokenizer.json, in place of the model's.")
+@click.option("--no-exact", is_flag=True, help="Leave out the reference interpreter's result.")
+@click.option("--straight-line", is_flag=True, help="Write out each layer of a stack, not a loop.")
+@click.option("--triple", metavar="T", help="LLVM's name of a machine (default: this one).")
+@click.option("--cpu", metavar="NAME", help="LLVM's name of a CPU, such as x86-64-v3.")
 @options.entry
 @options.dims
 @options.consts

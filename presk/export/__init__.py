@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from presk.support.diagnostics import UsageError
+from presk.support.diagnostics import Diagnostic, UsageError
 
 if TYPE_CHECKING:
     from presk.export.folder import Files
@@ -37,7 +37,15 @@ class Exporter:
 
 BUDGETS = "--budget --budget-abs --budget-kl --budget-top1 --calibration --minimize"
 
-EXPORTERS: tuple[Exporter, ...] = ()
+_COMPILED = (
+    "--entry --dim --const --seed --weights --realize --chip --threads --remat --load --insert-pass"
+    f" --serve --tokenizer --no-exact --straight-line {BUDGETS}"
+)
+
+EXPORTERS = (
+    Exporter("c", None, "presk.export.c:export_c", _COMPILED),
+    Exporter("llvm", None, "presk.export.c:export_llvm", f"{_COMPILED} --triple --cpu"),
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,12 @@ class Request:
     note: Callable[[str], None] = field(default=lambda _: None)
     solve: Callable[[Subject, Budget], str] | None = None
     """Meets a budget, with progress on stderr, and returns the realization."""
+
+    def warn(self, warnings: Sequence[Diagnostic]) -> None:
+        if warnings:
+            from presk.support.render import print_diagnostics
+
+            print_diagnostics(warnings)
 
 
 def exporter_for(target: str, mode: str | None) -> Exporter:

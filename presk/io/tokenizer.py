@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -95,6 +96,10 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=False)
+
+    def description(self) -> dict[str, Any]:
+        """What its `tokenizer.json` holds, with every default written out."""
+        return json.loads(self._inner.to_str())
 
     def id_of(self, token: str) -> int | None:
         return self._inner.token_to_id(token)

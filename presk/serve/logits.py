@@ -15,7 +15,7 @@ from presk.models import Target
 from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
 from presk.serve.sampling import Sampling
-from presk.serve.source import Settings, Source, reading_weights
+from presk.serve.source import Settings, Source, Standalone, reading_weights
 from presk.support.diagnostics import NotCausalError, PreskError, UsageError, error
 from presk.support.signature import NumberSpec, Signature, TensorSpec, TreeSpec, leaves
 
@@ -53,9 +53,8 @@ class LogitsSource(Source):
         self.name = target.family.name if target.family else target.path
         self.weights = target.model.name if target.model else str(target.weights_file)
         numbers = [formal.spec for formal in signature.formals[2:]]
-        self._injected = signature.injected(
-            {n.name: n.default or 0 for n in numbers if isinstance(n, NumberSpec)}
-        )
+        self._numbers = {n.name: n.default or 0 for n in numbers if isinstance(n, NumberSpec)}
+        self._injected = signature.injected(self._numbers)
         with reading_weights():
             self._weights = target.weights(signature.formals[0])
         self._loaded: dict[bool, _Loaded | NotCausalError] = {}
@@ -64,6 +63,14 @@ class LogitsSource(Source):
     def start(self, prompt: list[int], sampling: Sampling) -> Iterator[int]:
         self.greedy = sampling.temperature == 0
         return self._generate(self.context(), prompt, sampling)
+
+    def standalone(self) -> Standalone:
+        options = replace(self._options, weights=self._weights.formats(self._options.realize))
+        ids = self._ids.name, self._ids.axes[1][1], {self._batch: 1}
+        return Standalone(options, self._signature, self._weights, *ids, self._numbers)
+
+    def scores(self, prompt: list[int]) -> np.ndarray:
+        return self.context()(prompt)
 
     def context(self) -> Feed:
         """An empty context: cached if that is wanted and proved right, else recomputed."""

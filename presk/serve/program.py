@@ -16,7 +16,7 @@ from presk.runtime.weights import Weights, file_identity
 from presk.serve.clauses import honour
 from presk.serve.generator import Generator
 from presk.serve.sampling import Sampling
-from presk.serve.source import Settings, Source, reading_weights
+from presk.serve.source import Settings, Source, Standalone, reading_weights
 from presk.support import keys
 from presk.support.diagnostics import NotCausalError, PreskError, UsageError, error
 from presk.support.signature import SERVED_ENTRY, Serving, leaves
@@ -106,6 +106,9 @@ class ProgramSource(Source):
             is_open = generator.positional_leaves and time not in self._dims
             if not is_open or not any(d.code == "E7001" for d in failure.diagnostics):
                 raise
+            if not prompt:
+                message = f"the weights do not fix the window of `{self.name}`"
+                raise error("E8009", message, help=f"give it with --dim {time}=N") from None
             self._dims |= generator.dims_at(len(prompt))
             self.open_weights()
         self._required(tuple(name for name in generator.signature.run_time_dims if name != time))
@@ -163,6 +166,37 @@ class ProgramSource(Source):
         key = {} if name is None else {name: keys.key(0)}
         return lambda context: run(context, key)[1].reshape(-1, self.vocab)[-1]
 
+    def scores(self, prompt: list[int]) -> np.ndarray | None:
+        self._bind(prompt)
+        if len(leaves(self._generator.signature.result)) < 2:
+            return None
+        numbers = {k: np.float64(v) for k, v in self._generator.injected(1.0).items()}
+        key = {} if self._generator.key is None else {self._generator.key: keys.key(0)}
+        return self._runner(self._options, numbers, len(prompt))(prompt, key)[1]
+
+    def standalone(self) -> Standalone:
+        self._bind([], is_prompt=False)
+        generator = self._generator
+        return Standalone(
+            self._with_formats(self._options),
+            generator.signature,
+            self.open_weights(),
+            generator.context.name,
+            generator.length,
+            {},
+            {n.name: 1 if n.default is None else n.default for n in generator.numbers},
+            chooses=True,
+            key=generator.key,
+            temperature=generator.temperature and generator.temperature.name,
+            by_position=self._by_position,
+            shortest=1 if generator.has_rows_by_position else self.window or 1,
+            must_cache="cache" in self._clauses,
+        )
+
+    def _with_formats(self, options: Options) -> Options:
+        formats = self.open_weights().formats(options.realize)
+        return replace(options, weights=tuple(f for f in formats if f[0] not in self._by_position))
+
     def _temperature(self, sampling: Sampling) -> float:
         formal = self._generator.temperature
         if sampling.temperature is None:
@@ -198,10 +232,7 @@ class ProgramSource(Source):
     def _runner(self, options: Options, numbers: dict[str, Any], length: int) -> Run:
         if self.settings.backend == "interp":
             return self._interpreted(options, numbers)
-        formats = self.open_weights().formats(options.realize)
-        options = replace(
-            options, weights=tuple(f for f in formats if f[0] not in self._by_position)
-        )
+        options = self._with_formats(options)
         # `run` keeps its own: a later prompt may have another temperature.
         self._recompute = recompute = cache(lambda: self._recomputed(options, numbers))
         is_full = self.window is not None and length >= self.window

@@ -14,6 +14,8 @@ from presk.support.diagnostics import UsageError, error
 
 _KEYS_AT_ONCE = 256
 _BLOCK = 256
+_DOUBT = 2.0**-16
+"""Far more of the total than rounding the weights to `f32` moves a running sum."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,22 @@ class Sampling:
         if self.top_k is not None and self.top_k < len(logits):
             kept = _highest(logits, self.top_k)
             logits = logits[kept]
-        weights = logits - largest
-        with np.errstate(over="ignore", under="ignore"):
-            scale = 1 / (self.temperature or 1.0)
-            weights *= min(scale, float(np.finfo(weights.dtype).max))
-            np.exp(weights, out=weights)
+        weights = self._weights(logits, largest)
         if self.top_p is not None and self.top_p < 1:
             nucleus = _nucleus(weights, self.top_p)
             weights, kept = weights[nucleus], nucleus if kept is None else kept[nucleus]
-        index = _draw(weights, next(uniforms))
+            logits = logits[nucleus]
+        index, margin = _draw(weights, uniform := next(uniforms))
+        # The token is that of binary64, which no CPU and no exported program will disagree with.
+        if margin < _DOUBT and weights.dtype != np.float64:
+            index, _ = _draw(self._weights(logits.astype(np.float64), largest), uniform)
         return index if kept is None else int(kept[index])
+
+    def _weights(self, logits: np.ndarray, largest: np.floating) -> np.ndarray:
+        with np.errstate(over="ignore", under="ignore"):
+            weights = logits - largest
+            weights *= min(1 / (self.temperature or 1.0), float(np.finfo(weights.dtype).max))
+            return np.exp(weights, out=weights)
 
     def _key_batches(self) -> Iterator[list[bytes]]:
         root = keys.key(self.seed)
@@ -87,13 +95,19 @@ def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
     return candidates[_highest(weights[candidates], how_many)]
 
 
-def _draw(weights: np.ndarray, uniform: float) -> int:
-    """The least index whose running sum exceeds `uniform` times the total, found block by block."""
+def _draw(weights: np.ndarray, uniform: float) -> tuple[int, float]:
+    """The least index whose running sum exceeds `uniform` times the total, found block by block.
+
+    With it comes the share of the total by which a sum would have to move to change that.
+    """
     blocks = np.cumsum(_block_sums(weights))
     target = uniform * blocks[-1]
     block = _first_above(blocks, target)
     within = np.cumsum(weights[block * _BLOCK : (block + 1) * _BLOCK], dtype=np.float64)
-    return block * _BLOCK + _first_above(within, target - (blocks[block - 1] if block else 0))
+    target -= blocks[block - 1] if block else 0
+    index = _first_above(within, target)
+    margin = min(within[index] - target, target - (within[index - 1] if index else 0))
+    return block * _BLOCK + index, float(margin / blocks[-1])
 
 
 def _block_sums(weights: np.ndarray) -> np.ndarray:

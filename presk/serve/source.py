@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from presk.driver.build import Builder, Built, Described
@@ -16,8 +16,14 @@ from presk.serve.sampling import Sampling
 from presk.support.diagnostics import Diagnostic, PreskError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from presk.runtime.counts import Counts
     from presk.runtime.executable import Executable
+    from presk.runtime.weights import Weights
+    from presk.support.dims import Dim
+    from presk.support.hyperparameters import Number
+    from presk.support.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,31 @@ class Settings:
     """False recomputes the whole context for each token."""
     note: Callable[[str], None] = lambda text: None
     warn: Callable[[Sequence[Diagnostic]], None] = lambda warnings: None
+
+
+@dataclass(frozen=True)
+class Standalone:
+    """What a program outside presk needs to generate as a source does."""
+
+    options: Options
+    """Of the function over a whole context, which samples."""
+    signature: Signature
+    weights: Weights
+    ids: str
+    length: Dim
+    """That of the ids."""
+    batch: Mapping[str, int]
+    """What makes it a batch of one, if `options` do not."""
+    numbers: Mapping[str, Number]
+    """The defaults of the formals that are hyperparameters."""
+    chooses: bool = False
+    """Whether the function returns the token, and not only the logits."""
+    key: str | None = None
+    temperature: str | None = None
+    by_position: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Parameters of which a context that is shorter than the window takes the first rows."""
+    shortest: int = 1
+    must_cache: bool = False
 
 
 @contextmanager
@@ -75,6 +106,14 @@ class Source(ABC):
     @abstractmethod
     def start(self, prompt: list[int], sampling: Sampling) -> Iterator[int]:
         """Compiles and loads at once; the tokens, without end, are computed as they are taken."""
+
+    @abstractmethod
+    def standalone(self) -> Standalone:
+        """Also sets `window` and `limit`."""
+
+    @abstractmethod
+    def scores(self, prompt: list[int]) -> np.ndarray | None:
+        """What the token after `prompt` is chosen by at temperature 1, if that is known."""
 
     def expect(self, longest: int | None) -> None:  # noqa: B027
         """Told after `start` how long the context may get, to compile now what that will need."""

@@ -13,7 +13,7 @@ from presk.numerics.cpus import CPUS, Cpu
 from presk.targets.llvm.function import FunctionWriter, kernel_symbol
 
 
-def _attributes(cpu: Cpu) -> str:
+def cpu_attributes(cpu: Cpu) -> str:
     if not cpu.features:
         return "nounwind"
     wide = "avx512f" in cpu.features
@@ -33,6 +33,12 @@ def _pool() -> str:
 
 def emit_llvm(module: ModuleOp) -> str:
     """`presk_run(pool, table)` runs the entry. The table holds its dimensions, then its buffers."""
+    cpu = CPUS[only_host(module).cpu.data]
+    return emit_functions(module, "presk_run", _pool(), cpu_attributes(cpu))
+
+
+def emit_functions(module: ModuleOp, symbol: str, launcher: str, attributes: str) -> str:
+    """The host function is `symbol`, and `launcher` defines the `presk_launch` that it calls."""
     host, declarations = only_host(module), set[str]()
     cpu, parts = CPUS[host.cpu.data], []
     for kernel in (op for op in module.ops if isinstance(op, FunctionOp)):
@@ -41,7 +47,7 @@ def emit_llvm(module: ModuleOp) -> str:
         )
         parts.append(FunctionWriter(declarations, cpu).kernel(head, kernel))
     parts.append(
-        FunctionWriter(declarations, cpu).host("void @presk_run(ptr %pool, ptr %table)", host)
+        FunctionWriter(declarations, cpu).host(f"void @{symbol}(ptr %pool, ptr %table)", host)
     )
-    attributes = f"attributes #0 = {{ {_attributes(cpu)} }}\n"
-    return "\n".join([*parts, _pool(), *sorted(declarations), attributes])
+    group = f"attributes #0 = {{ {attributes} }}\n"
+    return "\n".join([*parts, launcher, *sorted(declarations), group])

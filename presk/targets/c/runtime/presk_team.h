@@ -8,8 +8,10 @@
 
 #if defined(__GNUC__)
 #define PSK_LOCAL static inline __attribute__((unused))
+#define PSK_LOCAL_DATA static __attribute__((unused))
 #else
 #define PSK_LOCAL static inline
+#define PSK_LOCAL_DATA static
 #endif
 
 typedef union psk_word {
