@@ -35,6 +35,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python tools/race.py
 	$(BIN)/python tools/race_encoder.py
+	$(BIN)/python tools/race_vision.py
 	$(BIN)/python tools/startup.py
 
 lock: $(VENV)/.dev $(VENV)/.bench

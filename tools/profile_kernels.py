@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import peaks
 
-from presk.driver.compilation import Compilation
+from presk.driver.build import Builder
 from presk.driver.options import Options
 from presk.io.realizations import read_realization
 from presk.models import resolve
@@ -104,6 +104,13 @@ def _encoder(executable: Executable, packed: dict, options: argparse.Namespace) 
     return [(f"Encoding {options.batch} × {options.prompt} tokens", rounds, dims)]
 
 
+def _vision(executable: Executable, packed: dict, options: argparse.Namespace) -> list[Phase]:
+    (pixels,), dims = executable.artifact.with_role("input"), {"B": 1}
+    image = np.random.default_rng(0).normal(size=pixels.lengths(dims)).astype(np.float32)
+    run = partial(executable.bind(packed).run, {pixels.name: image}, dims)
+    return [("One image", [_timed(executable, run) for _ in range(options.rounds)], dims)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
@@ -121,14 +128,14 @@ def main() -> None:
         raise SystemExit(f"{options.model} is no model")
     realize = read_realization(options.realize)
     settings = Options(target.entry, consts=target.consts, chip=options.chip, realize=realize)
-    if not target.encoder:
+    if not target.encoder and not target.vision:
         settings = replace(settings, dims=(("B", 1),), cached=True)
-    compilation = Compilation(target.path, settings)
-    weights = target.model.weights(compilation.signature.formals[0])
-    artifact = compilation.with_options(weights=weights.formats(realize)).artifact
+    builder = Builder(target.path)
+    weights = target.model.weights(builder.describe(settings).signature.formals[0])
+    artifact = builder.build(replace(settings, weights=weights.formats(realize))).artifact
     executable, measure = (
         Executable(artifact, options.threads),
-        _encoder if target.encoder else _decoder,
+        _encoder if target.encoder else _vision if target.vision else _decoder,
     )
     phases = measure(executable, weights.packed(artifact), options)
 
