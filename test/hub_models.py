@@ -42,7 +42,7 @@ torch.set_num_threads(1)
 
 def random_model(folder, family, dtype=torch.float32, shard_size="1GB", **fields):
     """Saves a model whose every gain and bias matters."""
-    sizes = {"gpt2": _GPT2, "llama": _LLAMA, "bert": _BERT}[family]
+    sizes = {"gpt2": _GPT2, "bert": _BERT}.get(family, _LLAMA)
     config = transformers.AutoConfig.for_model(family, **(_SHARED | sizes | fields))
     torch.manual_seed(0)
     maker = "AutoModelForPreTraining" if family == "bert" else "AutoModelForCausalLM"

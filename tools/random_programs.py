@@ -343,6 +343,38 @@ def concat(body: Body, x: Value) -> None:
     body.let(f"concat(axis {name}, {', '.join(parts)})", axes)
 
 
+@move(1.5)
+def pad(body: Body, x: Value) -> None:
+    name, length = axis = body.one(x.axes)
+    before, after = body.random.choices((0, 1, 1, 2, 5), k=2)
+    require(body.file.fits(axes := _with(x.axes, axis, (name, length + before + after))))
+    kind = "pad_edges" if length.offset and body.random.random() < 0.4 else "pad"
+    body.let(f"{kind}(axis {name}, before: {before}, after: {after}, {x.name})", axes)
+
+
+@move(2.5)
+def window(body: Body, x: Value) -> None:
+    """Often a convolution or a pooling."""
+    name, length = axis = body.one(x.axes)
+    size, stride, dilation = (body.random.choice(n) for n in ((1, 2, 3, 4), (1, 2, 3), (1, 1, 2)))
+    room = length - (size - 1) * dilation - 1
+    require(
+        room.offset >= -stride * bool(room.terms) and not any(c % stride for _, c in room.terms)
+    )
+    places = Dim.from_terms(((v, c // stride) for v, c in room.terms), room.offset // stride + 1)
+    inner = (body.file.name("a"), Dim.of(size))
+    require(body.file.fits(axes := _with(x.axes, axis, (name, places), inner)))
+    steps = f"stride: {stride}, dilation: {dilation}"
+    y = body.let(f"window(axis {name}, {inner[0]}: {size}, {steps}, {x.name})", axes)
+    if (choice := body.random.random()) < 0.3:
+        body.let(f"max(axis {inner[0]}, {y.name})", others(axes, inner))
+    elif choice < 0.7:
+        kept = others(axes, inner, axes[-1])
+        if body.file.fits(result := (*kept, new := (body.file.name("a"), Dim.of(5)))):
+            w = body.operand((*others(axes, *kept), new))
+            body.let(f"ein[{', '.join(each for each, _ in result)}]({y.name} * {w})", result)
+
+
 @move(2)
 def split(body: Body, x: Value) -> None:
     name, length = axis = body.one(x.axes)

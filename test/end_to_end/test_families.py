@@ -58,6 +58,8 @@ VARIANTS = {
             "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 3.0},
         },
     ),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "mistral": ("mistral", {"sliding_window": 9}),
 }
 
 

@@ -26,9 +26,9 @@ SOME = {"a": 2, "b": 3}
 
 
 def spatial(function, *arguments, **options):
-    return lambda x, *weights: function(
-        x.movedim(-1, 1), *weights, *arguments, **options
-    ).movedim(1, -1)
+    return lambda x, *weights: function(x.movedim(-1, 1), *weights, *arguments, **options).movedim(
+        1, -1
+    )
 
 
 def convolution(function, *arguments, **options):

@@ -79,3 +79,16 @@ core.function "rates" [](input "k" %k: !core.key<>, input "r" %r: !core.real<>) 
 // CHECK: %known = core.dropout_mask
 // CHECK: core.check
 // CHECK: %given = core.dropout_mask
+
+// -----
+
+// A pad reads the nearest element, and an axis of a run-time length may have none.
+core.function "pads" [T](input "x" %x: !core.real<T, 4>) {
+  %fixed = core.pad %x "ab->ac" before<1> : !core.real<T, 6>
+  %open = core.pad %fixed "ab->cb" before<2> : !core.real<T + 2, 6>
+  core.yield %open
+}
+// CHECK-LABEL: core.function "pads"
+// CHECK: %fixed = core.pad
+// CHECK-NEXT: %[[ZEROS:.*]] = core.constant "->ab" value<"0"> : !core.real<2, 6>
+// CHECK-NEXT: core.concat %[[ZEROS]], %fixed
