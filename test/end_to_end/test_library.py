@@ -219,7 +219,8 @@ def test_the_checker_counts_them_through_modules():
     }
     module Net {
       use twice : Twice{2}
-      fn apply(x : ℝ[batch: 1, h: 27, w: 27, c: 1]) -> ℝ[batch: 1, h: N, w: N, c: 1] = twice.apply(x)
+      fn apply(x : ℝ[batch: 1, h: 27, w: 27, c: 1]) -> ℝ[batch: 1, h: N, w: N, c: 1] =
+        twice.apply(x)
     }"""
     checked(f"{IMPORT}const N = 7{source}")
     assert "E2006" in codes(f"{IMPORT}const N = 6{source}")
