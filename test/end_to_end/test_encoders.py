@@ -105,6 +105,15 @@ def test_a_variant_is_that_of_transformers(tmp_path):
     assert_close(presk.load(folder)(*batch), oracle_states(folder, *batch))
 
 
+@pytest.mark.slow
+def test_the_shape_of_bert_large_is_that_of_transformers(tmp_path):
+    sizes = {"hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 4096}
+    config = transformers.BertConfig(num_hidden_layers=24, **sizes)
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    ids = np.random.default_rng(0).integers(config.vocab_size, size=(1, 384))
+    assert_close(presk.load(tmp_path)(ids), oracle_states(tmp_path, ids))
+
+
 def test_minilm_agrees_with_transformers(embed):
     model, batch = presk.load(MINILM), padded_batch(30522, 2)
     assert_close(model(*batch), oracle_states(MINILM, *batch))

@@ -1,4 +1,4 @@
-"""The standard library against PyTorch in f64, and the windows that its convolutions are made of."""
+"""The standard library against PyTorch in f64, and the windows behind its convolutions."""
 
 from pathlib import Path
 
