@@ -10,6 +10,7 @@ DIALECTS = {
     "core": "presk.dialects.core:CORE",
     "realize": "presk.dialects.realize:REALIZE",
     "kernel": "presk.dialects.kernel:KERNEL",
+    "engine": "presk.dialects.engine:ENGINE",
 }
 
 PASSES = {
@@ -29,6 +30,13 @@ PASSES = {
     "kernel-share": "presk.passes.kernel.share:SharePass",
     "kernel-lifetimes": "presk.passes.kernel.lifetimes:LifetimesPass",
     "kernel-verify-pipelines": "presk.passes.kernel.verify_pipelines:VerifyPipelinesPass",
+    "presk-to-decoder": "presk.passes.engine.decoder:PreskToDecoderPass",
+    "realize-to-engine": "presk.passes.engine.lower:RealizeToEnginePass",
+    "engine-fold-jobs": "presk.passes.engine.fold_jobs:FoldJobsPass",
+    "engine-verify-pipelines": "presk.passes.engine.verify_pipelines:VerifyPipelinesPass",
+    "engine-allocate-store": "presk.passes.engine.allocate:AllocateStorePass",
+    "engine-layout-memory": "presk.passes.engine.layout:LayoutMemoryPass",
+    "engine-encode": "presk.passes.engine.encode:EncodePass",
 }
 
 

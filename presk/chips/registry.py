@@ -8,6 +8,7 @@ from functools import partial
 
 from presk.chips.contract import Contract
 from presk.chips.cpu import CpuShim, UnfusedShim
+from presk.chips.engine import EngineShim, is_engine
 from presk.chips.reference import ReferenceShim
 from presk.chips.shim import Answer, Shim, checked
 from presk.dialects.realize import ALONE, CLASSES
@@ -20,6 +21,7 @@ _CHIPS: dict[str, Callable[[], Shim]] = {
     **{level: partial(CpuShim, level) for level in CPUS},
     "unfused": UnfusedShim,
     "reference": ReferenceShim,
+    "engine": EngineShim,
 }
 BUILT_IN = tuple(_CHIPS)
 _ANSWERS = {"cpu": CpuShim.ANSWERS, "unfused": UnfusedShim.ANSWERS}
@@ -30,6 +32,8 @@ def chip_names() -> list[str]:
 
 
 def find_chip(name: str) -> Shim:
+    if is_engine(name):
+        return _exhaustive(name, EngineShim(name))
     if name not in _CHIPS:
         plugins.load_installed()
     if name not in _CHIPS:

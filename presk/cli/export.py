@@ -38,6 +38,24 @@ _LISTED_FILES = 24
 @click.option("--straight-line", is_flag=True, help="Write out each layer of a stack, not a loop.")
 @click.option("--triple", metavar="T", help="LLVM's name of a machine (default: this one).")
 @click.option("--cpu", metavar="NAME", help="LLVM's name of a CPU, such as x86-64-v3.")
+@click.option("--build", metavar="small|card|B.toml", help="The engine's build (default: small).")
+@click.option(
+    "--knobs",
+    type=click.Choice(["12", "8"]),
+    help="The engine's activations: 16 bits (12, the default) or 8.",
+)
+@click.option(
+    "--quantize",
+    type=click.Choice(["int8", "int4"]),
+    help="Round the engine's matrices to nearest, and keep its cache in f16.",
+)
+@click.option(
+    "--sequences",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Sequences that the engine decodes together.",
+)
+@click.option("--greedy", is_flag=True, help="The engine gives the arg-max, not the logits.")
 @options.entry
 @options.dims
 @options.consts

@@ -22,6 +22,7 @@ COMMANDS = {
     "solve": "presk.cli.solve:command",
     "verify": "presk.cli.verify:command",
     "export": "presk.cli.export:command",
+    "engine": "presk.cli.engine:command",
     "dump": "presk.cli.dump:command",
     "calibrate": "presk.cli.calibrate:command",
     "scales": "presk.cli.scales:command",

@@ -1,4 +1,4 @@
-"""`presk-translate`: turns the Kernel dialect into a target's own language."""
+"""`presk-translate`: turns the Kernel or the engine dialect into a target's own form."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ from presk.driver.insertion import full_context
 from presk.support.diagnostics import UsageError
 from presk.support.files import write_atomically
 
-UNIMPLEMENTED_TARGETS = ("engine",)
-
 
 def parse_module(text: bytes, name: str) -> ModuleOp:
     module = Parser(full_context(), text.removeprefix(BOM_UTF8), name).parse_module()
@@ -27,28 +25,22 @@ def parse_module(text: bytes, name: str) -> ModuleOp:
 
 
 def translate(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser("presk-translate", description="Translates Kernel IR text.")
+    parser = argparse.ArgumentParser("presk-translate", description="Translates IR text.")
     parser.add_argument("input", nargs="?", default="-", help="a file of IR (default: stdin)")
-    parser.add_argument("--to", required=True, metavar="TARGET", help="llvm or c")
-    parser.add_argument("-o", "--out", default="-", metavar="FILE", help="(default: stdout)")
-    parser.add_argument("--weights", help=argparse.SUPPRESS)
+    parser.add_argument("--to", required=True, metavar="TARGET", help="llvm, c or engine")
+    parser.add_argument(
+        "-o", "--out", default="-", metavar="FILE", help="(default: stdout); for engine, a folder"
+    )
+    parser.add_argument("--weights", metavar="W", help="for engine: a file of weights, or a model")
     flags = parser.parse_args(arguments)
-    if flags.to in UNIMPLEMENTED_TARGETS:
-        raise UsageError(f"the target `{flags.to}` is not implemented yet; use --to llvm or c")
+    if flags.to == "engine":
+        return _to_engine(flags)
     if flags.to not in ("llvm", "c"):
-        raise UsageError(f"unknown target `{flags.to}`; use --to llvm or c")
+        raise UsageError(f"unknown target `{flags.to}`; use --to llvm, c or engine")
     if flags.weights is not None:
         raise UsageError(f"--to {flags.to} takes no --weights: they are arguments of the code")
 
-    advice = "give it the output of presk-opt -p 'presk-lower{entry=… to=kernel}'"
-    if flags.input.endswith(".psk"):
-        raise UsageError(f"{flags.input} is Presk source; {advice}")
-    if flags.input == "-":
-        module = parse_module(sys.stdin.buffer.read(), "stdin")
-    else:
-        module = parse_module(Path(flags.input).read_bytes(), flags.input)
-    if {op.dialect_name() for op in module.ops} != {"kernel"}:
-        raise UsageError(f"the input is not in the Kernel dialect; {advice}")
+    module = _read(flags.input, "Kernel", {"kernel"})
 
     from presk.targets.c import emit_c
     from presk.targets.llvm import emit_llvm
@@ -58,6 +50,32 @@ def translate(arguments: Sequence[str]) -> None:
         sys.stdout.write(text)
     else:
         write_atomically(Path(flags.out), text.encode())
+
+
+def _read(path: str, stage: str, dialects: set[str]) -> ModuleOp:
+    advice = f"give it the output of presk-opt -p 'presk-lower{{entry=… to={stage.lower()}}}'"
+    if path.endswith(".psk"):
+        raise UsageError(f"{path} is Presk source; {advice}")
+    if path == "-":
+        module = parse_module(sys.stdin.buffer.read(), "stdin")
+    else:
+        module = parse_module(Path(path).read_bytes(), path)
+    if {op.dialect_name() for op in module.ops} != dialects:
+        raise UsageError(f"the input is not in the {stage} dialect; {advice}")
+    return module
+
+
+def _to_engine(flags: argparse.Namespace) -> None:
+    from presk.export.folder import check_folder, write_folder
+    from presk.models.decoder import named_weights
+    from presk.targets.engine import emit_engine, weights_formal
+
+    if flags.weights is None or flags.out == "-":
+        raise UsageError("--to engine needs --weights W and -o DIR")
+    check_folder(flags.out)
+    module = _read(flags.input, "engine", {"core", "engine"})
+    weights = named_weights(flags.weights, *weights_formal(module))
+    write_folder(flags.out, emit_engine(module, weights))
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

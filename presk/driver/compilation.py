@@ -72,7 +72,7 @@ class Compilation:
     def _in_parts(self) -> ModuleOp:
         from presk.driver.pipelines import parts_passes
 
-        return _after(parts_passes(self.options), self.flat.clone())
+        return after(parts_passes(self.options), self.flat.clone())
 
     @cached_property
     @plugins.blamed()
@@ -147,7 +147,7 @@ class Compilation:
         from presk.driver.pipelines import check_insertions, stage_passes
 
         check_insertions(self.options, "kernel")
-        return _after(stage_passes(stage, self.options), previous.clone())
+        return after(stage_passes(stage, self.options), previous.clone())
 
 
 def _launched(owner: Operation) -> tuple[int, int]:
@@ -169,7 +169,7 @@ def _in_a_module(lowered: list[Lowered]) -> tuple[ModuleOp, list[Signature]]:
     return _verified(module), [signature for _, signature in lowered]
 
 
-def _after(passes: Iterable[ModulePass], module: ModuleOp) -> ModuleOp:
+def after(passes: Iterable[ModulePass], module: ModuleOp) -> ModuleOp:
     from xdsl.context import Context
 
     for each in passes:

@@ -55,6 +55,9 @@ def parts_passes(options: Options) -> list[ModulePass]:
 
 def stage_passes(stage: str, options: Options) -> list[ModulePass]:
     """The passes that make `stage` from the one before; for `core`, from `entry_pass`'s result."""
+    if stage == "kernel" and options.chip.partition(":")[0] == "engine":
+        advice = "use presk export --target engine, or presk-lower{to=engine}"
+        raise UsageError(f"the chip `{options.chip}` runs jobs, not kernels; {advice}")
     passes = _with_insertions(stage, options)
     if stage == "kernel" and _doubts_kernels(options):
         passes.append(_pass("kernel-verify-pipelines", chip=options.chip))
@@ -158,6 +161,9 @@ class LowerPass(ModulePass):
     insert: tuple[str, ...] = ()
     hold: tuple[str, ...] = ()
     report: bool = False
+    quantize: str | None = None
+    sequences: int | None = None
+    """These two are for `to=engine`, where `greedy` asks for a greedy program."""
 
     @property
     def options(self) -> Options:
@@ -181,13 +187,27 @@ class LowerPass(ModulePass):
         )
 
     def passes(self) -> list[ModulePass]:
+        passes = self._to_engine() if self.to == "engine" else self._to_stage()
+        return [replace(p, report=self.report) if p.name == "realize-fuse" else p for p in passes]
+
+    def _to_stage(self) -> list[ModulePass]:
         if self.to not in STAGES:
-            why = "is not implemented yet" if self.to == "engine" else "is no stage"
-            raise UsageError(f"to={self.to} {why}; use core, realize or kernel")
+            raise UsageError(f"to={self.to} is no stage; use core, realize, kernel or engine")
+        if self.quantize is not None or self.sequences is not None:
+            raise UsageError("quantize= and sequences= go with to=engine")
         options, stages = self.options, STAGES[: STAGES.index(self.to) + 1]
         check_insertions(options, self.to)
-        passes = [entry_pass(options), *(p for s in stages for p in stage_passes(s, options))]
-        return [replace(p, report=self.report) if p.name == "realize-fuse" else p for p in passes]
+        return [entry_pass(options), *(p for s in stages for p in stage_passes(s, options))]
+
+    def _to_engine(self) -> list[ModulePass]:
+        from presk.driver.engine import EngineOptions, engine_passes
+
+        for name in ("training", "scores", "unroll", "weights"):
+            if getattr(self, name):
+                raise UsageError(f"to=engine takes no {name}=")
+        chip = "engine" if self.chip == "cpu" else self.chip
+        own = EngineOptions(self.quantize, self.sequences, self.greedy)
+        return engine_passes(replace(self.options, chip=chip), own)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if self.consts:

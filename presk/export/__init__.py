@@ -45,6 +45,13 @@ _COMPILED = (
 EXPORTERS = (
     Exporter("c", None, "presk.export.c:export_c", _COMPILED),
     Exporter("llvm", None, "presk.export.c:export_llvm", f"{_COMPILED} --triple --cpu"),
+    Exporter(
+        "engine",
+        None,
+        "presk.export.engine:export",
+        "--build --knobs --quantize --sequences --greedy --entry --dim --const --seed --weights"
+        f" --realize --threads --load {BUDGETS}",
+    ),
 )
 
 

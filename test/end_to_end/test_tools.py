@@ -95,7 +95,7 @@ def failure(capsys, tool, *arguments):
         (["-p", "core-simplifi"], 2, "core-simplifi"),
         (["-p", "presk-lower{"], 2, "Expected argument name"),
         (["-p", "presk-lower{entri=f}"], 2, "entri"),
-        (["-p", "presk-lower{to=engine}"], 2, "to=engine is not implemented"),
+        (["-p", "presk-lower{to=fpga}"], 2, "to=fpga is no stage"),
         (["-p", "presk-lower{dims=B}"], 2, "NAME=N"),
         (["-p", "presk-lower{to=kernel}"], 2, "name an entry"),
         (["-p", "presk-lower{entry=f to=core}"], 1, "[E7001]"),
@@ -141,7 +141,7 @@ def test_ir_text_may_have_a_bom_and_crlf(capsys, tmp_path):
 
 @pytest.mark.parametrize(
     ("target", "message"),
-    [("c", "`c` is not implemented"), ("engine", "`engine` is not"), ("js", "unknown target `js`")],
+    [("engine", "needs --weights"), ("js", "unknown target `js`")],
 )
 def test_translate_refuses_other_targets(capsys, target, message):
     status, err = failure(capsys, translate, "--to", target)

@@ -1,0 +1,92 @@
+"""`presk engine`: runs and describes a folder that `presk export --target engine` has written."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+
+import click
+
+from presk.support.diagnostics import UsageError
+
+build_option = click.option(
+    "--build",
+    metavar="small|card|B.toml",
+    help="The build of the engine (default: the one saved in DIR).",
+)
+_NEXT_PROMPT = "+"
+"""Stands for `--` once that is kept from click, which would take it as the end of the options."""
+
+
+@click.group("engine")
+def command() -> None:
+    """Run or describe a program for the FPGA engine, which `presk export` writes."""
+
+
+class _Run(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, [_NEXT_PROMPT if each == "--" else each for each in args])
+
+
+@command.command("run", cls=_Run)
+@click.argument("folder", metavar="DIR")
+@click.argument("count", metavar="N")
+@click.argument("tokens", nargs=-1, metavar="TOKEN… [-- TOKEN…]…")
+@build_option
+def run(folder: str, count: str, tokens: tuple[str, ...], build: str | None) -> None:
+    """Generate N tokens after each prompt on the simulator, and print them as JSON.
+
+    The cycles are modelled. A fault exits with 1, and a refusal with 2.
+    """
+    from presk.engine.decoding import Host, generate
+    from presk.engine.folder import open_folder
+    from presk.engine.simulator import Simulator
+
+    prompts: list[list[int]] = [[]]
+    for word in tokens:
+        if word == _NEXT_PROMPT:
+            prompts.append([])
+        else:
+            prompts[-1].append(_natural(word, "a token"))
+    if not all(prompts):
+        raise UsageError("a prompt needs at least one token")
+    opened = open_folder(folder, build, prompts, wanted := _natural(count, "N"))
+    decoded = generate(Host(opened, Simulator(opened.build)), prompts, wanted)
+    print(json.dumps(decoded.to_json()))
+    if decoded.fault is not None:
+        print(f"presk engine: {decoded.fault}", file=sys.stderr)
+        raise click.exceptions.Exit(1)
+
+
+def _natural(word: str, what: str) -> int:
+    if not re.fullmatch("[0-9]{1,18}", word):
+        raise UsageError(f"{what} is a whole number, not `{word[:40]}`")
+    return int(word)
+
+
+@command.command("info")
+@click.argument("folder", metavar="DIR")
+@build_option
+@click.option(
+    "--positions",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The cached positions of each sequence (default: 512, or the context).",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def info(folder: str, build: str | None, positions: int | None, as_json: bool) -> None:
+    """Show what a program needs against what the build has, and its modelled cycles by job kind.
+
+    Exits with 2 if the build cannot run it.
+    """
+    from presk.engine.folder import open_folder, read_program, read_tables
+    from presk.engine.report import Report
+
+    program, found = read_program(folder, build)
+    if positions is not None and positions > program.ctx:
+        raise UsageError(f"--positions is {positions}, and the program has {program.ctx}")
+    report = Report(program, found, read_tables(folder, program), positions)
+    print(json.dumps(report.to_json(), indent=2) if as_json else report)
+    sys.stdout.flush()
+    open_folder(folder, build)

@@ -1,0 +1,58 @@
+"""`presk export --target engine`: a decoder as the tables and images of one build."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from presk.chips.engine import chip_name
+from presk.driver.engine import EngineOptions, compile_engine
+from presk.driver.options import Options
+from presk.engine.build import load_build
+from presk.export import Request
+from presk.export.folder import Files
+from presk.models.decoder import open_decoder
+from presk.numerics.pipeline import STANDARD
+from presk.numerics.realization import GroupedQuantizer, parse_realization
+from presk.support.diagnostics import UsageError
+from presk.targets.engine import emit_engine
+from presk.tune.budget import budget_of
+from presk.tune.certificate import stored_in
+
+CERTIFICATE = "certificate.json"
+
+
+def export(request: Request) -> Files:
+    flags, realize = request.flags, request.flags["realize"] or "f32"
+    budget, build = budget_of(flags), load_build(flags["build"] or "small")
+    if budget is not None and flags["quantize"]:
+        raise UsageError("a budget chooses the formats; give it or --quantize")
+    chip = chip_name(build.name, int(flags["knobs"] or _knobs_of(realize)))
+    options = Options(flags["entry"], flags["dims"], realize=realize, chip=chip)
+    compilation, weights = open_decoder(request.target, options, flags["seed"], request.note)
+    own = EngineOptions(flags["quantize"], flags["sequences"], flags["greedy"])
+    if budget is not None:
+        from presk.tune.engine import solve_for_engine
+
+        realize = solve_for_engine(request, compilation, weights, own, budget)
+        compilation = compilation.with_options(realize=realize)
+    if parse_realization(realize).order != STANDARD:
+        request.note("the realization's `order` is not used: the engine adds in its own")
+    files = emit_engine(compile_engine(compilation, own), weights)
+    certificate: Any = stored_in(realize)
+    if certificate is not None and (flags["quantize"] or certificate.get("chip") != bits_of(chip)):
+        request.note("the realization's certificate is for other bits than these, and is left out")
+        certificate = None
+    return {CERTIFICATE: json.dumps(certificate, indent=2) + "\n"} | files
+
+
+def bits_of(chip: str) -> str:
+    from presk.chips.engine import EngineShim
+
+    return EngineShim(chip).bits()
+
+
+def _knobs_of(realize: str) -> int:
+    stated = parse_realization(realize).quant.values()
+    bits = {each.activations for each in stated if isinstance(each, GroupedQuantizer)}
+    return 8 if bits == {8} else 12
