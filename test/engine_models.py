@@ -59,4 +59,6 @@ def simulated(folder, ids):
 
 _SHARED = {"VOCAB": VOCAB, "CONTEXT": 64, "LAYERS": 2}
 GPT2 = Decoder(FAMILIES / "gpt2.psk", _SHARED | {"H": 2, "HD": 16, "HIDDEN": 72})
-LLAMA = Decoder(FAMILIES / "llama.psk", _SHARED | {"D": 32, "H": 4, "KV": 2, "HD": 16, "HIDDEN": 64})
+LLAMA = Decoder(
+    FAMILIES / "llama.psk", _SHARED | {"D": 32, "H": 4, "KV": 2, "HD": 16, "HIDDEN": 64}
+)
