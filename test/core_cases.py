@@ -219,6 +219,10 @@ CASES = {f"map-{name}": _row(row) for name, row in SCALARS.items()} | {
         %y = gather %x, %i "bv,b->b" : real<N>""",
     "greatest": """x: real<N, 19>, m: mask<N, 19> |
         %y = greatest %x, %m "ab,ab->a" : real<N>""",
+    "ring": """x: real<3>, i: idx<40><N> |
+        %j = block_range %i "a->ab" block<4> : idx<59><N, 19>
+        %k = wrap %j "ab->ab" : idx<3><N, 19>
+        %y = gather %x, %k "v,ab->ab" : real<N, 19>""",
     "top_k": """x: real<7, N> |
         %i = top_k %x "eb->kb" : idx<7><3, N>
         %y = gather %x, %i "eb,kb->kb" : real<3, N>""",

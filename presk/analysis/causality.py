@@ -14,17 +14,18 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
-from presk.analysis.forms import compose, is_structural
+from presk.analysis.forms import compose, is_structural, support_bounds
 from presk.analysis.polyhedra import Conditions
 from presk.dialects.core.base import TensorOp
 from presk.dialects.core.draws import DropoutMaskOp, SampleOp
-from presk.dialects.core.index_form import Index, Piece, Position, Read, walk
-from presk.dialects.core.structure import FunctionOp
+from presk.dialects.core.index_form import Expr, Index, Piece, Position, Read, walk
+from presk.dialects.core.reductions import CheckOp, ReductionOp
+from presk.dialects.core.structure import FoldOp, FunctionOp
 from presk.dialects.core.types import tensor_of
 from presk.dialects.core.views import SliceOp
 from presk.dialects.syntax import span_of
 from presk.support.diagnostics import NotCausalError, error
-from presk.support.dims import Dim
+from presk.support.dims import ONE, Dim
 
 _SPREADS = "spreads the last position over earlier ones"
 _NEW_KEY = "lets a key, which is new for each token, change earlier positions"
@@ -101,8 +102,53 @@ def prove_causal(function: FunctionOp, time: Time) -> None:
             if in_a_layer or any(map(time.axes, made)):
                 raise not_causal(op, why)
             fleeting.update(dict.fromkeys(made, why))
-        if isinstance(op, TensorOp) and not time.reads_the_end(op):
+        if isinstance(op, FoldOp) and time.moves(op.length):
+            _prove_scan(op, time, why)
+            fleeting.update(dict.fromkeys(op.results[: len(op.initial)], _SPREADS))
+        if isinstance(op, TensorOp) and not time.reads_the_end(op) and not isinstance(op, CheckOp):
             _prove_op(op, time)
+
+
+def _prove_scan(scan: FoldOp, time: Time, fleeting: str | None) -> None:
+    """A turn that sees no time axis can read only its own elements and the earlier turns' state."""
+    if fleeting:
+        raise not_causal(scan, fleeting)
+    if scan.reverse is not None:
+        raise not_causal(scan, "lets a position read a later one")
+    inner = (value for op in scan.body.walk() for value in (*op.operands, *op.results))
+    if any(map(time.axes, (*scan.block.args, *inner))):
+        raise not_causal(scan, "reads the whole sequence in each of its turns")
+    is_read = any(last.first_use for last in scan.results[: len(scan.initial)])
+    if is_read and not isinstance(scan.parent_op(), FunctionOp):
+        raise not_causal(scan, _SPREADS)
+
+
+def reach_of(function: FunctionOp, time: Time) -> int | None:
+    """The most positions that a sum along time spans, its own included. None without a bound."""
+    reach = 1
+    for value, argument in function.arguments.items():
+        tensor = tensor_of(value)
+        if time.moves(tensor.bound) or (argument.role != "input" and time.axes(value)):
+            return None
+    for op in function.body.walk():
+        if not isinstance(op, ReductionOp):
+            continue
+        if not (summed := [x for x in op.labels.consumed if time.moves(op.extents[x])]):
+            continue
+        (piece,) = compose(op, lambda producer: is_structural(producer.result))
+        own = time.births(op.tensor.lengths, piece.write)
+        start = support_bounds(_support(piece), summed[0]).start
+        span = start and own and own[0] + start * -ONE + ONE
+        if len(op.labels.consumed) > 1 or len(own) != 1 or not span or span.terms:
+            return None
+        reach = max(reach, span.offset.constant or 0)
+    return reach
+
+
+def _support(piece: Piece) -> Expr | None:
+    """Where a term can change the result."""
+    reduction = piece.reduction
+    return reduction and (piece.value if reduction.kind == "any" else reduction.support)
 
 
 def _prove_op(op: TensorOp, time: Time) -> None:
@@ -139,7 +185,7 @@ def _can_be_later(piece: Piece, birth: Index, own: Sequence[Index]) -> bool:
     conditions = Conditions()
     constraints = [
         *conditions.within(piece.extents),
-        conditions.mask(piece.reduction and piece.reduction.support),
+        conditions.mask(_support(piece)),
         *(conditions.compare(birth, ">", written) for written in (Index(), *own)),
     ]
     # A write at an index held in a tensor could be anywhere, the first position included.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -19,7 +20,7 @@ from presk.dialects.core.index_form import (
     variables,
 )
 from presk.dialects.core.types import tensor_of
-from presk.support.dims import ONE
+from presk.support.dims import ONE, Dim
 
 
 def pointwise_form(op: TensorOp) -> Piece | None:
@@ -48,12 +49,44 @@ def is_structural(value: SSAValue) -> bool:
     return tensor_of(value).kind in ("idx", "mask")
 
 
+class Bounds(NamedTuple):
+    """A support holds only from `start` to below `end`; if it `is_exact`, everywhere there."""
+
+    start: Index | None
+    end: Index | None
+    is_exact: bool
+
+
+def _conjuncts(mask: Expr) -> list[Expr]:
+    if isinstance(mask, Call) and mask.function == "and":
+        return [part for each in mask.arguments for part in _conjuncts(each)]
+    return [mask]
+
+
+def support_bounds(support: Expr | None, variable: str) -> Bounds:
+    """Neither bound depends on `variable`."""
+    starts, ends, own = list[Index](), list[Index](), Index.of(variable)
+    parts = [] if support is None else _conjuncts(support)
+    for part in parts:
+        if isinstance(part, Call) and part.function in ("le", "lt"):
+            left, right = map(Index.of, part.arguments)
+            slack = right + left * -ONE + Dim.of(-(part.function == "lt"))
+            for found, bound in ((starts, own + slack * -ONE), (ends, own + slack + ONE)):
+                if variable not in variables(Position(bound)):
+                    found.append(bound)
+    is_exact = len(parts) == bool(starts) + bool(ends)
+    return Bounds(next(iter(starts), None), next(iter(ends), None), is_exact)
+
+
 def support_end(support: Expr | None, variable: str) -> Index | None:
     """`end`, if the support is exactly `variable < end`, with `end` free of `variable`."""
-    if not isinstance(support, Call) or support.function != "le":
-        return None
-    left, right = support.arguments
-    if not isinstance(left, Position):
-        return None
-    end = Index.of(right) + left.index * -ONE + Index.of(variable) + ONE
-    return None if variable in variables(Position(end)) else end
+    start, end, is_exact = support_bounds(support, variable)
+    return end if is_exact and start is None else None
+
+
+def unwrapped(index: Index) -> Index:
+    """What a ring's index is before it wraps around; any other index as it is."""
+    match index.terms:
+        case ((Call("wrap", (inner, _)), coefficient),) if coefficient == ONE:
+            return Index.of(inner) + index.offset
+    return index

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from xdsl.ir import SSAValue
 
-from presk.analysis.forms import compose
+from presk.analysis.forms import compose, unwrapped
 from presk.dialects.core.index_form import (
     Call,
     Expr,
@@ -74,7 +74,11 @@ class Nest:
 
 
 def lane_axis(indices: Sequence[Index], variable: str, alignment: int = 1) -> int | None:
-    """The one axis that `variable` steps along, from a multiple of `alignment`, if it has one."""
+    """The one axis that `variable` steps along, from a multiple of `alignment`, if it has one.
+
+    A ring is a multiple of any alignment long, so it wraps around between vectors.
+    """
+    indices = list(map(unwrapped, indices))
     moved = [n for n, index in enumerate(indices) if variable in variables(Position(index))]
     if len(moved) != 1:
         return None
@@ -125,7 +129,7 @@ class Product:
         if lanes not in (used := variables(right)) or lanes not in piece.domain:
             return None
         read = read_behind(right)
-        terms = [t for i in read.indices for t, _ in i.terms] if read else []
+        terms = [t for i in read.indices for t, _ in unwrapped(i).terms] if read else []
         runs, keys = None, ()
         for variable in piece.domain:
             own = tuple(t for t in terms if not isinstance(t, str) and variable in variables(t))

@@ -43,12 +43,17 @@ class Conditions:
         )
         return [f"{low} and {high}" for low, high in bounds]
 
-    def mask(self, mask: Expr | None) -> str | None:
-        """None if there is no mask or it is not affine."""
+    def mask(self, mask: Expr | None, unknown: bool = True) -> str:
+        """Each part of the mask that is not affine counts so as to make it `unknown`."""
         match mask:
+            case Call("and" | "or" as word, parts):
+                return f" {word} ".join(f"({self.mask(part, unknown)})" for part in parts)
+            case Call("not", (part,)):
+                return f"not ({self.mask(part, not unknown)})"
             case Call(function, (Position(left), Position(right))) if function in _RELATIONS:
-                return self.compare(left, _RELATIONS[function], right)
-        return None
+                if spelled := self.compare(left, _RELATIONS[function], right):
+                    return spelled
+        return "0 = 0" if unknown else "0 = 1"
 
     def can_hold(self, constraints: Iterable[str | None]) -> bool:
         """Whether all can hold at once. One that is None could not be spelled, so it may hold."""
@@ -57,7 +62,7 @@ class Conditions:
     def always_has(self, outer: Domain, inner: Domain, constraint: str) -> bool:
         """Whether at each point of `outer` some point of `inner` meets the constraint."""
         points = self.within(outer)
-        met = " and ".join([*self.within(inner), constraint])
+        met = " and ".join([*self.within(inner), f"({constraint})"])
         hidden = [self._name("i", variable) for variable in inner]
         exists = f"exists ({', '.join(hidden)} : {met})" if hidden else met
         return self._set(points, hidden).is_subset(self._set([*points, exists], hidden))

@@ -482,10 +482,12 @@ def argument_behind(value: SSAValue) -> tuple[SSAValue, int] | None:
             return None
         elif not isinstance(fold := value.block.parent_op(), FoldOp):
             return value, depth
-        elif value.index < len(fold.initial):
+        elif value.index >= len(fold.initial):
+            value, depth = fold.operands[value.index], depth + 1
+        elif (older := updated(fold.results[value.index])) is None:
             return None
         else:
-            value, depth = fold.operands[value.index], depth + 1
+            value = older
 
 
 def maker_of(value: SSAValue) -> NestOp | Storage:

@@ -19,10 +19,10 @@ from presk.analysis.formats import (
     is_real,
     reduction_kind,
 )
-from presk.analysis.forms import pointwise_form
+from presk.analysis.forms import compose, is_structural, pointwise_form
 from presk.dialects.core.base import Subscripts, TensorOp
 from presk.dialects.core.builder import Builder, labels_of
-from presk.dialects.core.index_form import Call
+from presk.dialects.core.index_form import Call, walk
 from presk.dialects.core.indexing import RememberOp
 from presk.dialects.core.structure import (
     FoldOp,
@@ -50,7 +50,7 @@ from presk.dialects.realize import (
 from presk.dialects.syntax import origin_of, site_of, span_of
 from presk.io.realizations import read_realization
 from presk.numerics.formats import NAMED, Format, carrier, container, holds
-from presk.numerics.pipeline import SEQUENTIAL, STANDARD, Order, Pipeline
+from presk.numerics.pipeline import CHAIN, SEQUENTIAL, STANDARD, Order, Pipeline
 from presk.numerics.realization import GroupedQuantizer, Quantizer, Realization, parse_realization
 from presk.numerics.storage import FLOATS
 from presk.passes.core.round import given_format
@@ -213,7 +213,15 @@ def _order(op: TensorOp, order: Order) -> Order:
         raise error("E7001", message, span_of(op))
     if order.kind == "interleaved" and order.size > 1 and PAST in op.extents[summed].variables:
         raise not_causal(op, "adds in an interleaved order, which depends on the whole length")
+    if order.size > 1 and (order.kind == "interleaved" or CHAIN % order.size) and _sums_a_ring(op):
+        raise not_causal(op, f"adds in the order `{order}`, which a ring of positions cannot keep")
     return order
+
+
+def _sums_a_ring(op: TensorOp) -> bool:
+    (piece,) = compose(op, lambda producer: is_structural(producer.result))
+    nodes = walk(*piece.expressions())
+    return any(isinstance(node, Call) and node.function == "quotient" for node in nodes)
 
 
 def _pipeline(
@@ -235,6 +243,8 @@ def _widen_carries(function: FunctionOp, formats: Formats) -> None:
     arguments = function.arguments
     for fold in [op for op in function.walk() if isinstance(op, FoldOp)]:
         for n, (initial, carry) in enumerate(zip(fold.initial, fold.carries)):
+            if updated(fold.results[n]) is not None:
+                continue
             behind, wanted = argument_behind(initial), formats.of[carry]
             is_packed = behind is not None and arguments[behind[0]].role == "parameter"
             if is_packed or container(formats.of[initial]) != container(wanted):

@@ -8,19 +8,19 @@ from collections.abc import Mapping
 import numpy as np
 
 from presk.runtime.arena import aligned_zeros, padded
-from presk.runtime.executable import Arrays, Executable
+from presk.runtime.executable import Arrays, CheckFailed, Executable
 from presk.support import step
-from presk.support.diagnostics import error
+from presk.support.diagnostics import PreskError, error
 from presk.support.dims import Dim
 from presk.support.memory import require_memory
-
-PIECE = 576
-"""Positions that one run takes. It bounds the arena, and how long Ctrl-C waits."""
+from presk.support.step import PIECE
 
 _PAST_STEP = 64
 """The past is rounded up to this, so that few shapes need a plan."""
 _RESERVED = 8192
 """The first capacity. State costs memory only where it has been written."""
+_ENDLESS = 1 << 30
+"""The capacity of state that does not grow. A position is an `i32`."""
 
 
 class Sequence:
@@ -43,11 +43,16 @@ class Sequence:
         bound = dict(self._artifact.dims)[step.PAST]
         limits = [] if bound is None else [int(bound.evaluate(self._dims))]
         self._longest_past = min(limits, default=None)
+        states = self._artifact.with_role("state")
+        grows = [Dim.of(step.CAPACITY) in buffer.shape for buffer in states]
+        self._overwrites, self._is_spoiled = not all(grows), False
         limits += [] if window is None else [window]
+        limits += [] if any(grows) else [_ENDLESS]
         self.limit = min(limits) if limits else None
         self._fed: list[dict[str, np.ndarray]] = []
         """The inputs so far, as long as the state may have to be made again at a larger size."""
-        self._allocate(min(_RESERVED, self.limit or _RESERVED))
+        first = _RESERVED if any(grows) else _ENDLESS
+        self._allocate(min(first, self.limit or first))
 
     def __del__(self) -> None:
         """The next sequence takes over pages that are already mapped. It reads only its own."""
@@ -62,7 +67,8 @@ class Sequence:
         if {name: len(array) for name, array in spare.items()} != sizes:
             spare = {name: aligned_zeros(size, sparse=True) for name, size in sizes.items()}
         self._state = spare
-        self._position_bytes = sum(map(len, self._state.values())) // self._capacity
+        growing = (sizes[b.name] for b in states if Dim.of(step.CAPACITY) in b.shape)
+        self._position_bytes = sum(growing) // self._capacity
 
     def feed(self, inputs: Arrays, every: bool = False) -> list[np.ndarray]:
         """Results have time as their first axis: the last position, or all.
@@ -75,13 +81,22 @@ class Sequence:
         if count == 0:
             raise error("E7001", "there is nothing to feed")
         with self._lock:
+            if self._is_spoiled:
+                raise error("E7001", "a failed feed has overwritten this sequence: start a new one")
             end = self.length + count
             if self.limit is not None and end > self.limit:
                 raise error("E7001", f"{end} positions do not fit in the context of {self.limit}")
             require_memory(end * self._position_bytes, f"the cache of {end} positions")
             if end > self._capacity:
                 self._grow(end, others)
-            results = self._advance(arrays, others, self.length, count, every)
+            try:
+                results = self._advance(arrays, others, self.length, count, every)
+            except BaseException as failure:
+                was_refused = isinstance(failure, PreskError) and not isinstance(
+                    failure, CheckFailed
+                )
+                self._is_spoiled = self._overwrites and not (was_refused and count <= PIECE)
+                raise
             if self.limit is None or self._capacity < self.limit:
                 self._fed.append(arrays)
             self.length = end

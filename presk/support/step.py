@@ -16,3 +16,6 @@ PAST = "$past"
 SLOTS = "$slots"
 POSITIONS = "$positions"
 PICKS = "$picks"
+
+PIECE = 576
+"""The most rows that one run takes. It bounds rings, the arena, and how long Ctrl-C waits."""

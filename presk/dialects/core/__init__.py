@@ -38,6 +38,8 @@ CORE = Dialect(
         windows.PadOp,
         indexing.PositionsOp,
         indexing.ShiftOp,
+        indexing.WrapOp,
+        indexing.BlockRangeOp,
         indexing.GatherOp,
         indexing.ScatterOp,
         indexing.RememberOp,

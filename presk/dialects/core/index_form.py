@@ -75,8 +75,9 @@ class Position:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A row of the scalar table, `real` of an index or mask, `clamp` of an index to [0, n), or
-    one of the draws: `split_key`, `uniform` and `dropout`.
+    """A row of the scalar table, `real` of an index or mask, `clamp` of an index to [0, n), its
+    `quotient` by n and the remainder `wrap`, or one of the draws: `split_key`, `uniform`
+    and `dropout`.
     """
 
     function: str

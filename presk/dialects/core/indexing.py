@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
+from xdsl.ir import Block
 from xdsl.irdl import irdl_op_definition, prop_def
 from xdsl.utils.exceptions import VerifyException
 
 from presk.dialects.core.base import TensorOp, Typing, distinct, without
 from presk.dialects.core.index_form import Call, Index, Piece, Position, Reduction
 from presk.dialects.core.meaning import Evaluation
+from presk.dialects.core.structure import FoldOp
 from presk.dialects.core.types import tensor_of
 from presk.dialects.syntax import DimAttr
 from presk.numerics.reals import Array
@@ -61,6 +63,48 @@ class ShiftOp(TensorOp):
         if by == room and (by.constant or 0) > 0:
             return self.everywhere(shifted)
         return self.everywhere(Call("clamp", (shifted, Position(Index((), self.tensor.bound)))))
+
+
+@irdl_op_definition
+class WrapOp(TensorOp):
+    """Each index modulo the result's bound: its place in a ring."""
+
+    name = "core.wrap"
+    TYPING: ClassVar = Typing(("idx",), "idx")
+
+    def verify_shapes(self) -> None:
+        if not self.tensor.bound.constant:
+            raise VerifyException("a ring has a constant length")
+
+    def meaning(self, at: Evaluation) -> Array:
+        return at.operand(0) % at.size(self.tensor.bound)
+
+    def index_form(self) -> tuple[Piece, ...]:
+        return self.everywhere(Call("wrap", (self.read(0), Position(Index((), self.tensor.bound)))))
+
+
+@irdl_op_definition
+class BlockRangeOp(TensorOp):
+    """Along the new axis, the indices from the multiple of `block` at or before each one."""
+
+    name = "core.block_range"
+    block = prop_def(DimAttr)
+    TYPING: ClassVar = Typing(("idx",), "idx", produces=1)
+    PARAMETERS: ClassVar = {"block": DimAttr}
+
+    def verify_shapes(self) -> None:
+        least = tensor_of(self.operands[0]).bound + self.extents[self.labels.produced]
+        if not self.block.data.constant or self.tensor.bound != least:
+            raise VerifyException(f"the blocks have a constant length, and the bound is {least}")
+
+    def meaning(self, at: Evaluation) -> Array:
+        (offsets,) = at.coordinates(self.labels.produced, self.labels.result)
+        return at.operand(0) - at.operand(0) % at.size(self.block.data) + offsets
+
+    def index_form(self) -> tuple[Piece, ...]:
+        number = Call("quotient", (self.read(0), Position(Index((), self.block.data))))
+        (offset,) = self.at(self.labels.produced)
+        return self.everywhere(Position(Index.of(number) * self.block.data + offset))
 
 
 @irdl_op_definition
@@ -120,23 +164,26 @@ class ScatterOp(TensorOp):
 class RememberOp(TensorOp):
     """The state with each row's values at that row's slot and position: `"spd,rd,r,r->spd"`.
 
-    The old state has no other reader, so the update happens in place.
+    The update happens in place. So the old state has no other reader; or it is a fold's carried
+    value, and the same turn reads only other elements of it.
     """
 
     name = "core.remember"
-    TYPING: ClassVar = Typing(("any", "any", "idx", "idx"), "any", consumes=1)
+    TYPING: ClassVar = Typing(("any", "any", "idx", "idx"), "any", consumes=None)
 
     def verify_shapes(self) -> None:
         for indices, length in zip(self.operands[2:], self.tensor.lengths):
             verify_bound(tensor_of(indices).bound, length)
-        if not self.operands[0].has_one_use():
+        old = self.operands[0]
+        fold = old.owner.parent_op() if isinstance(old.owner, Block) else None
+        if not old.has_one_use() and not (isinstance(fold, FoldOp) and old in fold.carries):
             raise VerifyException("the old state must have no other reader")
 
     def meaning(self, at: Evaluation) -> Array:
         result, rows = self.labels.result, self.labels.operands[1]
         places = {result[0]: at.operand(2, rows), result[1]: at.operand(3, rows)}
         state = np.array(at.operand(0))
-        state[at.coordinates(result, rows, **places)] = at.operands[1]
+        state[(*at.coordinates(result, rows, **places), ...)] = at.operands[1]
         return state
 
     def index_form(self) -> tuple[Piece, ...]:

@@ -79,8 +79,7 @@ def _check_rows(build: Builder, mask: SSAValue, rows: Subscripts, softmax: Tenso
     (piece,) = compose(kept.owner, lambda producer: is_structural(producer.result))
     over: Domain = piece.reduction.over if piece.reduction else {}
     conditions = Conditions()
-    affine = conditions.mask(piece.value)
-    if affine is None or not conditions.always_has(piece.domain, over, affine):
+    if not conditions.always_has(piece.domain, over, conditions.mask(piece.value, unknown=False)):
         everywhere = Subscripts((labels_of(tensor_of(kept)),), "")
         build.op(CheckOp, [kept], everywhere, message="a softmax row is fully masked")
 

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from presk.analysis.forms import support_end
+from presk.analysis.forms import support_bounds
 from presk.analysis.nests import Nest, Product, lane_axis, read_behind
 from presk.chips import find_chip
 from presk.dialects.core.index_form import Expr, Position, Read, variables
@@ -176,7 +176,7 @@ def _sweep(columns: Dim, panel: int) -> int:
 
 def _is_bounded(product: Product) -> bool:
     reduction = product.reduction
-    return any(support_end(reduction.support, variable) for variable in reduction.over)
+    return any(support_bounds(reduction.support, variable).end for variable in reduction.over)
 
 
 def _cut(extent: Dim, wanted: int) -> int:

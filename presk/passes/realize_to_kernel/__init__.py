@@ -33,24 +33,28 @@ def _lower_block(host: Host, block: Block, kernels: list[Operation]) -> None:
 
 
 def _lower_fold(host: Host, fold: FoldOp, kernels: list[Operation]) -> None:
-    """A carried value is read from one buffer and written to another; then the two swap."""
+    """A carried value is read from one buffer and written to another; then the two swap.
+
+    State that is carried stays where it is.
+    """
     emit, count, carried = host.emit, host.emit.dim(fold.length), len(fold.initial)
-    initial = [host.stored[value] for value in fold.initial]
+    swapped = [n for n in range(carried) if updated(fold.results[n]) is None]
+    for value, carry, result in zip(fold.initial, fold.carries, fold.results):
+        host.stored[carry] = host.stored[result] = host.stored[value]
+    initial, turning = [host.stored[fold.initial[n]] for n in swapped], len(swapped)
     spares = [
-        host.allocate(value, format=host.stored[value].format)
-        for value in (*fold.initial, *fold.initial)
+        host.allocate(fold.initial[n], format=like.format)
+        for n, like in zip(swapped * 2, initial * 2)
     ]
     stacks = [host.destination(value) for value in fold.results[carried:]]
 
     def layer(counter: Int, *pointers: Number) -> list[Number]:
         number = counter if fold.reverse is None else count - 1 - counter
-        current, following, spare = (pointers[n * carried : (n + 1) * carried] for n in range(3))
+        current, following, spare = (pointers[n * turning : (n + 1) * turning] for n in range(3))
         results = yielded(fold.block)
-        for like, old, new, reading, writing in zip(
-            initial, fold.carries, results, current, following
-        ):
-            host.stored[old] = replace(like, pointer=reading.handle)
-            host.stored[new] = replace(like, pointer=writing.handle)
+        for n, like, reading, writing in zip(swapped, initial, current, following):
+            host.stored[fold.carries[n]] = replace(like, pointer=reading.handle)
+            host.stored[results[n]] = replace(like, pointer=writing.handle)
         for argument, stacked in zip(fold.layers, fold.stacked):
             host.stored[argument] = host.layer(host.stored[stacked], number)
         for value, stack in zip(results[carried:], stacks):
@@ -60,8 +64,8 @@ def _lower_fold(host: Host, fold: FoldOp, kernels: list[Operation]) -> None:
         return [*following, *spare, *following]
 
     final = emit.loop(count, layer, [emit.number(s.pointer) for s in (*initial, *spares)])
-    for value, like, pointer in zip(fold.results, initial, final):
-        host.stored[value] = replace(like, pointer=pointer.handle)
+    for n, like, pointer in zip(swapped, initial, final):
+        host.stored[fold.results[n]] = replace(like, pointer=pointer.handle)
 
 
 @dataclass(frozen=True)

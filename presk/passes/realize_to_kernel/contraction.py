@@ -9,9 +9,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
-from presk.analysis.forms import support_end
+from presk.analysis.forms import Bounds, support_bounds
 from presk.analysis.nests import Product, lane_axis, read_behind
 from presk.dialects.core.index_form import Call, Expr, Index, Piece, Position, Read, variables
 from presk.dialects.kernel.instructions import PrefetchOp
@@ -64,6 +64,8 @@ def _chains(
     emit, ranges = rows[0].around.emit, whole_ranges(rows[0], reduction)
     lengths = [span.count for span in ranges.values()]
     always, end = kept or _kept(piece, rows, Int.product(lengths))
+    start = None if kept else _bounds(piece, rows).start
+    earliest, latest = (NOUGHT, NOUGHT) if start is None else _spread(rows, start, end)
     pipeline = rows[0].around.pipeline
     arithmetic, order = Sums(emit, pipeline, rows[0].live), pipeline.order
     zeros = [arithmetic.zero(width)] * (len(rows) * per_row)
@@ -106,9 +108,12 @@ def _chains(
         )
 
     def run(number: Int, *totals: Number) -> list[Number]:
+        number += skipped
         first = number * size
         count = Int.of(size) if end.is_multiple(size) else emit.least(end - first, size)
         sure = count if always == end else emit.most(emit.least(always - first, count), 0)
+        if start is not None:  # a chain in which some row starts is masked throughout
+            sure = emit.least(sure, emit.most(first - latest + 1, 0) * size)
         sums = chain(first, Int.of(1), count, sure, number * (size // unroll))
         return list(map(arithmetic.add, totals, sums))
 
@@ -125,27 +130,38 @@ def _chains(
         partials = divides * (order.size - 1) + 1
         totals = emit.loop(emit.least(partials, end), interleaved, zeros)
     elif size := CHAIN if order == STANDARD else order.size * (order.kind == "chunked"):
-        totals = emit.loop(emit.covering(end, size), run, zeros)
+        skipped = emit.quotient(earliest, size)
+        totals = emit.loop(emit.covering(end, size) - skipped, run, zeros)
     else:
         totals = chain(NOUGHT, Int.of(1), end, always, NOUGHT)
     return list(map(arithmetic.real, totals))
 
 
-def _kept(piece: Piece, rows: Sequence[Point], length: Int) -> tuple[Int, Int]:
-    """How many leading terms all rows keep, and past which none keeps any."""
-    reduction = piece.reduction
+def _bounds(piece: Piece, rows: Sequence[Point]) -> Bounds:
+    """Those of the support that are the same in all lanes."""
+    reduction, lanes = piece.reduction, rows[0].lanes
     assert reduction is not None
-    if reduction.support is None:
-        return length, length
-    end = support_end(reduction.support, *reduction.over) if len(reduction.over) == 1 else None
-    lanes = rows[0].lanes
-    if end is None or (lanes is not None and lanes.variable in variables(Position(end))):
-        return NOUGHT, length
-    emit = rows[0].around.emit
-    always, *_ = last, *others = [row.coordinate(end).first for row in rows]
-    for other in others:
-        always, last = emit.least(always, other), emit.most(last, other)
-    return emit.most(emit.least(always, length), 0), emit.most(emit.least(last, length), 0)
+    if len(reduction.over) == 1:
+        bounds = support_bounds(reduction.support, *reduction.over)
+        used = (v for index in bounds[:2] if index for v in variables(Position(index)))
+        if lanes is None or lanes.variable not in used:
+            return bounds
+    return Bounds(None, None, reduction.support is None)
+
+
+def _spread(rows: Sequence[Point], index: Index, length: Int) -> tuple[Int, Int]:
+    """The least and the greatest value of `index` in the rows, from 0 to `length`."""
+    emit, values = rows[0].around.emit, [row.coordinate(index).first for row in rows]
+    least, most = reduce(emit.least, values), reduce(emit.most, values)
+    return emit.most(emit.least(least, length), 0), emit.most(emit.least(most, length), 0)
+
+
+def _kept(piece: Piece, rows: Sequence[Point], length: Int) -> tuple[Int, Int]:
+    """Up to where all rows keep the terms past their starts, and past where none keeps any."""
+    start, end, is_exact = _bounds(piece, rows)
+    always, last = (length, length) if end is None else _spread(rows, end, length)
+    by_chains = rows[0].around.pipeline.order == STANDARD
+    return always if is_exact and (start is None or by_chains) else NOUGHT, last
 
 
 def contract_at(point: Point, piece: Piece) -> Number:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from xdsl.ir import SSAValue
 
-from presk.analysis.forms import support_end
+from presk.analysis.forms import support_bounds
 from presk.analysis.nests import Nest
 from presk.dialects.core.index_form import Index, Position, Read, Substitution, variables, walk
 
@@ -23,7 +23,7 @@ def _own_limits(nest: Nest) -> Limits:
     if reduction is None or len(reduction.over) != 1:
         return {}
     (variable,) = reduction.over
-    end = support_end(reduction.support, variable)
+    end = support_bounds(reduction.support, variable).end
     if end is None or not variables(Position(end)) <= set(tiled):
         return {}
     renamed = Substitution({v: Index.of(tile_axis(n)) for n, v in enumerate(tiled)})

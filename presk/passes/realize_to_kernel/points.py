@@ -80,12 +80,27 @@ class Point:
                 first += self.at[term] * factor
                 if self.lanes is not None and term == self.lanes.variable:
                     step += factor
+            elif factor == 1 and (place := self._in_a_ring(term)):
+                first, step = first + place.first, step + place.step
             elif lanes_of(value := self.value(term)) == 1:
                 first += emit.integer(value) * factor
             else:
                 value = value if factor == 1 else value * emit.numeric(factor, "i32")
                 irregular = value if irregular is None else irregular + value
         return Coordinate(first, step, irregular)
+
+    def _in_a_ring(self, term: Expr) -> Coordinate | None:
+        """A wrapped index, if all lanes wrap around together."""
+        if not isinstance(term, Call) or term.function != "wrap":
+            return None
+        inner, ring = (self.coordinate(Index.of(argument)) for argument in term.arguments)
+        if inner.irregular is not None or not (length := ring.first.constant):
+            return None
+        unit = math.gcd(length, *inner.first.terms.values())
+        if self.lanes and inner.varies and (inner.step != 1 or unit % self.lanes.width):
+            return None
+        turns = self._emit.quotient(inner.first.split(unit)[0], length // unit)
+        return Coordinate(inner.first - turns * length, inner.step)
 
     def coordinates(self, indices: Sequence[Index]) -> list[Coordinate]:
         return [self.coordinate(index) for index in indices]
@@ -163,6 +178,9 @@ class Point:
             return first.convert(self.around.format)
         if function == "clamp":
             return first.apply("min", others[0] - 1).apply("max", 0)
+        if function in ("quotient", "wrap"):
+            turns = first.apply("div", others[0])
+            return turns if function == "quotient" else first - turns * others[0]
         if function == "split_key":
             words = draws.block(first, (others[0] >> 1).convert("i64"))
             even = (others[0] & 1).equals(0)

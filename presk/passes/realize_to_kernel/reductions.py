@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from presk.analysis.forms import support_end
+from presk.analysis.forms import support_bounds
 from presk.dialects.core.index_form import Index, Piece, Reduction
 from presk.numerics import elementary
 from presk.numerics.layouts import ROW_MAJOR
@@ -109,10 +109,15 @@ def _row(
         return _FLAT, Int.of(1), term
     if len(ranges) == 1:
         ((variable, span),) = ranges.items()
-        if (end := support_end(reduction.support, variable)) is None:
+        start, end, is_exact = support_bounds(reduction.support, variable)
+        if end is None:
             return variable, span.count, term
         kept = emit.most(emit.least(point.coordinate(end).first, span.count), 0)
-        return variable, kept, lambda at: at.value(piece.value)
+        return (
+            variable,
+            kept,
+            (lambda at: at.value(piece.value)) if is_exact and not start else term,
+        )
 
     # Several axes count as one, row-major. Laying the terms out makes that a plain row.
     format = "i8" if unit.format == "i1" else unit.format

@@ -19,7 +19,8 @@ class DeriveCachePass(ModulePass):
     """Decomposed Core to Core: proves each function causal and replaces it by its step.
 
     The step takes a table of rows, each one position of the sequence in some slot, and returns
-    the results at the rows that `$picks` names, then the new state. Changes no bit.
+    the results at the rows that `$picks` names, then the new state. If it has a scan, the rows
+    of one slot come in the order of their positions. Changes no bit.
     """
 
     name = "core-derive-cache"

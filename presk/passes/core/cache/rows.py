@@ -6,13 +6,13 @@ A value of the old function can be wanted in three ways:
 - `past`: all of it, for each row's sequence. A value with one time axis is kept as state for that;
 - `whole`: all of it, if it depends on no input with a time axis and so is the same for all rows.
 
-What is cached follows from which ops ask for what.
+What is cached follows from which ops ask for what. Where the `Memory` has rings, the past is only
+a row's recent positions.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from itertools import islice
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -21,41 +21,28 @@ from presk.analysis.causality import Time, not_causal
 from presk.dialects.core.base import Subscripts, TensorOp, fresh_labels
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.elementwise import RealOp
-from presk.dialects.core.indexing import GatherOp, PositionsOp, RememberOp, ShiftOp
-from presk.dialects.core.reductions import CheckOp
-from presk.dialects.core.structure import FoldOp, YieldOp, layer_of, stack_of, yielded
+from presk.dialects.core.indexing import GatherOp, PositionsOp
+from presk.dialects.core.reductions import CheckOp, ReductionOp
+from presk.dialects.core.structure import FoldOp
 from presk.dialects.core.types import Axis, Tensor, tensor_of
 from presk.dialects.core.views import BroadcastOp, ConcatOp, ReshapeOp, SliceOp
 from presk.dialects.core.windows import WindowOp
 from presk.dialects.syntax import origin_of
-from presk.passes.core.rewriting import captured, move_axis
-from presk.support import step
+from presk.passes.core.cache.folds import translate_fold
+from presk.passes.core.cache.memory import ROW, Memory, Scope
+from presk.passes.core.rewriting import move_axis
 from presk.support.dims import ONE, Dim
 
-ROW = Axis("row", Dim.of(step.ROWS))
-_STATE_AXES = Axis("slot", Dim.of(step.SEQUENCES)), Axis("position", Dim.of(step.CAPACITY))
 
-
-@dataclass
-class Scope:
-    """A block of the step. `states` holds the newest value of each state that it has declared."""
-
-    block: Block
-    declare: Callable[[Tensor], SSAValue]
-    states: list[SSAValue] = field(default_factory=list)
-
-    def new_state(self, tensor: Tensor) -> int:
-        self.states.append(self.declare(tensor))
-        return len(self.states) - 1
+class WholePastNeededError(Exception):
+    """Some op reads more than a row's recent positions."""
 
 
 class Rows:
-    def __init__(
-        self, time: Time, slots: SSAValue, positions: SSAValue, old: Block, scope: Scope
-    ) -> None:
-        self._time, self._slots, self._positions = time, slots, positions
-        self._dims = {time.variable: Dim.of(step.PAST) - time.length.offset}
-        self._scopes = {old: scope}
+    def __init__(self, time: Time, memory: Memory) -> None:
+        self.time, self.memory = time, memory
+        self._dims = {time.variable: memory.bound - time.length.offset}
+        self._scopes: dict[Block, Scope] = {}
         self._stored: dict[SSAValue, SSAValue] = {}
         self._varying: set[SSAValue] = set()
         self._known: dict[Hashable, SSAValue] = {}
@@ -67,36 +54,62 @@ class Rows:
         self._stored[old] = new
 
     def bind_rows(self, old: SSAValue, new: SSAValue) -> None:
-        """`new` is `old` in the form of `_own_rows`."""
+        """`new` is `old` in the form of `own_rows`."""
         self._varying.add(old)
-        axes = self._time.axes(old)
+        axes = self.time.axes(old)
         self._known[("at", old, axes[0], self._lead(old, axes[0])) if axes else ("past", old)] = new
+
+    def is_stored(self, value: SSAValue) -> bool:
+        return value in self._stored
+
+    def stored(self, value: SSAValue) -> SSAValue:
+        return self._stored.get(value) or self.whole(value)
+
+    def varies(self, value: SSAValue) -> bool:
+        """Whether it depends on an input with a time axis."""
+        return value in self._varying
+
+    def _is_shared(self, value: SSAValue) -> bool:
+        """Whether all rows see the same. Their recent positions differ."""
+        return not self.varies(value) and (self.memory.reach is None or not self.time.axes(value))
 
     # Translation
 
-    def translate(self, block: Block) -> None:
+    def translate(self, block: Block, scope: Scope) -> None:
         """Visits ops in order, so that a demand rarely has to recurse. Unused results go later."""
+        self._scopes[block] = scope
         for op in block.ops:
-            if self._varying.intersection(op.operands) or self._time.reads_the_end(op):
-                self._varying.update(op.results)
             if isinstance(op, FoldOp):
-                self._fold(op)
-            elif isinstance(op, CheckOp) and op.result in self._varying:
-                raise not_causal(op, "checks a mask that depends on the input")
-            elif isinstance(op, TensorOp):
-                if op.result not in self._varying:
-                    self.whole(op.result)
-                elif len(self._time.axes(op.result)) < 2:
-                    self._own_rows(op.result)
+                translate_fold(self, op, scope)
+            if not isinstance(op, TensorOp):
+                continue
+            if self._varying.intersection(op.operands) or self.time.reads_the_end(op):
+                self._varying.add(op.result)
+            if isinstance(op, CheckOp) and (
+                self.varies(op.result) or self.time.axes(op.operands[0])
+            ):
+                self._check(op)
+            elif self._is_shared(op.result):
+                self.whole(op.result)
+            elif self.varies(op.result) and len(self.time.axes(op.result)) < 2:
+                self.own_rows(op.result)
+
+    def _check(self, op: CheckOp) -> None:
+        """Each position is checked by its own row."""
+        (mask,) = op.operands
+        if [self._lead(mask, axis) for axis in self.time.axes(mask)] not in ([], [0]):
+            raise not_causal(op, "checks a mask that is not one for each position")
+        rows = self.own_rows(mask)
+        self._insert(op.rebuilt([rows], Subscripts((labels_of(tensor_of(rows)),), "")), op.result)
 
     def per_row(self, value: SSAValue) -> SSAValue:
         """Each row's newest element of `value`, with the rows first."""
-        axes = self._time.axes(value)
-        return move_axis(self._builder(value), self._own_rows(value), axes[0] if axes else 0, 0)
+        axes = self.time.axes(value)
+        return move_axis(self._builder(value), self.own_rows(value), axes[0] if axes else 0, 0)
 
-    def _own_rows(self, value: SSAValue) -> SSAValue:
+    def own_rows(self, value: SSAValue) -> SSAValue:
         """With rows in place of the first time axis, or before all axes if there is none."""
-        if axes := self._time.axes(value):
+        if axes := self.time.axes(value):
             return self.at(value, axes[0], self._lead(value, axes[0]))
         if value in self._varying:
             return self.past(value)
@@ -104,47 +117,6 @@ class Rows:
         row = next(fresh_labels(labels))
         subscripts = Subscripts((labels,), row + labels)
         return self._builder(value).op(BroadcastOp, [self.whole(value)], subscripts, new={row: ROW})
-
-    def _fold(self, fold: FoldOp) -> None:
-        carried = len(fold.initial)
-        outer, body = self._scopes[_block_of(fold.results[0])], Block()
-        if not self._varying.intersection(read := captured(fold)) and not any(
-            self._time.axes(value) for op in fold.walk() for value in (*op.operands, *op.results)
-        ):
-            copy = fold.clone({value: self.whole(value) for value in read})
-            for old, new in zip(fold.results, Builder(outer.block).insert(copy).results):
-                self.bind_stored(old, new)
-            return
-        if len(fold.results) > carried or not self._stored.keys() >= set(fold.stacked):
-            raise not_causal(fold, "stacks values other than parameters")
-
-        def argument(tensor: Tensor) -> SSAValue:
-            return body.insert_arg(tensor.type, len(body.args))
-
-        outer_states: list[int] = []
-
-        def declare(tensor: Tensor) -> SSAValue:
-            outer_states.append(outer.new_state(stack_of(tensor, fold.count.data)))
-            return argument(tensor)
-
-        scope = self._scopes[fold.block] = Scope(body, declare)
-        initial = [self._own_rows(value) for value in fold.initial]
-        stacked = [self._stored[value] for value in fold.stacked]
-        for old, new in zip(fold.carries, initial):
-            self.bind_rows(old, argument(tensor_of(new)))
-        for old, new in zip(fold.layers, stacked):
-            self.bind_stored(old, argument(layer_of(tensor_of(new))))
-        self.translate(fold.block)
-        following = [self._own_rows(value) for value in yielded(fold.block)]
-        body.add_op(YieldOp(*following, *scope.states))
-        stacked += [outer.states[n] for n in outer_states]
-        reverse = fold.reverse is not None
-        step_fold = FoldOp(fold.count.data, initial, stacked, body, origin_of(fold), reverse)
-        outer.block.add_op(step_fold)
-        for old, new in zip(fold.results, step_fold.results):
-            self.bind_rows(old, new)
-        for n, new in zip(outer_states, step_fold.results[carried:]):
-            outer.states[n] = new
 
     # The three demands
 
@@ -165,25 +137,34 @@ class Rows:
         return self._known[key]
 
     def _whole(self, value: SSAValue) -> SSAValue:
+        if not self._is_shared(value) and not self.varies(value):
+            raise WholePastNeededError
         if (stored := self._stored.get(value)) is None:
             op = self._producer(value)
             copy = op.rebuilt([self.whole(operand) for operand in op.operands], dims=self._dims)
             return self._insert(copy, value)
-        for axis in self._time.axes(value):
+        for axis in self.time.axes(value):
             stored = self._slice(value, stored, axis, 0, tensor_of(value).axes[axis])
         return stored
 
     def _past(self, value: SSAValue) -> SSAValue:
-        op, axes, build = value.owner, self._time.axes(value), self._builder(value)
+        op, axes, build = value.owner, self.time.axes(value), self._builder(value)
         repeats = isinstance(op, BroadcastOp) and bool(op.labels.produced)
-        if self._can_remember(value) and not repeats:
+        if self.varies(value) and self._can_remember(value) and not repeats:
             own, lead = tensor_of(value).axes[axes[0]], self._lead(value, axes[0])
-            so_far = self._slice(value, self._recall(value), 1, -lead, own)
+            if self.memory.reach is None:
+                so_far = self._slice(value, self._recall(value, 0), 1, -lead, own)
+            else:
+                so_far = self.memory.recall_recent(
+                    build, self._recall(value, 0), self._seen(own).name
+                )
             return move_axis(build, so_far, 1, axes[0] + 1)
+        if isinstance(op, PositionsOp):
+            return self.memory.recent(build, self._seen(op.tensor.axes[0]).name)
         op = self._producer(value)
-        if isinstance(op, SliceOp) and self._time.reads_the_end(op):
+        if isinstance(op, SliceOp) and self.time.reads_the_end(op):
             axis = op.labels.operands[0].index(op.labels.consumed)
-            end = self.at(op.operands[0], axis, self._time.lead(op.start.data) + 1)
+            end = self.at(op.operands[0], axis, self.time.lead(op.start.data) + 1)
             labels = Subscripts(op.labels.operands, op.labels.consumed + op.labels.result)
             return build.op(BroadcastOp, [end], labels)
         row = next(fresh_labels(op.labels.labels))
@@ -199,37 +180,42 @@ class Rows:
             if label in op.labels.produced and moves:
                 return self._along(op, axis, offset)
         if offset < lead and value in self._varying and self._can_remember(value):
-            earlier = self._look_up(value, self._recall(value), 0, offset - lead, has_rows=True)
-            return move_axis(self._builder(value), earlier, 0, axis)
+            build, back = self._builder(value), lead - offset
+            earlier = self.memory.earlier(build, self._recall(value, back), back)
+            return move_axis(build, earlier, 0, axis)
         op = self._producer(value)
-        axes = _with_rows(op.tensor, axis).axes
+        axes = self._with_rows(op.tensor, axis).axes
         return self._for_rows(op, op.labels.result[axis], op.labels.result, axes, offset)
 
     def _for_rows(
         self, op: TensorOp, row: str, result: str, axes: tuple[Axis, ...], offset: int
     ) -> SSAValue:
         """`op` with the label `row`, new or passive, running over the rows."""
+        if self._needs_whole_past(op, row, offset):
+            raise WholePastNeededError
         operands, labels = [], []
         for operand, own in zip(op.operands, op.labels.operands):
             if own.count(row) > 1:
                 raise not_causal(op, "reads the diagonal of two time axes")
             if row in own:
                 operands.append(self.at(operand, own.index(row), offset))
-            elif operand in self._varying:
+            elif not self._is_shared(operand):
                 operands.append(self.past(operand))
                 own = row + own
             else:
                 operands.append(self.whole(operand))
             labels.append(own)
         subscripts = Subscripts(tuple(labels) or ("",), result)
-        copy = op.rebuilt(operands, subscripts, op.tensor.with_axes(axes), self._dims)
+        copy = op.rebuilt(
+            operands, subscripts, op.tensor.with_axes(map(self._seen, axes)), self._dims
+        )
         return self._insert(copy, op.result)
 
     def _along(self, op: TensorOp, axis: int, offset: int) -> SSAValue:
         """`at`, for an op that makes the time axis itself."""
         build, labels = self._builder(op.result), op.labels
         if isinstance(op, PositionsOp):
-            return self._position(build, offset, op.tensor.bound.substitute(self._dims))
+            return self.memory.position(build, offset, op.tensor.bound.substitute(self._dims))
         if isinstance(op, SliceOp) and (start := op.start.data.constant) is not None:
             return self._part(op, 0, offset + start)
         if isinstance(op, ConcatOp):
@@ -238,7 +224,7 @@ class Rows:
                 later = self._part(op, 1, offset - first)
                 if offset >= first or first == 0:
                     return later
-                place = build.op(RealOp, [self._positions], "a->a")
+                place = build.op(RealOp, [self.memory.positions], "a->a")
                 early = build.map("lt", place, build.constant(first - offset))
                 choice = Subscripts((labels.produced, labels.result, labels.result), labels.result)
                 return build.map(
@@ -252,12 +238,14 @@ class Rows:
             lengths = tensor_of(op.operands[0]).lengths
             source = next(
                 n
-                for n in self._time.axes(op.operands[0])
+                for n in self.time.axes(op.operands[0])
                 if labels.operands[0][n] in labels.consumed
             )
             assert lengths[source] == op.tensor.lengths[axis]
             operands = [self.at(op.operands[0], source, offset)]
-            reshaped = op.rebuilt(operands, result=_with_rows(op.tensor, axis), dims=self._dims)
+            reshaped = op.rebuilt(
+                operands, result=self._with_rows(op.tensor, axis), dims=self._dims
+            )
             return self._insert(reshaped, op.result)
         raise not_causal(op, "moves elements along time in a way that has no step")
 
@@ -282,49 +270,50 @@ class Rows:
         value, own = op.operands[operand], op.labels.operands[operand]
         label = next(x for x in own if x in op.labels.consumed)
         axis, build = own.index(label), self._builder(op.result)
-        if axis in self._time.axes(value):
+        if axis in self.time.axes(value):
             rows = self.at(value, axis, offset)
-        elif value in self._varying:
+        elif not self._is_shared(value):
             rows = self._look_up(op.result, self.past(value), axis, offset, has_rows=True)
         else:
             rows = self._look_up(op.result, self.whole(value), axis, offset, has_rows=False)
         subscripts = Subscripts((own.replace(label, op.labels.produced),), op.labels.result)
-        result = _with_rows(op.tensor, op.labels.result.index(op.labels.produced))
+        result = self._with_rows(op.tensor, op.labels.result.index(op.labels.produced))
         return build.op(BroadcastOp, [rows], subscripts, result.substitute(self._dims))
 
     # State
 
     def _can_remember(self, value: SSAValue) -> bool:
         """Whether each element is born with a row. Longer axes begin before the first one."""
-        axes = self._time.axes(value)
+        axes = self.time.axes(value)
         return len(axes) == 1 and self._lead(value, axes[0]) <= 0
 
-    def _recall(self, value: SSAValue) -> SSAValue:
+    def _recall(self, value: SSAValue, back: int) -> SSAValue:
         """Keeps `value` as state, and gives each row its slot: [row, position, other axes…]."""
-        return self._once(("recall", value), self._remember, value)
-
-    def _remember(self, value: SSAValue) -> SSAValue:
-        scope, build, new = (
-            self._scopes[_block_of(value)],
-            self._builder(value),
-            self.per_row(value),
+        return self._once(
+            ("recall", value, n := self.memory.length_for(back)), self._keep, value, n
         )
-        tensor = tensor_of(new)
-        state = scope.new_state(tensor.with_axes((*_STATE_AXES, *tensor.axes[1:])))
-        labels = labels_of(tensor)
-        row, fresh = labels[0], fresh_labels(labels)
-        kept = next(fresh) + next(fresh) + labels[1:]
-        operands = [scope.states[state], new, self._slots, self._positions]
-        update = Subscripts((kept, labels, row, row), kept)
-        scope.states[state] = build.op(RememberOp, operands, update)
-        by_slot = Subscripts((kept, row), row + kept[1:])
-        return build.op(GatherOp, [scope.states[state], self._slots], by_slot)
+
+    def _keep(self, value: SSAValue, length: Dim) -> SSAValue:
+        scope = self._scopes[_block_of(value)]
+        return self.memory.remember(scope, self._builder(value), self.per_row(value), length)
+
+    def _seen(self, axis: Axis) -> Axis:
+        """As far as a row sees it."""
+        if self.memory.reach is None or not self.time.moves(axis.length):
+            return Axis(axis.name, axis.length.substitute(self._dims))
+        if axis.length != self.time.length:
+            raise WholePastNeededError
+        return Axis(axis.name, self.memory.seen)
+
+    def _needs_whole_past(self, op: TensorOp, row: str, offset: int) -> bool:
+        """Along time, recent positions serve only a sum that ends at the row's own."""
+        labels = op.labels
+        acted_on = labels.consumed and labels.consumed + labels.produced
+        if self.memory.reach is None or not any(self.time.moves(op.extents[x]) for x in acted_on):
+            return False
+        return not isinstance(op, ReductionOp) or row not in labels.result or offset != 0
 
     # Small builders
-
-    def _position(self, build: Builder, offset: int, bound: Dim) -> SSAValue:
-        result = Tensor("idx", (ROW,), bound)
-        return build.op(ShiftOp, [self._positions], "a->a", result, by=Dim.of(offset))
 
     def _look_up(
         self, near: SSAValue, table: SSAValue, axis: int, offset: int, has_rows: bool
@@ -334,7 +323,7 @@ class Rows:
         labels = labels_of(tensor)
         row = labels[0] if has_rows else next(fresh_labels(labels))
         result = labels[has_rows:].replace(labels[axis + has_rows], row)
-        index = self._position(build, offset, tensor.lengths[axis + has_rows])
+        index = self.memory.position(build, offset, tensor.lengths[axis + has_rows])
         return build.op(GatherOp, [table, index], Subscripts((labels, row), result))
 
     def _slice(self, near: SSAValue, value: SSAValue, axis: int, start: int, to: Axis) -> SSAValue:
@@ -345,7 +334,7 @@ class Rows:
         return self._builder(near).op(SliceOp, [value], subscripts, new=axes, start=Dim.of(start))
 
     def _lead(self, value: SSAValue, axis: int) -> int:
-        return self._time.lead(tensor_of(value).lengths[axis])
+        return self.time.lead(tensor_of(value).lengths[axis])
 
     def _builder(self, value: SSAValue) -> Builder:
         return Builder(self._scopes[_block_of(value)].block, origin_of(_defining_op(value)))
@@ -359,9 +348,9 @@ class Rows:
             raise not_causal(_defining_op(value), "carries a value that cannot be kept by position")
         return op
 
-
-def _with_rows(tensor: Tensor, axis: int) -> Tensor:
-    return tensor.with_axes(ROW if n == axis else own for n, own in enumerate(tensor.axes))
+    def _with_rows(self, tensor: Tensor, axis: int) -> Tensor:
+        axes = enumerate(tensor.axes)
+        return tensor.with_axes(ROW if n == axis else self._seen(own) for n, own in axes)
 
 
 def _block_of(value: SSAValue) -> Block:

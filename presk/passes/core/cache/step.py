@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from xdsl.ir import Block, SSAValue
 
-from presk.analysis.causality import Time, not_causal
+from presk.analysis.causality import Time, not_causal, reach_of
 from presk.dialects.core.base import Subscripts, TensorOp, fresh_labels
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.elementwise import RealOp
@@ -13,7 +15,8 @@ from presk.dialects.core.reductions import CheckOp
 from presk.dialects.core.structure import Argument, FunctionOp, Interface, YieldOp, yielded
 from presk.dialects.core.types import Axis, Tensor, tensor_of
 from presk.dialects.syntax import origin_of
-from presk.passes.core.cache.rows import ROW, Rows, Scope
+from presk.passes.core.cache.memory import ROW, Memory, Scope, ring_length
+from presk.passes.core.cache.rows import Rows, WholePastNeededError
 from presk.passes.core.liveness import remove_unused
 from presk.passes.core.rewriting import captured, move_axis
 from presk.support import step
@@ -23,6 +26,16 @@ _PICK = Axis("pick", Dim.of(step.PICKED))
 
 
 def build_step(function: FunctionOp, time: Time) -> FunctionOp:
+    """With rings, if every op allows it and they are shorter than the longest sequence."""
+    reach, bound = reach_of(function, time), dict(function.interface.data.dims)[time.variable]
+    longest = bound and bound.constant
+    if reach is not None and (longest is None or longest > ring_length(reach)):
+        with suppress(WholePastNeededError):
+            return _build(function, time, reach)
+    return _build(function, time, None)
+
+
+def _build(function: FunctionOp, time: Time, reach: int | None) -> FunctionOp:
     block, arguments = Block(), []
     build = Builder(block, origin_of(function))
 
@@ -39,7 +52,7 @@ def build_step(function: FunctionOp, time: Time) -> FunctionOp:
     positions = table(step.POSITIONS, ROW, step.CAPACITY)
     picks = table(step.PICKS, _PICK, step.ROWS)
     scope = Scope(block, lambda t: argument(f"$state{len(scope.states)}", "state", t))
-    rows = Rows(time, slots, positions, function.block, scope)
+    rows = Rows(time, Memory(slots, positions, reach))
     for old, described in function.arguments.items():
         tensor = tensor_of(old)
         if described.role == "input" and (axes := time.axes(old)):
@@ -50,7 +63,7 @@ def build_step(function: FunctionOp, time: Time) -> FunctionOp:
             new = argument(described.name, described.role, tensor)
             rows.bind_stored(old, new)
         new.name_hint = old.name_hint
-    rows.translate(function.block)
+    rows.translate(function.block, scope)
 
     if any(len(time.axes(value)) > 1 for value in yielded(function.block)):
         raise not_causal(function, "returns a tensor with two time axes")
@@ -59,11 +72,13 @@ def build_step(function: FunctionOp, time: Time) -> FunctionOp:
     _check_length(build, results.pop(), _least_length(function, time))
     build.insert(YieldOp(*results, *scope.states))
     remove_unused(block)
-    interface = Interface(tuple(arguments), _dims(function, time, block))
+    interface = Interface(tuple(arguments), _dims(function, time, block, rows.memory))
     return FunctionOp(function.entry.data, interface, block, origin_of(function))
 
 
-def _dims(function: FunctionOp, time: Time, block: Block) -> tuple[tuple[str, Dim | None], ...]:
+def _dims(
+    function: FunctionOp, time: Time, block: Block, memory: Memory
+) -> tuple[tuple[str, Dim | None], ...]:
     declared = dict(function.interface.data.dims)
     tensors = [tensor_of(argument) for argument in block.args]
     if any(time.moves(dim) for tensor in tensors for dim in (*tensor.lengths, tensor.bound)):
@@ -71,8 +86,9 @@ def _dims(function: FunctionOp, time: Time, block: Block) -> tuple[tuple[str, Di
     else:
         bound = declared.pop(time.variable)
         limit = bound and time.length.substitute({time.variable: bound})
-    added = (step.ROWS, step.PICKED, step.SEQUENCES, step.CAPACITY)
-    return (*declared.items(), *((name, None) for name in added), (step.PAST, limit))
+    rows = step.ROWS, Dim.of(step.PIECE) if memory.has_rings else None
+    added = (step.PICKED, step.SEQUENCES, step.CAPACITY)
+    return (*declared.items(), rows, *((name, None) for name in added), (step.PAST, limit))
 
 
 def _least_length(function: FunctionOp, time: Time) -> int:
