@@ -20,16 +20,18 @@ class DeriveCachePass(ModulePass):
 
     The step takes a table of rows, each one position of the sequence in some slot, and returns
     the results at the rows that `$picks` names, then the new state. If it has a scan, the rows
-    of one slot come in the order of their positions. Changes no bit.
+    of one slot come in the order of their positions. Without `rings`, state keeps every
+    position, even under a window. Changes no bit.
     """
 
     name = "core-derive-cache"
+    rings: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions(op):
             remove_unused(function.block)
             time = Time.of(function)
             prove_causal(function, time)
-            op.body.block.insert_op_before(step := build_step(function, time), function)
+            op.body.block.insert_op_before(step := build_step(function, time, self.rings), function)
             step.attributes.update(function.attributes)
             op.body.block.erase_op(function)

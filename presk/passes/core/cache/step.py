@@ -25,11 +25,11 @@ from presk.support.dims import Dim
 _PICK = Axis("pick", Dim.of(step.PICKED))
 
 
-def build_step(function: FunctionOp, time: Time) -> FunctionOp:
-    """With rings, if every op allows it and they are shorter than the longest sequence."""
+def build_step(function: FunctionOp, time: Time, rings: bool = True) -> FunctionOp:
+    """It has `rings` only if every op allows it, and they are shorter than the longest sequence."""
     reach, bound = reach_of(function, time), dict(function.interface.data.dims)[time.variable]
     longest = bound and bound.constant
-    if reach is not None and (longest is None or longest > ring_length(reach)):
+    if rings and reach is not None and (longest is None or longest > ring_length(reach)):
         with suppress(WholePastNeededError):
             return _build(function, time, reach)
     return _build(function, time, None)
