@@ -19,7 +19,7 @@ from presk.runtime.arena import padded
 from presk.runtime.artifact import Artifact
 from presk.runtime.weights import Weights
 from presk.support.dims import Dim
-from presk.targets.c.function import wrapped
+from presk.targets.c.lines import wrapped
 from presk.targets.c.names import real, string
 
 PAGE = 4096

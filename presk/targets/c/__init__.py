@@ -12,7 +12,8 @@ from presk.dialects.kernel.program import FunctionOp, HostOp, only_host
 from presk.dialects.kernel.types import type_of
 from presk.numerics.buffers import Buffer
 from presk.numerics.cpus import CPUS
-from presk.targets.c.function import FunctionWriter, wrapped
+from presk.targets.c.function import FunctionWriter
+from presk.targets.c.lines import wrapped
 from presk.targets.c.names import Names, comment, identifier
 from presk.targets.c.vectors import Vectors
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -16,16 +15,14 @@ from presk.dialects.kernel.types import type_of
 from presk.numerics.cpus import Cpu
 from presk.support.diagnostics import UsageError
 from presk.targets.c.instructions import EFFECTS, PURE, READS, Use
+from presk.targets.c.lines import COLUMNS, with_late_loads, without_unused, words, wrapped
 from presk.targets.c.names import comment
 from presk.targets.c.vectors import Parts, Vectors, bare, call
 from presk.targets.llvm.rounding import expansion
 
-COLUMNS = 100
 _LONGEST_INLINED = 44
 _LARGEST_INDEX = 1 << 40
-_WORDS = re.compile(r"[A-Za-z_]\w*").findall
 _IS_PLAIN = re.compile(r"[-\w.+]+").fullmatch
-_DECLARED = re.compile(r" *const \w+ (\w+) = (.*)").fullmatch
 
 
 class FunctionWriter:
@@ -46,9 +43,9 @@ class FunctionWriter:
             self._line(f"const {format} {name} = {own[0]}[{slot}].{'np'[format == 'ptr']};")
             self._values[value] = Parts(format, 1, (name,))
         self._block(block)
-        lines, used = _without_unused(self._lines)
+        lines, used = without_unused(self._lines)
         lines[:0] = [f"  (void){name};" for name in own if not used[name]]
-        return "".join(f"{wrapped(line)}\n" for line in lines)
+        return "".join(f"{wrapped(line)}\n" for line in with_late_loads(lines))
 
     def _line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
@@ -93,7 +90,9 @@ class FunctionWriter:
             self._data.add(result)
         user = result.get_user_of_unique_use()
         is_short = all(len(text) <= _LONGEST_INLINED for text in value.texts)
-        is_inlined = is_short and user is not None and user.parent is op.parent
+        # Arithmetic on vectors stays in Kernel's order, which suits the registers.
+        is_free = value.width == 1 or value.texts[0].startswith(("splat", "bitcast"))
+        is_inlined = is_short and is_free and user is not None and user.parent is op.parent
         if kind in READS or not (is_inlined or all(map(_IS_PLAIN, value.texts))):
             value = self._named(value)
         self._values[result] = value
@@ -127,7 +126,7 @@ class FunctionWriter:
         if (condition := _at_most_once(count)) is not None and counter.first_use is None:
             self._line(f"if ({self._values[condition].text} > 0) {{")
         else:
-            limit, name = self._values[count], self._fresh("i")
+            limit, name = self._values[count], self._fresh("k")
             limit = limit if _IS_PLAIN(limit.text) else self._named(limit)
             self._line(f"for (i64 {name} = 0; {name} < {limit.text}; {name}++) {{")
             self._values[counter] = Parts("i64", 1, (name,))
@@ -146,7 +145,7 @@ class FunctionWriter:
         changed, statements = set[str](), []
         for target, value in zip(targets, values):
             for name, text in zip(target.texts, value.texts):
-                if changed.intersection(_WORDS(text)):
+                if changed.intersection(words(text)):
                     text = self._named(replace(value, texts=(text,))).text
                 if text != name:
                     statements.append(f"{name} = {bare(text)};")
@@ -156,13 +155,13 @@ class FunctionWriter:
 
     def _launch(self, op: LaunchOp) -> None:
         (tasks, *arguments), launch = [self._values[value] for value in op.operands], op.launch.data
-        words = [
+        table = [
             call("PSK_P" if each.format == "ptr" else "PSK_N", each.text) for each in arguments
         ]
         if sites := list(dict.fromkeys(origin.site for origin in launch.origins)):
             self._line(comment(textwrap.shorten(", ".join(sites), COLUMNS - 16, placeholder=" …")))
         kernel = self._kernels[launch.kernel]
-        self._line(call("PSK_LAUNCH", "team", kernel, tasks.text, *words or ["PSK_N(0)"]) + ";")
+        self._line(call("PSK_LAUNCH", "team", kernel, tasks.text, *table or ["PSK_N(0)"]) + ";")
 
 
 def _at_most_once(count: SSAValue) -> SSAValue | None:
@@ -172,33 +171,3 @@ def _at_most_once(count: SSAValue) -> SSAValue | None:
         if isinstance(limit, ops.ConstantOp) and limit.immediates.data == (1,):
             return op.operands[0]
     return None
-
-
-def _without_unused(lines: Sequence[str]) -> tuple[list[str], Counter[str]]:
-    """Compilers warn of a part that nothing reads."""
-    kept, used = list[str](), Counter[str]()
-    for line in reversed(lines):
-        if declared := _DECLARED(line):
-            if not used[declared[1]]:
-                continue
-        elif (variable := re.fullmatch(r" *\w+ (s[\d_]+) = .*", line)) and not used[variable[1]]:
-            line += f" (void){variable[1]};"
-        kept.append(line)
-        if not line.lstrip().startswith("/*"):
-            used.update(_WORDS(line if "for (" in line else line.split(" = ", 1)[-1]))
-    return kept[::-1], used
-
-
-def wrapped(line: str) -> str:
-    """Breaks a long line of code after commas."""
-    if len(line) <= COLUMNS or "/*" in line or '"' in line:
-        return line
-    indent, (first, *others) = " " * (len(line) - len(line.lstrip()) + 4), line.split(", ")
-    lines = [first]
-    for piece in others:
-        if len(lines[-1]) + len(piece) + 3 > COLUMNS:
-            lines[-1] += ","
-            lines.append(indent + piece)
-        else:
-            lines[-1] += f", {piece}"
-    return "\n".join(lines)
