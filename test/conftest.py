@@ -42,3 +42,22 @@ def cli(capsys):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def _training_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("training")
+
+
+@pytest.fixture
+def net(_training_folder, monkeypatch):
+    """Enters a folder with only `net.psk` and its data. It is always the same, to compile once."""
+    import shutil
+
+    from training_runs import rows, write_data, write_net
+
+    shutil.rmtree(_training_folder)
+    _training_folder.mkdir()
+    monkeypatch.chdir(_training_folder)
+    write_net()
+    write_data("rows.psk.d", *rows())

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 _WORST = 5
 
 
-@click.command("calibrate")
+@click.command(
+    "calibrate", cls=options.handing_over({"--step": "presk.cli.step_budgets:calibrate"})
+)
 @click.argument("program", metavar="FILE.psk|MODEL")
 @click.option("--precision", "wanted", is_flag=True, help="Measure an envelope. Required.")
 @precision.inputs
@@ -27,14 +29,16 @@ _WORST = 5
 @click.option("--formats", metavar="LIST", help="Record the rounding errors of these floats too.")
 @click.option("--compare", metavar="OTHER.json", help="Print the worst ratio to that envelope.")
 @click.option("-o", "--out", metavar="ENV.json", help="Save the envelope.")
-@options.unimplemented("--step", "--warmup", "--steps", "--realize", "--reference", "--profile")
+@options.only_with("--step", "--warmup", "--steps", "--realize", "--reference")
+@options.unimplemented("--profile")
 def command(program: str, wanted: bool, **flags: Any) -> None:
     """Measure how large each value of a function gets.
 
     The result, an envelope, is what `check --precision`, `solve --precision` and `scales` read.
+    With --step it measures a step of training instead: see `presk calibrate --step --help`.
     """
     if not wanted:
-        raise UsageError("say what to calibrate: --precision")
+        raise UsageError("say what to calibrate: --precision or --step")
     from presk.tune.precision.calibrate import calibrate
     from presk.tune.precision.envelope import HUGE, float_of, read_envelope
     from presk.tune.precision.machine import listed

@@ -18,6 +18,7 @@ from presk.support.diagnostics import PreskError, UsageError
 COMMANDS = {
     "check": "presk.cli.check:command",
     "run": "presk.cli.run:command",
+    "train": "presk.cli.train:command",
     "serve": "presk.cli.serve:command",
     "solve": "presk.cli.solve:command",
     "verify": "presk.cli.verify:command",
@@ -35,10 +36,7 @@ COMMANDS = {
 }
 """Each command is imported only when it is asked for."""
 
-UNIMPLEMENTED = (
-    *("autotune", "bench", "explain", "memory", "plan"),
-    *("rank", "train"),
-)
+UNIMPLEMENTED = ("autotune", "bench", "explain", "memory", "plan", "rank")
 
 INTERRUPTED, CLOSED_PIPE = 130, 141
 
@@ -59,7 +57,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(None, "-V", "--version", package_name="presk", message="presk %(version)s")
 def presk() -> None:
-    """Check, run and serve neural networks written as mathematics over the reals."""
+    """Check, run, train and serve neural networks written as mathematics over the reals."""
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -85,10 +83,8 @@ def run(command: click.Command, name: str, argv: Sequence[str] | None = None) ->
         # Python flushes stdout once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CLOSED_PIPE
-    except (KeyboardInterrupt, click.Abort):
-        return _complain(prefix, "interrupted", INTERRUPTED)
-    except Exception as failure:
-        return _report(prefix, failure)
+    except (KeyboardInterrupt, Exception) as failure:
+        return report(prefix, failure)
     finally:
         plugins.unload()
 
@@ -102,7 +98,10 @@ def _invoke(command: click.Command, name: str, arguments: list[str]) -> int:
     return 0
 
 
-def _report(prefix: str, failure: Exception) -> int:
+def report(prefix: str, failure: BaseException) -> int:
+    """Prints the failure, and returns the exit status."""
+    if isinstance(failure, KeyboardInterrupt | click.Abort):
+        return _complain(prefix, "interrupted", INTERRUPTED)
     if isinstance(failure, plugins.PluginError) and failure.__cause__ and _wants_traceback():
         import traceback
 
@@ -126,8 +125,8 @@ def _report(prefix: str, failure: Exception) -> int:
         return _complain(prefix, f"{place}{failure.strerror or failure}", 2)
     if _wants_traceback():
         raise failure
-    if (fault := plugins.blame(failure)) is not None:
-        return _report(prefix, fault)
+    if isinstance(failure, Exception) and (fault := plugins.blame(failure)) is not None:
+        return report(prefix, fault)
     cause = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
     return _complain(prefix, f"internal error: {cause} (PRESK_TRACEBACK=1 shows where)", 2)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -133,11 +134,40 @@ insert_pass = click.option(
 
 
 def unimplemented(*flags: str) -> Decorator:
+    return _refusing(flags, "is not implemented yet")
+
+
+def only_with(mode: str, *flags: str) -> Decorator:
+    """For the flags of another mode of the command."""
+    return _refusing(flags, f"goes with {mode}")
+
+
+def handing_over(modes: Mapping[str, str]) -> type[click.Command]:
+    """A command that gives way to another, `module:name`, if one of these flags is given."""
+
+    class HandingOver(click.Command):
+        def make_context(
+            self,
+            info_name: str | None,
+            args: list[str],
+            parent: click.Context | None = None,
+            **extra: Any,
+        ) -> click.Context:
+            given = {argument.partition("=")[0] for argument in args}
+            for module, _, name in (modes[flag].partition(":") for flag in modes if flag in given):
+                other = getattr(importlib.import_module(module), name)
+                return other.make_context(info_name, args, parent, **extra)
+            return super().make_context(info_name, args, parent, **extra)
+
+    return HandingOver
+
+
+def _refusing(flags: Sequence[str], why: str) -> Decorator:
     """Refuses each of `flags` by name, with or without a value."""
 
     def refuse(_context: Any, parameter: click.Parameter, value: str | None) -> None:
         if value is not None:
-            raise UsageError(f"{parameter.opts[0]} is not implemented yet")
+            raise UsageError(f"{parameter.opts[0]} {why}")
 
     def decorate(command: Any) -> Any:
         for flag in flags:

@@ -213,7 +213,7 @@ def _demand_entry(target: Target) -> str:
     names = [function.header.data.name for function in program.functions("main")]
     message = f"--entry is required; functions: {', '.join(names) or 'none'}"
     if program.configs("training"):
-        message += "; the file's training run is for `presk train`, which is not implemented yet"
+        message += "; the file's training run is for `presk train`"
     raise UsageError(message)
 
 

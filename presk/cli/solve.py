@@ -18,25 +18,13 @@ if TYPE_CHECKING:
     from presk.tune.solver import Solver
 
 
-_OF_AN_ENVELOPE = ("--precision", "--step", "--target")
+_MODES = {
+    "--step": "presk.cli.step_budgets:solve",
+    **dict.fromkeys(("--precision", "--target"), "presk.cli.solve_precision:command"),
+}
 
 
-class _Solve(click.Command):
-    def make_context(
-        self,
-        info_name: str | None,
-        args: list[str],
-        parent: click.Context | None = None,
-        **extra: Any,
-    ) -> click.Context:
-        if not any(argument.partition("=")[0] in _OF_AN_ENVELOPE for argument in args):
-            return super().make_context(info_name, args, parent, **extra)
-        from presk.cli.solve_precision import command
-
-        return command.make_context(info_name, args, parent, **extra)
-
-
-@click.command("solve", cls=_Solve)
+@click.command("solve", cls=options.handing_over(_MODES))
 @click.argument("program", metavar="MODEL|FILE.psk")
 @options.budgets
 @click.option("-o", "--out", metavar="R.json", help="Save the realization, for --realize @R.json.")
@@ -56,7 +44,8 @@ def command(program: str, **flags: Any) -> None:
     """Find the fastest realization within an error budget, and print its certificate.
 
     With --precision ENV.json it solves from an envelope instead: see
-    `presk solve --precision ENV.json --help`.
+    `presk solve --precision ENV.json --help`, and for a step of training
+    `presk solve --step --help`.
     """
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from presk.models import resolve

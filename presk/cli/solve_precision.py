@@ -97,7 +97,8 @@ def _real(flag: str, default: float | None, least: float, help: str) -> options.
 @click.option("--refused", metavar="F", help="Save the nearest one, if none meets the budget.")
 @click.option("--offers", metavar="F", help="Save what was offered, and each move.")
 @options.load
-@options.unimplemented("--step", "--grain", "--profile")
+@options.only_with("--step", "--grain")
+@options.unimplemented("--profile")
 def command(**given: Any) -> None:
     """Choose a format for each stored value and parameter: the fewest bytes within a budget."""
     from presk.tune.budget import OverBudget

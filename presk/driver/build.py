@@ -115,6 +115,12 @@ class Builder:
         record, _ = self._record("facts", options, None, signature)
         return Described(Signature.from_json(json.loads(record.payload)), record.warnings)
 
+    def fact(self, options: Options, find: Callable[[Compilation], Any]) -> Any:
+        """What the function `find` makes of the compilation, as JSON has it."""
+        name = f"{find.__module__}.{find.__qualname__}"
+        record, _ = self._record("facts", options, name, lambda c: json.dumps(find(c)).encode())
+        return json.loads(record.payload)
+
     def build(self, options: Options) -> Built:
         from presk.runtime.cpu import resolve_cpu
 

@@ -53,6 +53,10 @@ class Dataset:
             arrays = self._selected(signature, arrays)
         return bind_arrays(self.path, arrays, dims)
 
+    def arrays(self, signature: Signature) -> list[tuple[Atom, np.ndarray]]:
+        """Of a file of named arrays: each with the argument that it supplies."""
+        return self._by_name(signature)
+
     def batches(self, signature: Signature) -> list[Dataset]:
         """The whole file, cut into the smallest batches that the entry takes."""
         if self._arrays is None:

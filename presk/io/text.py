@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import io
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
-from presk.support.diagnostics import UsageError, error
-from presk.support.files import PathName
+from presk.support.diagnostics import PreskError, UsageError, error
+from presk.support.files import PathName, open_data
 from presk.support.memory import require_memory
 
 BOM = "\ufeff"
@@ -26,14 +28,37 @@ def read_text(path: PathName, keep_bom: bool = False) -> str:
         data = Path(path).read_bytes()
     except OSError as failure:
         raise UsageError(f"cannot read {os.fspath(path)}: {failure.strerror}") from None
-    encoding = next((name for mark, name in _WIDE_MARKS if data.startswith(mark)), "utf-8")
+    encoding = _encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as failure:
         line = data[: failure.start].decode(encoding).count("\n") + 1
-        message = f"{os.fspath(path)}:{line}: byte {data[failure.start]:#04x} is not valid"
-        raise error("E9004", f"{message} {encoding.upper()}; save the file as UTF-8") from None
+        raise _undecodable(f"{os.fspath(path)}:{line}", failure, encoding) from None
     return text if keep_bom else text.removeprefix(BOM)
+
+
+def read_pieces(path: PathName, characters: int) -> Iterator[str]:
+    """A text of any size, with every line end as LF and no byte-order mark."""
+    with open_data(path) as data:
+        encoding, lines = _encoding_of(data.peek(4)), 0
+        file = io.TextIOWrapper(data, encoding)
+        try:
+            piece = file.read(characters).removeprefix(BOM)
+            while piece:
+                yield piece
+                lines, piece = lines + piece.count("\n"), file.read(characters)
+        except UnicodeDecodeError as failure:
+            place = f"{os.fspath(path)}, at or after line {lines + 1}"
+            raise _undecodable(place, failure, encoding) from None
+
+
+def _encoding_of(start: bytes) -> str:
+    return next((name for mark, name in _WIDE_MARKS if start.startswith(mark)), "utf-8")
+
+
+def _undecodable(place: str, failure: UnicodeDecodeError, encoding: str) -> PreskError:
+    message = f"{place}: byte {failure.object[failure.start]:#04x} is not valid"
+    return error("E9004", f"{message} {encoding.upper()}; save the file as UTF-8")
 
 
 def lines_of(text: str) -> list[str]:

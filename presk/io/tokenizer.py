@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -21,14 +22,14 @@ _CONTEXT_TOKENS = 8
 
 
 class Tokenizer:
-    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+    def __init__(self, inner: tokenizers.Tokenizer, alphabet: frozenset[str] | None = None) -> None:
         inner.no_truncation()
         inner.no_padding()
-        self._inner = inner
+        self._inner, self._alphabet = inner, alphabet
 
     @staticmethod
     def from_file(path: str | os.PathLike[str]) -> Tokenizer:
-        """Reads a `tokenizer.json`."""
+        """Reads a `tokenizer.json`, or the characters that `presk data chars` lists."""
         try:
             with open(path, "rb") as file:
                 data = file.read(MAX_JSON_BYTES + 1)
@@ -36,10 +37,24 @@ class Tokenizer:
             raise UsageError(f"cannot read {os.fspath(path)}: {failure.strerror}") from None
         if len(data) > MAX_JSON_BYTES:
             raise UsageError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+        if data.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b'["'):
+            return Tokenizer._from_characters(os.fspath(path))
         try:
             return Tokenizer(tokenizers.Tokenizer.from_str(data.decode("utf-8-sig")))
         except Exception as failure:
             raise UsageError(f"{os.fspath(path)} is not a tokenizer.json: {failure}") from None
+
+    @staticmethod
+    def _from_characters(path: str) -> Tokenizer:
+        from presk.io.corpus import read_vocabulary
+
+        ids = {character: number for number, character in enumerate(read_vocabulary(path))}
+        inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids))
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.Split(
+            tokenizers.Regex(r"[\s\S]"), "isolated"
+        )
+        inner.decoder = tokenizers.decoders.Fuse()
+        return Tokenizer(inner, frozenset(ids))
 
     @staticmethod
     def from_merges(vocabulary: Path, merges: Path, special: Sequence[str]) -> Tokenizer:
@@ -74,6 +89,10 @@ class Tokenizer:
         """`marked`: the text has its special tokens already, as one from a chat template does."""
         return self._encoding(text, "the prompt", special=not marked).ids
 
+    def encode_piece(self, text: str, what: str) -> list[int]:
+        """A part of the longer text `what`, so no special token is added."""
+        return self._encoding(text, what, special=False).ids
+
     def encode_within(self, text: str, limit: int, side: str) -> tuple[list[int], int]:
         """The ids, cut on `side` to `limit` with the special tokens kept; and their whole count."""
         if len(text) > MAX_TEXT_CHARACTERS:
@@ -89,6 +108,8 @@ class Tokenizer:
             text.encode()
         except UnicodeError:
             raise UsageError(f"{what} is not valid UTF-8") from None
+        if self._alphabet is not None and (unknown := set(text) - self._alphabet):
+            raise UsageError(f"{what} has {min(unknown)!r}, which is not in the vocabulary")
         try:
             return self._inner.encode(text, add_special_tokens=special)
         except Exception as failure:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -81,13 +82,14 @@ def normals(key: bytes, count: int) -> np.ndarray:
     return draws
 
 
-def shuffle(seed: int, epoch: int, count: int) -> list[int]:
+def shuffle(seed: int, epoch: int, count: int) -> Sequence[int]:
     """The order of `count` samples in an epoch, counted from 1."""
-    order = list(range(count))
-    words = _words(split(expand(seed), epoch - 1), 0, max(count - 1, 0))
-    for last, word in zip(range(count - 1, 0, -1), words.tolist()):
-        other = word % (last + 1)
-        order[last], order[other] = order[other], order[last]
+    order, key = array("I" if count < 2**32 else "Q", range(count)), split(expand(seed), epoch - 1)
+    for at in range(0, count - 1, _DRAWS_PER_PIECE):
+        words = _words(key, at, min(_DRAWS_PER_PIECE, count - 1 - at))
+        for last, word in zip(range(count - 1 - at, 0, -1), words.tolist()):
+            other = word % (last + 1)
+            order[last], order[other] = order[other], order[last]
     return order
 
 

@@ -19,6 +19,7 @@ from presk.numerics.conversions import rounded
 from presk.numerics.formats import BF16, F32, F64
 from presk.numerics.realization import parse_realization
 from presk.runtime.arena import aligned_zeros
+from presk.runtime.counts import Counts
 from presk.support import training
 from presk.support.diagnostics import UsageError
 from presk.support.keys import KEY_BYTES
@@ -201,6 +202,12 @@ class Step:
 
         numbers = self._builder.describe(options).signature.injected(numbers)
         return Blame(self._builder.path, options, self._threads).culprit(held | numbers, rows)
+
+    @property
+    def counts(self) -> Counts:
+        """Of all runs so far, on the backend `kernel`."""
+        forms = (form for form in self._forms.values() if isinstance(form, _Kernels))
+        return sum((form.executable.counts for form in forms), Counts())
 
     def launches(self, entries: Sequence[str] = (training.STEP,)) -> tuple[int, int]:
         """How many kernels these forms launch, and how many they would without fusion."""

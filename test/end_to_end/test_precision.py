@@ -229,7 +229,7 @@ def test_quantize_splits_the_gap(cli):
     ("command", "message"),
     [
         ("calibrate p.psk --entry ratio", "--precision"),
-        ("calibrate p.psk --step", "--step is not implemented"),
+        ("calibrate p.psk --precision --warmup 3", "--warmup goes with --step"),
         ("calibrate p.psk --precision", "--entry is required"),
         ("calibrate p.psk --precision --entry ratio --samples 2", "--data"),
         ("calibrate p.psk --precision --entry ratio --formats i8", "i8 is no float"),
@@ -256,7 +256,7 @@ def test_misuse_is_refused(cli, command, message):
         ({"sites": {DOT: math.nan}}, "finite"),
         ({"sites": {DOT: 1}}, f"no site `{TANH}`"),
         ({"dims": {"B": 2}}, "in `dims`"),
-        ({"step": {"warmup": 10}}, "training step is not implemented"),
+        ({"step": {"warmup": 10, "total": 20}}, "which `solve --step` reads"),
     ],
 )
 def test_a_faulty_envelope_is_refused(cli, change, message):

@@ -200,7 +200,7 @@ def test_an_untrained_head_is_pointed_out_and_other_weights_are_measured_again(s
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--step", "--step is not implemented"),
+        ("--grain value", "--grain goes with --step"),
         ("--profile p.json", "--profile is not implemented"),
         ("--margin 0.5", "at least 1"),
         ("--range-margin 0.5", "at least 1"),

@@ -64,7 +64,7 @@ def test_cos_keeps_its_accuracy_beside_multiples_of_a_quarter_turn():
     [(0, 1, "104253"), (0, 2, "124503"), (1234, 1, "2053847196"), (1234, 2, "5296738140")],
 )
 def test_shuffle(seed, epoch, order):
-    assert keys.shuffle(seed, epoch, len(order)) == [int(digit) for digit in order]
+    assert list(keys.shuffle(seed, epoch, len(order))) == [int(digit) for digit in order]
 
 
 def test_many_children_and_their_first_draws_equal_those_made_one_by_one():

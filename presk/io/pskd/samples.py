@@ -31,6 +31,13 @@ def read_samples(
         raise error("E9003", message)
     size = header.sample_bytes(leaves)
     rows = read_bytes(header, start * size, count * size).reshape(count, size)
+    return decode_samples(header, rows, leaves, range(start, start + count))
+
+
+def decode_samples(
+    header: Header, rows: np.ndarray, leaves: Sequence[Leaf], numbers: Sequence[int]
+) -> Batch:
+    """`rows` are the bytes of the samples that have these `numbers`."""
     batch, at = [], 0
     for leaf, stored_as in zip(leaves, header.formats(leaves)):
         end = at + leaf.size * width(leaf, stored_as)
@@ -38,8 +45,9 @@ def read_samples(
         if leaf.kind == "real":
             values = np.require(codes.decode(data, stored_as), requirements="A")
         else:
-            values = _checked_indices(data.view(f"<u{leaf.index_bytes}"), leaf, header.path, start)
-        batch.append(values.reshape(count, *leaf.shape))
+            indices = data.view(f"<u{leaf.index_bytes}")
+            values = _checked_indices(indices, leaf, header.path, numbers)
+        batch.append(values.reshape(len(rows), *leaf.shape))
         at = end
     return batch
 
@@ -92,7 +100,7 @@ def write_samples(
 def _encoded(values: np.ndarray, leaf: Leaf, stored_as: Float, path: str, start: int) -> np.ndarray:
     rows = values.reshape(len(values), leaf.size)
     if leaf.kind != "real":
-        rows = _checked_indices(rows, leaf, path, start)
+        rows = _checked_indices(rows, leaf, path, range(start, start + len(rows)))
         return np.ascontiguousarray(rows, f"<u{leaf.index_bytes}").view(np.uint8)
     data, lost = codes.encode(rows, stored_as)
     if lost.any():
@@ -102,9 +110,9 @@ def _encoded(values: np.ndarray, leaf: Leaf, stored_as: Float, path: str, start:
     return data
 
 
-def _checked_indices(rows: np.ndarray, leaf: Leaf, path: str, start: int) -> np.ndarray:
+def _checked_indices(rows: np.ndarray, leaf: Leaf, path: str, numbers: Sequence[int]) -> np.ndarray:
     if rows.size and not 0 <= int(rows.min()) <= int(rows.max()) < leaf.bound:
         sample, at = np.argwhere((rows < 0) | (rows >= leaf.bound))[0]
         message = f"the index {rows[sample, at]} is not from 0 to {leaf.bound - 1}"
-        raise error("E9004", f"{path}, sample {start + sample}: {message}")
+        raise error("E9004", f"{path}, sample {numbers[sample]}: {message}")
     return rows

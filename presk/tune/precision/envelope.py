@@ -45,6 +45,16 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class OfAStep:
+    """The step of training that follows `warmup` others, in a schedule of `total`."""
+
+    warmup: int
+    total: int
+    seed: int
+    remat: str
+
+
+@dataclass(frozen=True)
 class Envelope:
     program: str
     inputs: Inputs
@@ -54,6 +64,7 @@ class Envelope:
     sites: Mapping[str, Measured]
     others: Mapping[str, Measured]
     """The values that have no site: arguments, and the parts of one binding."""
+    step: OfAStep | None = None
 
     def __getitem__(self, name: str) -> Measured:
         return self.sites.get(name) or self.others[name]
@@ -98,6 +109,7 @@ class Envelope:
             "consts": [f"{name}={value}" for name, value in inputs.consts] or None,
             "weights": inputs.weights,
             "data": inputs.data and _present(data),
+            "step": self.step and vars(self.step),
             "others": _maps_of(self.others),
             **_maps_of(self.sites),
         }
@@ -117,9 +129,13 @@ def _maps_of(values: Mapping[str, Measured]) -> dict[str, Any]:
     return maps
 
 
-def read_envelope(path: str) -> Envelope:
+def read_envelope(path: str, of_a_step: bool = False) -> Envelope:
     """A file that it names is looked for from the current folder, then beside it."""
     envelope = parse_record(read_object(path, "an envelope"), path, _envelope)
+    if of_a_step and envelope.step is None:
+        raise UsageError(f"{path} is the envelope of an entry; `calibrate --step` makes a step's")
+    if envelope.step and not of_a_step:
+        raise UsageError(f"{path} is the envelope of a training step, which `solve --step` reads")
 
     def found(name: str | None) -> str | None:
         beside = os.path.join(os.path.dirname(path), name or "")
@@ -135,8 +151,6 @@ def _envelope(given: Any) -> Envelope:
     required = ("program", "entry", "samples", "measured", "bits", "sites")
     optional = ("version", "seed", "dims", "consts", "weights", "data", "step", "others")
     record = record_of(given, required, (*optional, *list(_MAPS)[1:]))
-    if "step" in record:
-        raise ValueError("an envelope of a training step is not implemented yet")
 
     def get(key: str, read: Callable[[Any], Any], default: Any = None) -> Any:
         return at(key, read, record[key]) if key in record else default
@@ -151,7 +165,16 @@ def _envelope(given: Any) -> Envelope:
     )
     others = get("others", lambda maps: _values(record_of(maps, (), tuple(_MAPS))), {})
     facts = get("samples", _natural), get("measured", _text), get("bits", _natural)
-    return Envelope(get("program", _text), inputs, *facts, _values(record), others)
+    step = get("step", _step)
+    return Envelope(get("program", _text), inputs, *facts, _values(record), others, step)
+
+
+def _step(given: Any) -> OfAStep:
+    record = record_of(given, ("warmup", "total"), ("seed", "remat"))
+    if (remat := record.get("remat", "store")) not in ("store", "recompute"):
+        raise ValueError("`remat` must be store or recompute")
+    numbers = (at(key, _natural, record.get(key, 0)) for key in ("warmup", "total", "seed"))
+    return OfAStep(next(numbers), next(numbers), next(numbers), remat)
 
 
 def _values(record: dict[str, Any]) -> dict[str, Measured]:

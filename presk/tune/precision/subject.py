@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from xdsl.context import Context
@@ -200,10 +200,15 @@ class Subject:
         return Gap(found, "a result is not finite" * math.isinf(found))
 
 
+class _Lowered(Protocol):
+    compilation: Compilation
+    dims: dict[str, int]
+
+
 class Evaluator:
     """Runs a copy of the entry's Core on the interpreter at `bits`, or else in compiled `f64`."""
 
-    def __init__(self, subject: Subject, module: ModuleOp, bits: int | None) -> None:
+    def __init__(self, subject: _Lowered, module: ModuleOp, bits: int | None) -> None:
         self._dims, self._module, self._bits = subject.dims, module, bits
         if bits is None:
             for stage in ("realize", "kernel"):

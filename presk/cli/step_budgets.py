@@ -1,0 +1,231 @@
+"""`presk calibrate --step`, `presk solve --step`, and the solve before `presk train --budget`."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from presk.cli import options, precision
+from presk.cli.budgets import Progress
+from presk.cli.precision import note, number, print_table
+from presk.support.diagnostics import UsageError, error
+
+if TYPE_CHECKING:
+    from presk.train.job import Job
+    from presk.tune.precision.envelope import Envelope, OfAStep
+    from presk.tune.precision.inputs import Inputs
+    from presk.tune.step.subject import StepSubject
+    from presk.tune.step.values import StoredValues
+
+_RECIPE = "recipe"
+_INTERPRETED_OPERATIONS = 3_000_000
+"""Up to here the interpreter takes a step in seconds."""
+_NATURAL = click.IntRange(0, 2**31 - 1)
+
+_step = click.option("--step", is_flag=True, expose_value=False, help="Of a training run.")
+_bits = click.option(
+    "--bits",
+    type=click.IntRange(64, 1 << 20),
+    metavar="B",
+    help="Take the exact step at B bits (default 128). A large step otherwise uses compiled f64.",
+)
+
+
+def _require_budget(limit: float) -> None:
+    if not 0 < limit < math.inf:
+        raise UsageError(f"a budget must be a finite number above 0; got {limit:g}")
+
+
+def solve_for_training(job: Job, limit: float) -> tuple[str, dict[str, Any]]:
+    from presk.tune.step.run import solve_run
+
+    _require_budget(limit)
+    realize, found = solve_run(job, limit, Progress("train", announce=False))
+    gap = f"an update's gap is {number(found['measured'])}, of a budget of {number(limit)}"
+    where = f"the worst of {found['batches']} batches at step {found['step']}"
+    note(f"running {found['realization']}: {gap} ({where})")
+    return realize, found
+
+
+def _subject(
+    program: str, inputs: Inputs, step: OfAStep, bits: int | None, is_exact: bool
+) -> tuple[StepSubject, StoredValues, range]:
+    """And the numbers of its samples. A `total` of 0 is the run's own."""
+    from presk.train.job import Job, Request
+    from presk.tune.step.subject import StepSubject, warmed_up
+    from presk.tune.step.values import StoredValues
+
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    given = Request(program, inputs.consts, step.seed, inputs.weights, inputs.data)
+    job = Job(replace(given, steps=step.total or None, remat=step.remat))
+    if step.warmup >= job.total or not job.pipeline.batches:
+        message = f"the run has {job.last} steps, so none follows a warm-up of {step.warmup}"
+        raise UsageError(f"{message}; give --steps or --warmup")
+    count = inputs.samples or (2 if job.row_dim else job.batch_size)
+    if not (samples := range(job.samples.count)[inputs.start : inputs.start + count]):
+        message = f"{job.samples.path} has {job.samples.count} samples"
+        raise error("E9003", f"{message}, and the first wanted is number {inputs.start}")
+    state = warmed_up(job, step.warmup, Progress(_command(), announce=False))
+    subject = StepSubject(job, state, step.warmup + 1, samples, None)
+    values = StoredValues(subject)
+    if is_exact and (bits or values.operations <= _INTERPRETED_OPERATIONS):
+        subject.bits = bits or 128
+    elif is_exact:
+        note("the step is large, so compiled f64 stands in for the exact one; --bits insists")
+    if not subject.sizes()[0]:
+        raise UsageError(f"step {subject.t} of {job.total} changes no weight; give more --steps")
+    return subject, values, samples
+
+
+def _command() -> str:
+    return click.get_current_context().command.name or ""
+
+
+@click.command("calibrate")
+@click.argument("program", metavar="FILE.psk|MODEL")
+@_step
+@click.option("--weights", metavar="W", help="Start from these (default: the initial weights).")
+@click.option("--data", metavar="D", help="In place of the run's own.")
+@click.option("--samples", type=click.IntRange(1), metavar="N", help="In the step (default 2).")
+@click.option("--from", "start", type=_NATURAL, default=0, metavar="I", help="The first of them.")
+@click.option("--warmup", type=_NATURAL, default=10, metavar="N", help="Steps before (default 10).")
+@click.option("--steps", type=click.IntRange(1, 2**31 - 1), metavar="N", help="Of the schedule.")
+@click.option(
+    "--realize",
+    multiple=True,
+    metavar="FORMAT|recipe|@FILE",
+    help="One to measure; `recipe` is bf16 with the optimizer in f32. Repeats.",
+)
+@click.option(
+    "--reference", type=click.Choice(["exact", "f64"]), default="exact", help="The step's judge."
+)
+@click.option("-o", "--out", metavar="ENV.json", help="Save the envelope, for `solve --step`.")
+@options.consts
+@options.seed
+@_bits
+@options.remat
+@options.load
+@options.unimplemented("--profile")
+def calibrate(program: str, **flags: Any) -> None:
+    """Measure one update of a training run, and how far realizations are from it."""
+    from presk.io.realizations import read_realization
+    from presk.numerics.realization import parse_realization
+    from presk.tune.precision.envelope import OfAStep
+    from presk.tune.precision.inputs import Inputs
+
+    is_exact = flags["reference"] == "exact"
+    if not is_exact and (flags["out"] or flags["bits"]):
+        raise UsageError("--reference f64 excludes --out and --bits")
+    precision.require_folders(flags["out"])
+    named = {name: name if name == _RECIPE else read_realization(name) for name in flags["realize"]}
+    given = {
+        name: flags[name] for name in ("consts", "weights", "data", "start", "samples", "seed")
+    }
+    inputs = Inputs(**given)
+    step = OfAStep(flags["warmup"], flags["steps"] or 0, flags["seed"], flags["remat"])
+    subject, values, samples = _subject(program, inputs, step, flags["bits"], is_exact)
+    _print_step(subject, samples)
+    rows = []
+    for name, realize in named.items():
+        realize = values.mixed("f32", "bf16") if realize == _RECIPE else realize
+        gaps = (
+            subject.update_gap(realize),
+            subject.storage_floor(parse_realization(realize).default),
+        )
+        rows.append((name, *gaps, subject.gradient_gap(realize), f"{values.cost(realize):,}"))
+    print_table(("realization", "update gap", "storage floor", "gradient gap", "bytes"), rows)
+    if flags["out"] is not None:
+        envelope = _envelope(program, inputs, step, subject, values, len(samples))
+        precision.save(flags["out"], envelope.to_record())
+
+
+def _print_step(subject: StepSubject, samples: range) -> None:
+    job, (size, weights) = subject.job, subject.sizes()
+    count = f"{len(samples)} sample{'s' * (len(samples) != 1)} of {job.samples.path}"
+    print(f"step {subject.t} of {job.total}, on {count}, by {subject.reference_name}")
+    print(f"size: ‖θ′ − θ‖ = {number(size)}, and ‖θ‖ = {number(weights)}")
+    following = [(n + len(samples)) % job.samples.count for n in samples]
+    print(f"sampling noise: {number(subject.sampling_noise(following))}")
+
+
+def _envelope(
+    program: str,
+    inputs: Inputs,
+    step: OfAStep,
+    subject: StepSubject,
+    values: StoredValues,
+    samples: int,
+) -> Envelope:
+    from presk.tune.precision.envelope import Envelope
+    from presk.tune.precision.subject import COMPILED_BITS
+
+    job, today = subject.job, datetime.now(UTC).date().isoformat()
+    inputs = replace(inputs, entry=job.training.objective, data=job.samples.path, samples=samples)
+    bits, step = subject.bits or COMPILED_BITS, replace(step, total=job.total)
+    return Envelope(program, inputs, samples, today, bits, values.magnitudes(), {}, step)
+
+
+@click.command("solve")
+@click.argument("program", metavar="FILE.psk|MODEL")
+@_step
+@click.option("--precision", "envelope", metavar="ENV.json", help="From `presk calibrate --step`.")
+@click.option("--budget", type=float, default=1e-3, metavar="ε", help="The gap (default 1e-3).")
+@click.option(
+    "--grain",
+    type=click.Choice(["function", "value"]),
+    default="function",
+    help="What has a format of its own.",
+)
+@click.option("--no-verify", is_flag=True, help="Trust the estimate: do not measure the whole.")
+@click.option("-o", "--out", metavar="R.json", help="Save the realization, for `presk train`.")
+@_bits
+@options.remat
+@options.load
+@options.unimplemented("--profile")
+def solve(program: str, **flags: Any) -> None:
+    """Choose formats for a step of training: the fewest bytes within a budget on its update."""
+    from presk.tune.precision.envelope import read_envelope
+    from presk.tune.step.solver import StepSolver
+
+    path, budget = flags["envelope"], flags["budget"]
+    if path is None:
+        raise UsageError("--precision ENV.json is required; `presk calibrate --step` makes one")
+    _require_budget(budget)
+    precision.require_folders(flags["out"])
+    envelope = read_envelope(path, of_a_step=True)
+    assert envelope.step is not None
+    if envelope.step.remat != flags["remat"]:
+        raise UsageError(f"{path} was measured with --remat {envelope.step.remat}; give the same")
+    subject, values, samples = _subject(
+        program, envelope.inputs, envelope.step, flags["bits"], True
+    )
+    _require_own(envelope, values, subject.job.training.objective)
+    _print_step(subject, samples)
+    solver = StepSolver(subject, values, budget, flags["grain"], Progress("solve", announce=False))
+    solver.narrow()
+    gap = None if flags["no_verify"] else solver.verify()
+    cost, all_f64 = values.cost(solver.realize), values.cost("f64")
+    print(f"default: {solver.default}")
+    print(f"cost: {cost:,} bytes, {all_f64 / cost:.2f} times less than f64")
+    print(f"budget: {number(budget)}\nestimate: {number(solver.estimate)}")
+    print(f"gap: {'not measured' if gap is None else number(gap)}")
+    rows = ((name, choice.format, float(choice.gap)) for name, choice in solver.choices.items())
+    print_table((flags["grain"], "format", "gap alone"), rows)
+    if (solver.estimate if gap is None else gap) > budget:
+        note("even f64 misses the budget")
+    if flags["out"] is not None:
+        precision.save(flags["out"], json.loads(solver.realize) | {"envelope": path})
+
+
+def _require_own(envelope: Envelope, values: StoredValues, objective: str) -> None:
+    """Only the objective's own sites are compared: other compilers number derivatives otherwise."""
+    own = (site for site in values.elements if site.startswith(f"{objective}/"))
+    if missing := next((site for site in own if site not in envelope.sites), None):
+        message = f"the envelope has no site `{missing}`: it is of another program"
+        raise UsageError(f"{message}, or this one has changed; run presk calibrate --step again")

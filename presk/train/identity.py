@@ -1,0 +1,119 @@
+"""All that decides a run's result, by name, so that a resumed run can be held to it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from presk.io.checkpoint import Checkpoint
+from presk.io.hub import Repository
+from presk.numerics.realization import parse_realization
+from presk.support.signature import NumberSpec, walk
+from presk.train.data import file_digest
+from presk.train.job import Job
+
+if TYPE_CHECKING:
+    from presk.driver.compilation import Compilation
+
+Identity = dict[str, Any]
+
+_DIGEST = "sha256:"
+_PROGRAM, _CONSTANTS = "the program", "--const"
+
+
+def identity_of(job: Job, realize: str, ranks: int) -> Identity:
+    """Threads, chip, `--remat`, and `native` or `kernel` are absent: they change no bit."""
+    request, training = job.request, job.training
+    is_exact, is_scheduled = request.backend == "interp", job.optimizer["schedule"] != "constant"
+    named = {
+        "the data": _DIGEST + job.samples.digest,
+        "the batch size": job.batch_size,
+        "the dimensions": dict(sorted(job.dims.items())),
+        _PROGRAM: _DIGEST + job.builder.fact(job.objective_options(), _program_digest),
+        _CONSTANTS: dict(sorted(request.consts)),
+        "--seed": request.seed,
+        "--weights": _weights_digest(job),
+        "`shuffle`": training.shuffle,
+        "`take`": training.take,
+        "--accumulate": request.accumulate,
+        "the number of ranks": ranks,
+        **{f"`{name}`": value for name, value in job.optimizer.items()},
+        "the schedule's length (--steps, --epochs)": job.total if is_scheduled else None,
+        "--freeze": [job.path_of(name) for name in job.frozen],
+        "--no-decay": [job.path_of(name) for name in job.undecayed],
+        "--backend": "interp" if is_exact else "native or kernel",
+        "--bits": request.bits if is_exact else None,
+        "the realization": None if is_exact else _realization_name(realize),
+        "--insert-pass": request.inserted,
+    }
+    return json.loads(json.dumps(named))
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    changed = [name for name in {**now, **before} if before.get(name) != now.get(name)]
+    if "the batch size" in changed or "the data" in changed:
+        changed = [name for name in changed if name != "the dimensions"]
+    is_resized = before.get("the dimensions") != now.get("the dimensions")
+    if _PROGRAM in changed and (_CONSTANTS in changed or is_resized):
+        changed.remove(_PROGRAM)  # the more telling cause is named
+    elif _CONSTANTS in changed:
+        changed.remove(_CONSTANTS)  # the objective does not use it
+    return [_change(name, before.get(name), now.get(name)) for name in changed]
+
+
+def _change(name: str, before: Any, now: Any) -> str:
+    if any(str(value).startswith(_DIGEST) for value in (before, now)):
+        return f"{name} has changed"
+    return f"{name} was {_shown(before)} and is {_shown(now)}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [f"{name}={each}" for name, each in value.items()]
+    if isinstance(value, list):
+        value = ", ".join(map(str, value)) or None
+    return "none" if value is None else str(value)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
+
+
+def _weights_digest(job: Job) -> str | None:
+    model, file = job.target.model, job.target.weights_file
+    paths = Checkpoint(Repository(model.name)).paths if model else [file] if file else []
+    return _DIGEST + _digest(" ".join(map(file_digest, paths))) if paths else None
+
+
+def _realization_name(realize: str) -> str:
+    if not realize.startswith("{"):
+        return str(parse_realization(realize).default)
+    record = json.loads(realize)
+    acting = {k: v for k, v in record.items() if k not in ("envelope", "certificate", "version")}
+    return _DIGEST + _digest(json.dumps(acting, sort_keys=True))
+
+
+def _program_digest(compilation: Compilation) -> str:
+    """Of the objective in Core, so that comments and other functions may change."""
+    from presk.dialects.syntax import site_of
+
+    numbers: dict[object, int] = {}
+    signature = compilation.signature
+    defaults = {
+        spec.name: spec.default
+        for formal in signature.formals
+        for spec in walk(formal.spec)
+        if isinstance(spec, NumberSpec) and spec.default is not None
+    }
+    lines = [repr(signature.formals), repr(signature.injected(defaults))]
+    for op in compilation.flat.walk():
+        made = [*(a for region in op.regions for a in region.block.args), *op.results]
+        numbers.update((value, len(numbers)) for value in made)
+        operands = [numbers[value] for value in op.operands]
+        properties = [f"{name}={value}" for name, value in sorted(op.properties.items())]
+        lines.append(
+            f"{op.name} {site_of(op)} {operands} {properties} {[str(v.type) for v in made]}"
+        )
+    return _digest("\n".join(lines))

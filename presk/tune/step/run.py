@@ -1,0 +1,77 @@
+"""The realization that `presk train` runs under a budget."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from presk.driver.build import compiler_digest
+from presk.runtime.cache import DiskCache, key_of
+from presk.support.diagnostics import UsageError
+from presk.train.identity import identity_of
+from presk.train.job import Job
+from presk.tune.budget import OverBudget
+
+WARMUP, BATCHES = 10, 3
+
+Solved = tuple[str, dict[str, Any]]
+"""A realization, and its certificate."""
+
+
+def solve_run(job: Job, limit: float, progress: Callable[[str], None]) -> Solved:
+    if not job.last:
+        raise UsageError("a budget bounds an update, and this run makes none")
+    disk = DiskCache()
+    key = key_of("step", compiler_digest(), identity_of(job, "f64", 1), job.total, limit)
+    if (known := disk.read("facts", key)) is not None:
+        realize, certificate = json.loads(bytes(known))
+        return realize, certificate
+    solved = _solve(job, limit, progress)
+    data = json.dumps(solved).encode()
+    disk.write("facts", key, len(data), [data])
+    return solved
+
+
+def _solve(job: Job, limit: float, progress: Callable[[str], None]) -> Solved:
+    from presk.tune.step.subject import StepSubject, warmed_up
+    from presk.tune.step.values import StoredValues
+
+    # A decaying schedule makes no update in its last step.
+    warmup = min(WARMUP, max(job.last - 2, 0))
+    state, t = warmed_up(job, warmup, progress), warmup + 1
+
+    def subjects() -> Iterator[StepSubject]:
+        for later in range(BATCHES):
+            samples = job.pipeline.at(t + later)[1][: job.batch_size]
+            yield StepSubject(job, state, t, samples, None)
+
+    def fastest_first() -> Iterator[tuple[str, str]]:
+        """A CPU computes narrower floats in `f32`, so they would only add roundings."""
+        yield "f32", "f32"
+        yield "f32 with f64 weights", StoredValues(next(subjects())).mixed("f64", "f32")
+        yield "f64", "f64"
+
+    gaps = []
+    for name, realize in fastest_first():
+        progress(f"measuring an update in {name}")
+        gaps.append(_worst((subject.update_gap(realize) for subject in subjects()), limit))
+        if gaps[-1] <= limit:
+            return realize, {
+                "metric": "rel_error",
+                "budget": limit,
+                "measured": gaps[-1],
+                "realization": name,
+                "step": t,
+                "batches": BATCHES,
+            }
+    message = f"no realization meets the budget of {limit:g} on an update"
+    raise OverBudget(f"{message}: the least gap is {min(gaps):.3g}")
+
+
+def _worst(gaps: Iterator[float], limit: float) -> float:
+    """It stops at the first that is over the limit."""
+    worst = 0.0
+    while worst <= limit and (gap := next(gaps, None)) is not None:
+        worst = max(worst, gap)
+    return worst

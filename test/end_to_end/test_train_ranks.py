@@ -1,0 +1,98 @@
+"""Two processes under mpiexec."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from training_runs import (
+    finish,
+    flat_weights,
+    losses,
+    rows,
+    start,
+    trained,
+    wait_for_step,
+    write_data,
+    write_net,
+)
+
+pytestmark = pytest.mark.skipif(not shutil.which("mpiexec"), reason="needs MPI")
+
+MPIEXEC = ("mpiexec", "-n", "2")
+FLAGS = ("--realize", "f64", "--batch", 4, "--checkpoint-every", 10)
+PARALLEL = ("epochs = 3", "parallel = data_parallel(replicas = 2)")
+
+
+@pytest.fixture(autouse=True)
+def _shared(net):
+    write_net(PARALLEL)
+    write_data("rows.psk.d", *rows(13))
+
+
+def on_two_ranks(*arguments):
+    code, out, err = finish(start("net.psk", "--json", *arguments, before=MPIEXEC))
+    assert code == 0, err
+    return json.loads(out)
+
+
+def test_two_ranks_follow_one_and_outlive_the_death_of_a_rank(cli):
+    flags = (*FLAGS, "--steps", 60, "--validate", "rows.psk.d", "--validate-every", 0)
+    one, two = trained(cli, *flags, "--ckpt", "one"), on_two_ranks(*flags, "--ckpt", "two")
+    assert losses(two) == pytest.approx(losses(one), rel=1e-10)
+    assert two["validation"][0] == pytest.approx(one["validation"][0], rel=1e-10)
+    np.testing.assert_allclose(*(flat_weights(f"{f}/final.psk.d") for f in ("one", "two")), 1e-9)
+
+    # The second rank ends itself in the middle of step 25.
+    Path("dying.py").write_text(
+        "import os, signal\n"
+        "from presk.train.step import Step\n"
+        "update = Step.update\n"
+        "def dying(self, t, total):\n"
+        "    if t == 25 and os.environ.get('PMI_RANK', os.environ.get('PMIX_RANK')) == '1':\n"
+        "        os.kill(os.getpid(), signal.SIGKILL)\n"
+        "    return update(self, t, total)\n"
+        "Step.update = dying\n"
+        "from presk.cli.main import main\n"
+        "main()\n"
+    )
+    code, _, _ = finish(start("net.psk", *flags, before=MPIEXEC, script="dying.py"))
+    assert code != 0 and not os.path.exists("out/final.psk.d")
+    assert "ranks was 2 and is 1" in cli("train", "net.psk", *flags, "--resume").err
+    assert on_two_ranks(*flags, "--resume")["resumed"] == 20
+    assert Path("out/final.psk.d").read_bytes() == Path("two/final.psk.d").read_bytes()
+
+
+def test_a_signal_saves_and_ends_both_ranks():
+    process = start("net.psk", *FLAGS, "--steps", 10**6, before=MPIEXEC)
+    wait_for_step(process, 3)
+    process.send_signal(signal.SIGTERM)
+    _, out, _ = finish(process)
+    step = out.partition("stopped after step ")[2].split()[0]
+    assert os.path.exists(f"out/step-{step}.state")
+
+
+def test_an_objective_that_mixes_rows_is_refused_once():
+    write_net(PARALLEL, ("tanh(x ·", "tanh((x - mean(axis batch, x)) ·"))
+    code, _, err = finish(start("net.psk", before=MPIEXEC))
+    assert code == 1 and err.count("[E7001]") == 1 and "net.psk:17" in err
+    assert "combines each row with a sum over all rows" in " ".join(err.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("edits", "flags", "message"),
+    [
+        ([("replicas = 2", "replicas = 3")], "", "asks for 3 replicas, and mpiexec started 2"),
+        ([], "--batch 3", "2 ranks cannot share a batch of 3 equally"),
+        ([], "--ckpt net.psk", "rank 0: cannot use the folder net.psk"),
+        ([("tanh(x ·", "tanh(sqrt(x) ·")], "", "first made by `sqrt`"),
+    ],
+)
+def test_a_failure_ends_the_job_with_one_message(edits, flags, message):
+    write_net(PARALLEL, *edits)
+    code, _, err = finish(start("net.psk", *flags.split(), before=MPIEXEC))
+    assert code in (1, 2) and err.count(message) == 1
