@@ -174,8 +174,7 @@ class _Proof:
         return _mixing(op, "is not known to keep the rows apart")
 
     def _fold(self, op: FoldOp) -> list[_Form | Mixing]:
-        stacks = (*op.stacked, *op.results[len(op.initial) :])
-        if any(tensor_of(value).lengths[0].terms for value in stacks):
+        if op.length.terms:
             return [_mixing(op, "works across the rows")] * len(op.results)
         carried = [self.forms[value] for value in op.initial]
         while True:

@@ -33,7 +33,7 @@ class StoredValues:
     def __init__(self, subject: StepSubject) -> None:
         self._subject, self.elements, self.operations = subject, Counter[str](), 0
         function = only_function(subject.compilation.core)
-        for op, times in executed(function.block):
+        for op, times in executed(function.block, {}):
             count = times * size(op.result, {})
             self.operations += count * (terms_of(op, {}) if isinstance(op, ContractOp) else 1)
             if is_stored(op):
@@ -76,7 +76,7 @@ class StoredValues:
     def magnitudes(self) -> dict[str, Measured]:
         subject, module = self._subject, self._subject.compilation.core.clone()
         block = only_function(module).block
-        ops = [op for op, _ in executed(block) if is_stored(op)]
+        ops = [op for op, _ in executed(block, {}) if is_stored(op)]
         sites, found = [site_of(op) for op in ops], dict[str, float]()
         set_results(block, surfaced(block, [op.result for op in ops]))
         for site, value in zip(
