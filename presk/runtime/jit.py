@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import threading
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -31,16 +32,21 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
+def load_object(code: bytes, names: Iterable[str]) -> Any:
+    """Maps each of `names` to its address, for as long as the result lives."""
+    # From the process come `sched_yield`, and `fma` where the CPU has no instruction for it.
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in names:
+        builder.export_symbol(name)
+    with LLVM_LOCK:
+        return builder.link(_linker(), f"presk{next(_numbers)}")
+
+
 class Library:
     """The code stays loaded as long as this object lives."""
 
     def __init__(self, code: bytes) -> None:
-        # From the process come `sched_yield`, and `fma` where the CPU has no instruction for it.
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name in _ENTRIES:
-            builder.export_symbol(name)
-        with LLVM_LOCK:
-            self._loaded = builder.link(_linker(), f"presk{next(_numbers)}")
+        self._loaded = load_object(code, _ENTRIES)
         pointer, integer = ctypes.c_void_p, ctypes.c_int64
         self.run = ctypes.CFUNCTYPE(None, pointer, pointer)(self._loaded["presk_run"])
         self.work = ctypes.CFUNCTYPE(None, pointer, integer)(self._loaded["presk_work"])
