@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
@@ -71,6 +72,7 @@ _LISTED_FILES = 24
 @options.planning
 def command(program: str, target: str, mode: str | None, out: str, **flags: Any) -> None:
     """Write a program or a model as a folder that runs without presk."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from presk.models import resolve
 
     exporter = exporter_for(target, mode)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from presk.dialects.engine import ProgramOp, only_program
 from presk.driver.compilation import Compilation, after
 from presk.driver.options import Options
 from presk.driver.pipelines import stage_passes
+from presk.engine.build import Build
 from presk.passes.core.cache import DeriveCachePass
 from presk.passes.engine.allocate import AllocateStorePass
 from presk.passes.engine.decoder import PreskToDecoderPass
@@ -42,7 +44,7 @@ def engine_passes(options: Options, own: EngineOptions) -> list[ModulePass]:
     step = replace(options, cached=True)
     shared = [*stage_passes("core", step), *stage_passes("realize", step)]
     # The engine has a ring of its own, and layouts of its own.
-    shared = [DeriveCachePass() if isinstance(p, DeriveCachePass) else p for p in shared]
+    shared = [DeriveCachePass(rings=False) if isinstance(p, DeriveCachePass) else p for p in shared]
     return [
         decoder_pass(options),
         *(each for each in shared if each.name != "realize-layout"),
@@ -53,5 +55,13 @@ def engine_passes(options: Options, own: EngineOptions) -> list[ModulePass]:
 
 
 @plugins.blamed()
-def compile_engine(compilation: Compilation, own: EngineOptions) -> ModuleOp:
-    return after(engine_passes(compilation.options, own), compilation.presk.clone())
+def compile_engine(
+    compilation: Compilation, own: EngineOptions, build: Build | None = None
+) -> ModuleOp:
+    """With `build`, the jobs are placed for that one and not for the chip's."""
+    passes = engine_passes(compilation.options, own)
+    placing = passes.index(AllocateStorePass())
+    module = after(passes[:placing], compilation.presk.clone())
+    if build is not None:
+        only_program(module)["build"] = ProgramOp.spell(build)
+    return after(passes[placing:], module)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import tomllib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,12 @@ def load_build(name: PathName) -> Build:
     if not os.path.isfile(name):
         raise UsageError(f"no build `{name}`; use {', '.join(NAMED_BUILDS)} or a TOML file")
     return parse_build(read_text(name), name)
+
+
+def roomiest(build: Build) -> Build:
+    """The same bits, on one channel and with every capacity at its most."""
+    capacities = "channel_lines", "store_beats", "table_entries", "max_ring_rows"
+    return replace(build, channels=1, contexts=1, **{key: _RANGES[key][1] for key in capacities})
 
 
 def parse_build(text: str, name: str) -> Build:

@@ -50,7 +50,7 @@ EXPORTERS = (
         None,
         "presk.export.engine:export",
         "--build --knobs --quantize --sequences --greedy --entry --dim --const --seed --weights"
-        f" --realize --threads --load {BUDGETS}",
+        f" --realize --threads --tokenizer --load {BUDGETS}",
     ),
 )
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from dataclasses import replace
 
-from presk.chips.engine import chip_name
+from presk.chips.engine import EngineShim, chip_name
 from presk.driver.engine import EngineOptions, compile_engine
 from presk.driver.options import Options
 from presk.engine.build import load_build
@@ -32,24 +32,25 @@ def export(request: Request) -> Files:
     compilation, weights = open_decoder(request.target, options, flags["seed"], request.note)
     own = EngineOptions(flags["quantize"], flags["sequences"], flags["greedy"])
     if budget is not None:
-        from presk.tune.engine import solve_for_engine
+        from presk.serve.source import Settings
+        from presk.tune.engine import EngineSubject
 
-        realize = solve_for_engine(request, compilation, weights, own, budget)
+        # What no choice of formats can mend is refused before minutes of solving.
+        compile_engine(compilation, replace(own, quantize="int4"))
+        settings = Settings(flags["entry"], threads=flags["threads"])
+        subject = EngineSubject(request.target, settings, compilation, weights, flags["tokenizer"])
+        assert request.solve is not None
+        realize = request.solve(subject, replace(budget, seed=flags["seed"]))
         compilation = compilation.with_options(realize=realize)
+    request.warn(compilation.program.warnings)
     if parse_realization(realize).order != STANDARD:
         request.note("the realization's `order` is not used: the engine adds in its own")
     files = emit_engine(compile_engine(compilation, own), weights)
-    certificate: Any = stored_in(realize)
-    if certificate is not None and (flags["quantize"] or certificate.get("chip") != bits_of(chip)):
+    certificate, bits = stored_in(realize), EngineShim(chip).bits()
+    if certificate is not None and (flags["quantize"] or certificate.get("chip") != bits):
         request.note("the realization's certificate is for other bits than these, and is left out")
         certificate = None
     return {CERTIFICATE: json.dumps(certificate, indent=2) + "\n"} | files
-
-
-def bits_of(chip: str) -> str:
-    from presk.chips.engine import EngineShim
-
-    return EngineShim(chip).bits()
 
 
 def _knobs_of(realize: str) -> int:

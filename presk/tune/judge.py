@@ -52,7 +52,7 @@ class Judge:
         if (results := self._subject.memo.get(name)) is not None:
             return results
         if realize not in self._references:
-            self._references[realize] = self._subject.runner(realize)
+            self._references[realize] = self._subject.reference(realize)
         results = self._references[realize].run(sample)
         self._subject.memo.put(results, name)
         return results

@@ -95,11 +95,14 @@ class Widths:
         bits = sum(part.weights * self.widths[n] for part, n in zip(self._parts, picks))
         return bits / sum(part.weights for part in self._parts)
 
-    def record(self, picks: Picks, activations: int, codes: Path) -> Record:
+    def _bits(self, picks: Picks) -> dict[str, Any]:
         along: dict[str, list[int]] = {}
         for part, pick in zip(self._parts, picks):
             along.setdefault(part.key, []).extend([self.widths[pick]] * part.count)
-        bits = {key: np.array(each) if each[1:] else each[0] for key, each in along.items()}
+        return {key: np.array(each) if each[1:] else each[0] for key, each in along.items()}
+
+    def record(self, picks: Picks, activations: int, codes: Path) -> Record:
+        bits = self._bits(picks)
         record = self._plan.realize(bits, codes, activations)
         others = {name: n for name, n in _stored(self._subject).items() if name not in bits}
         if self._budget.minimize == "bytes" and activations == 8 and self._budget.allows("int8"):

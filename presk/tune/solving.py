@@ -71,17 +71,15 @@ def solve(
     path, cache = budget.calibration, DiskCache()
     data = path and (os.path.basename(path), file_digest(path))
     identity = compiler_digest(), subject.identity()
-    key = key_of(_KIND, identity, replace(budget, calibration=None), data)
+    key = key_of(_KIND, identity, subject.machine(), replace(budget, calibration=None), data)
     if (record := _recalled(cache, key)) is not None and then is None:
         return Solution(record)
-    from presk.tune.solver import Solver
-
     shapes = subject.weights.shapes() if subject.weights else {}
     if sum(map(math.prod, shapes.values())) >= _LARGE:
         subject.memo = Memo(identity)
     with _scratch_files(cache) as scratch:
         progress(f"solving for {budget}; the result is cached")
-        solver = Solver(subject, budget, scratch, progress)
+        solver = subject.solver(budget, scratch, progress)
         if record is None:
             record = solver.solve()
             if (codes := record.get("codes")) is not None:

@@ -21,8 +21,12 @@ from presk.support.signature import NumberSpec, Signature, Spec, StackSpec, Tens
 from presk.tune.memo import Memo
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from presk.runtime.executable import Executable
     from presk.runtime.weights import Weights
+    from presk.tune.budget import Budget
+    from presk.tune.solver import Solver
 
 Progress = Callable[[str], None]
 
@@ -90,6 +94,19 @@ class Subject(ABC):
 
     @abstractmethod
     def runner(self, realize: str) -> Runner: ...
+
+    def reference(self, realize: str) -> Runner:
+        """The runner of `f32` or `f64`, where that stands for ℝ."""
+        return self.runner(realize)
+
+    def machine(self) -> object:
+        """What fixes the bits of `runner`, if it is no CPU."""
+        return None
+
+    def solver(self, budget: Budget, scratch: Callable[[], Path], progress: Progress) -> Solver:
+        from presk.tune.solver import Solver
+
+        return Solver(self, budget, scratch, progress)
 
     @abstractmethod
     def read(self, path: str, context: int | None) -> list[Sample]:

@@ -35,6 +35,10 @@ def subject_of(
 
     `options` are those of a run. Unless it is `serving`, a named entry is a plain function.
     """
+    if (settings.chip or "").partition(":")[0] == "engine" and not serving and options is None:
+        from presk.tune.engine import engine_subject
+
+        return engine_subject(target, settings, tokenizer, seed)
     is_served = serving or (
         settings.entry is None and _is_readable(target) and has_serve_block(target)
     )

@@ -8,6 +8,7 @@ from typing import ClassVar
 from xdsl.ir import Block, SSAValue
 
 from presk.chips.contract import Activations, Attention, Bound, Contract, Kept
+from presk.chips.families import load_families
 from presk.chips.graph import Graph, Group
 from presk.chips.shim import Answer, Decompose, Native, Refuse, Shim
 from presk.dialects.core.structure import FoldOp, FunctionOp
@@ -60,6 +61,12 @@ class EngineShim(Shim):
     def bits(self) -> str:
         """All of the chip that decides a bit, as a certificate names it."""
         return chip_name(self.build.fp, self.knobs)
+
+    def weight_formats(self) -> list[str]:
+        """The integers that a product is declared for, with these activations."""
+        matvec = next(each for each in load_families(self.FAMILIES) if each.implements("linear"))
+        x = f"int{8 * self.activations.words}"
+        return [point.values["w"] for point in matvec.points if point.agrees({"x": x})]
 
     def fits(self, op: Group, graph: Graph) -> Refuse | None:
         """What depends only on parameters and positions is a table, and may be anything."""
