@@ -35,7 +35,6 @@ from presk.dialects.core.structure import FoldOp, FunctionOp, verify_shapes, yie
 from presk.dialects.core.types import TensorType, tensor_of
 from presk.dialects.syntax import TextAttr
 from presk.numerics.formats import Affine, Format, carrier, container, parse_format
-from presk.numerics.grouped import HEADER_BYTES
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.numerics.pipeline import ORDERS, Order, Pipeline
 from presk.numerics.reals import Array
@@ -249,10 +248,6 @@ class QuantizeOp(TensorOp):
     @property
     def group(self) -> int:
         return int(self.to.data.partition("/g")[2])
-
-    @property
-    def group_bytes(self) -> int:
-        return HEADER_BYTES + self.group * self.bits // 8
 
     def verify_shapes(self) -> None:
         if not re.fullmatch("int(8|16)/g(32|64)", self.to.data):

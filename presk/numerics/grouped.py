@@ -114,6 +114,39 @@ class Grouping:
         return self.directory_bytes(shape, panel) + panels
 
 
+@dataclass(frozen=True)
+class Quantized:
+    """The bytes of a group of activations: its header, its codes, and perhaps some *starts*.
+
+    Without VNNI, pairs of products are added in chains of 16 bits. A chain whose start takes back
+    what raising the weights added may wrap on the way, and so be twice as long. Of n chains, chain
+    c has the steps c, c + n, …, and its start is one word.
+    """
+
+    bits: int
+    group: int
+    sums_quads: bool
+
+    @property
+    def steps(self) -> int:
+        return self.group * self.bits // 32
+
+    @property
+    def chains(self) -> dict[int, int]:
+        """By the weights' bits, where starts save a chain."""
+        if self.bits != 8 or self.sums_quads:
+            return {}
+        return {bits: count for bits in (7, 6, 5, 4) if (count := self.steps >> 8 - bits)}
+
+    def starts(self, bits: int) -> int:
+        before = sum(count for other, count in self.chains.items() if other > bits)
+        return HEADER_BYTES + 4 * (self.steps + before)
+
+    @property
+    def size(self) -> int:
+        return self.starts(0)
+
+
 class Field(NamedTuple):
     """`width` bits of a code from its bit `position`, at `shift` in each unit of a word."""
 

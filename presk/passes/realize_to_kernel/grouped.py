@@ -8,7 +8,7 @@ from functools import reduce
 from xdsl.ir import SSAValue
 
 from presk.dialects.core.index_form import Call, Piece
-from presk.dialects.kernel.instructions import GatherOp, LoadOp, StoreOp
+from presk.dialects.kernel.instructions import DotOp, GatherOp, LoadOp, StoreOp
 from presk.dialects.kernel.types import Value
 from presk.dialects.realize import QuantizeOp
 from presk.numerics.cpus import Cpu
@@ -19,6 +19,7 @@ from presk.numerics.grouped import (
     LEAST_MAGNITUDE,
     Field,
     Grouping,
+    Quantized,
     fields,
 )
 from presk.numerics.layouts import ROW_MAJOR
@@ -121,12 +122,25 @@ class GroupedPlace(Place):
         return (raised - (bits.like(1) << bits - 1)).convert("i32")
 
 
-def _across(emit: Emitter, vector: Number, operation: str) -> Number:
+def _across(emit: Emitter, vector: Number, operation: str, lanes: int = 1) -> Number:
     """Of integers, so the order does not matter."""
-    while (half := lanes_of(vector) // 2) > 0:
+    while (half := lanes_of(vector) // 2) >= lanes:
         low, high = (emit.shuffle(range(n, n + half), vector) for n in (0, half))
         vector = low.apply(operation, high)
     return vector
+
+
+def _store_starts(
+    emit: Emitter, pointer: SSAValue, offset: Int, how: Quantized, codes: Sequence[Number]
+) -> Number:
+    """Returns lanes that add up to the codes."""
+    ones, made = emit.constant(1, "i8", lanes_of(codes[0])), Value("i16", lanes_of(codes[0]) // 2)
+    pairs = (emit.number(emit.pure(DotOp, ("bytes",), [ones, x.handle], made)) for x in codes)
+    sums = reduce(Number.__add__, pairs)
+    for bits, count in how.chains.items():
+        sums = _across(emit, sums, "add", 2 * count)
+        store(emit, pointer, offset + how.starts(bits), sums * -(1 << bits - 1))
+    return sums.convert("i32")
 
 
 def quantize_rows(
@@ -137,7 +151,7 @@ def quantize_rows(
     variable, top, width = op.labels.result[-1], 2 ** (op.bits - 1) - 1, 16
     along = ranges[variable]
     assert isinstance(piece.value, Call) and along.start.is_multiple(group)
-    (operand,) = piece.value.arguments
+    (operand,), how = piece.value.arguments, Quantized(bits, group, point.around.cpu.sums_quads)
 
     def one_group(row: Point, number: Int) -> None:
         first, lanes = along.start + number * group, Lanes(variable, width)
@@ -156,15 +170,19 @@ def quantize_rows(
         place = [each.first for each in row.coordinates(piece.write[:-1])]
         offset = target.offset([emit.quotient(first, group), *place])
         store(emit, target.pointer, offset, largest / top)
-        store(
-            emit,
-            target.pointer,
-            offset + 4,
-            0 - _across(emit, reduce(Number.__add__, codes), "add"),
-        )
-        for n, each in enumerate(codes):
-            at = offset + HEADER_BYTES + n * width * bits // 8
-            store(emit, target.pointer, at, each.convert(f"i{bits}"))
+        narrow = [each.convert(f"i{bits}") for each in codes]
+        if how.chains:
+            narrow = [
+                emit.shuffle(range(2 * width), *narrow[n : n + 2]) for n in range(0, len(codes), 2)
+            ]
+            total = _store_starts(emit, target.pointer, offset, how, narrow)
+        else:
+            total = reduce(Number.__add__, codes)
+        store(emit, target.pointer, offset + 4, 0 - _across(emit, total, "add"))
+        for n, each in enumerate(narrow):
+            store(
+                emit, target.pointer, offset + HEADER_BYTES + n * lanes_of(each) * bits // 8, each
+            )
 
     rows = {other: span for other, span in ranges.items() if other != variable}
     groups = emit.quotient(along.count, group)

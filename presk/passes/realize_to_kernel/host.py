@@ -23,7 +23,7 @@ from presk.dialects.realize import (
 from presk.numerics.buffers import KEY_WORDS, SCALES, Buffer
 from presk.numerics.cpus import Cpu
 from presk.numerics.formats import carrier
-from presk.numerics.grouped import Grouping
+from presk.numerics.grouped import Grouping, Quantized
 from presk.numerics.layouts import STORAGE_BYTES, Layout
 from presk.passes.realize_to_kernel.emitter import Emitter
 from presk.passes.realize_to_kernel.grouped import directory_strides
@@ -118,7 +118,8 @@ class Host:
         if quantizer := quantizer_of(value):
             *rows, length = tensor_of(value).lengths
             groups = Dim.of((length.constant or 0) // quantizer.group)
-            shape = groups, *rows, Dim.of(quantizer.group_bytes)
+            size = Quantized(quantizer.bits, quantizer.group, self.cpu.sums_quads).size
+            shape = groups, *rows, Dim.of(size)
             return self.declare(
                 Buffer("", "temporary", "real", "i8", shape, values=quantizer.to.data)
             )

@@ -16,7 +16,7 @@ from presk.dialects.core.index_form import Read
 from presk.dialects.kernel.instructions import DotOp, PrefetchOp
 from presk.dialects.kernel.types import Value
 from presk.dialects.realize import Schedule
-from presk.numerics.grouped import ENTRY_BYTES, HEADER_BYTES, fields
+from presk.numerics.grouped import ENTRY_BYTES, HEADER_BYTES, Quantized, fields
 from presk.numerics.layouts import ROW_MAJOR
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.conversions import widened
@@ -225,23 +225,32 @@ class IntegerProduct:
             rows = [units(repeated(header + HEADER_BYTES + 4 * step)) for header in headers]
             return [(weight, row) for row in rows for weight in weights]
 
+        def chained(chain: Sequence[int], parts: Sequence[Number] = ()) -> list[Number]:
+            for step in chain:
+                dots = [self._dot(form, *pair) for pair in pairs(step)]
+                parts = list(map(Number.__add__, parts, dots)) or dots
+            return [x if form == "words" else self._dot("words", x, ones) for x in parts]
+
+        def started(number: int) -> list[Number]:
+            words = [repeated(header + how.starts(bits) + 4 * number) for header in headers]
+            return [emit.reinterpret(word, "i16", 2 * vector) for word in words for _ in range(2)]
+
+        how = Quantized(unit, self._how.group, self._cpu.sums_quads)
+        steps, ones = range(how.steps), emit.literal(1, "i16", 2 * vector)
+        count = how.chains.get(bits, 0)
         sums: list[Number] = [
             emit.literal(0, "i32", vector)
-            if form == "signed_bytes"
+            if form == "signed_bytes" or count
             else repeated(h + 4) << bits - 1
             for h in headers
             for _ in range(2)
         ]
-        steps, ones = range(self._how.group * unit // 32), emit.literal(1, "i16", 2 * vector)
-        for first in steps[::depth]:
+        for first in range(count) or steps[::depth]:
             if form == "quads":
                 sums = [self._dot(form, *pair, total) for pair, total in zip(pairs(first), sums)]
                 continue
-            parts = [self._dot(form, *pair) for pair in pairs(first)]
-            for step in steps[first + 1 : first + depth]:
-                parts = [part + self._dot(form, *pair) for part, pair in zip(parts, pairs(step))]
-            if form != "words":
-                parts = [self._dot("words", part, ones) for part in parts]
+            chain = steps[first::count] if count else steps[first : first + depth]
+            parts = chained(chain, started(first) if count else ())
             sums = [part if emit.known(s) == 0 else s + part for s, part in zip(sums, parts)]
         return sums
 
