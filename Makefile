@@ -36,6 +36,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python tools/race.py
 	$(BIN)/python tools/race_encoder.py
 	$(BIN)/python tools/race_vision.py
+	$(BIN)/python tools/race_budget.py
 	$(BIN)/python tools/startup.py
 
 lock: $(VENV)/.dev $(VENV)/.bench

@@ -8,20 +8,27 @@ from __future__ import annotations
 import ctypes
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gguf
-import torch
-from transformers import AutoModelForCausalLM
+
+if TYPE_CHECKING:
+    import torch
 
 
 def gguf_file(model: str, precision: str, folder: Path) -> Path:
-    """The file in `folder`, written if need be. `precision` is F32, F16 or a preset: Q8_0."""
+    """The file in `folder`, written if need be.
+
+    `precision` is F32, F16 or a preset such as Q8_0. Q8_0+f16 keeps the head in f16.
+    """
     path = folder / f"{model.strip('/').replace('/', '--')}-{precision}.gguf"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{path.name}.{os.getpid()}")
         if precision in ("F32", "F16"):
+            import torch
+            from transformers import AutoModelForCausalLM
+
             network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
             _write(network, precision, partial)
         else:
@@ -34,7 +41,11 @@ def _quantize(source: Path, preset: str, path: Path) -> None:
     import llama_cpp
 
     settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = gguf.LlamaFileType[f"MOSTLY_{preset}"]
+    body, _, head = preset.partition("+")
+    settings.ftype = gguf.LlamaFileType[f"MOSTLY_{body}"]
+    if head:
+        kind = gguf.GGMLQuantizationType[head.upper()]
+        settings.token_embedding_type = settings.output_tensor_type = kind
     if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
         raise RuntimeError(f"llama.cpp failed to quantize {source} to {preset}")
 
@@ -84,5 +95,4 @@ def _arranged(name: str, tensor: torch.Tensor, config: Any) -> torch.Tensor:
     if ".attn_q." not in name and ".attn_k." not in name:
         return tensor
     # llama.cpp turns neighbours within a head, where transformers turns its two halves.
-    within_head = torch.arange(config.head_dim).reshape(2, -1).T.flatten()
-    return tensor.unflatten(0, (-1, config.head_dim))[:, within_head].flatten(0, 1)
+    return tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)

@@ -28,8 +28,6 @@ SETTLE_SECONDS = 0.15
 """Long enough for the last engine's threads to stop spinning."""
 AGREEMENT = 2e-2
 """Of the largest logit. llama.cpp's KV cache is f16."""
-LOSSY_CORRELATION = 0.9
-"""What is asked instead where an engine has rounded its weights."""
 
 Feed = Callable[[list[int]], Any]
 """Appends tokens to a context and returns the logits of the last."""
@@ -38,7 +36,7 @@ Feed = Callable[[list[int]], Any]
 def presk_engine(model: str, options: argparse.Namespace) -> Callable[[], Feed]:
     import presk
 
-    loaded = presk.load(model, threads=options.threads, budget_kl=options.budget_kl)
+    loaded = presk.load(model, threads=options.threads, realize=options.realize)
     return lambda: loaded.sequence().feed
 
 
@@ -97,14 +95,14 @@ ENGINES = {"presk": presk_engine, "pytorch": torch_engine, "llama.cpp": llama_en
 _new_context: Callable[[], Feed]
 
 
-def _start(engine: str, model: str, options: argparse.Namespace) -> None:
+def start(engine: str, model: str, options: argparse.Namespace) -> None:
     global _new_context
     if engine != "presk":
         os.environ.setdefault("OMP_PROC_BIND", "true")
     _new_context = ENGINES[engine](model, options)
 
 
-def _lap(prompt: int, steps: int) -> tuple[dict[str, float], Any]:
+def timed_lap(prompt: int, steps: int) -> tuple[dict[str, float], Any]:
     """Tokens a second in each phase, and the last logits."""
     ids = [(7 + 131 * n) % 32000 for n in range(prompt + steps)]
     feed, seconds, logits = _new_context(), [], None
@@ -115,11 +113,11 @@ def _lap(prompt: int, steps: int) -> tuple[dict[str, float], Any]:
     return {"prefill": prompt / seconds[0], "decode": 1 / median(seconds[1:])}, logits
 
 
-def _precision(model: str, options: argparse.Namespace) -> str:
-    return options.preset or MODELS.get(model, "F32")
+def _precision(model: str) -> str:
+    return MODELS.get(model, "F32")
 
 
-def _convert(model: str, precision: str, folder: Path) -> str:
+def convert(model: str, precision: str, folder: Path) -> str:
     from gguf_files import gguf_file
 
     return str(gguf_file(model, precision, folder))
@@ -133,19 +131,19 @@ def race(model: str, options: argparse.Namespace) -> dict[str, list[dict[str, fl
     """Each engine's speeds, round by round."""
     if "llama.cpp" in options.engines:
         with new_process() as process:
-            job = process.submit(_convert, model, _precision(model, options), options.gguf_folder)
+            job = process.submit(convert, model, _precision(model), options.gguf_folder)
             options.gguf = {model: job.result()}
     with ExitStack() as stack:
         processes = {engine: stack.enter_context(new_process()) for engine in options.engines}
 
         def lap(engine: str) -> tuple[dict[str, float], Any]:
             time.sleep(SETTLE_SECONDS)
-            return processes[engine].submit(_lap, options.prompt, options.steps).result()
+            return processes[engine].submit(timed_lap, options.prompt, options.steps).result()
 
         for engine, process in processes.items():
-            process.submit(_start, engine, model, options).result()
+            process.submit(start, engine, model, options).result()
         logits = {engine: lap(engine)[1] for engine in processes}
-        _require_agreement(logits, lossy=bool(options.preset or options.budget_kl))
+        _require_agreement(logits)
         speeds: dict[str, list[dict[str, float]]] = {engine: [] for engine in processes}
         for number in range(options.rounds):
             turn = number % len(processes)
@@ -154,15 +152,11 @@ def race(model: str, options: argparse.Namespace) -> dict[str, list[dict[str, fl
     return speeds
 
 
-def _require_agreement(logits: dict[str, Any], lossy: bool) -> None:
-    import numpy as np
-
+def _require_agreement(logits: dict[str, Any]) -> None:
     (first, expected), *others = logits.items()
     for engine, actual in others:
         gap = abs(actual - expected).max() / abs(expected).max()
-        if not (
-            np.corrcoef(actual, expected)[0, 1] >= LOSSY_CORRELATION if lossy else gap <= AGREEMENT
-        ):
+        if not gap <= AGREEMENT:
             raise SystemExit(f"{engine} and {first} differ by {gap:.1e} of the largest logit")
 
 
@@ -194,17 +188,16 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompt", type=int, default=128, help="tokens in the prefill")
     parser.add_argument("--steps", type=int, default=32, help="tokens decoded after it")
-    parser.add_argument("--budget-kl", type=float, help="presk's budget; it is solved once")
-    parser.add_argument("--preset", choices=("Q8_0", "Q4_K_M", "Q4_0"), help="llama.cpp's format")
     parser.add_argument("--no-flash", action="store_true", help="llama.cpp's plain attention")
     parser.add_argument("--gguf-folder", type=Path, default=caches / "presk-gguf")
     parser.add_argument("--json", type=Path, help="also write every round to this file")
+    parser.set_defaults(realize=None)
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     results = {}
     for model in options.models:
         results[model] = race(model, options)
-        report(model, _precision(model, options), results[model])
+        report(model, _precision(model), results[model])
     if options.json:
         options.json.write_text(json.dumps({"version": 1, "tokens_per_second": results}, indent=2))
 

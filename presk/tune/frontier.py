@@ -40,9 +40,14 @@ def save_frontier(path: str, subject: Subject, budget: Budget, solver: Solver) -
 
 
 def plot(
-    title: str, metric: str, unit: str, series: Mapping[str, Sequence[Point]], limit: float
+    title: str,
+    metric: str,
+    unit: str,
+    series: Mapping[str, Sequence[Point]],
+    limit: float = 0,
+    labelled: bool = False,
 ) -> str:
-    """The budget `limit` is a dashed line."""
+    """The budget `limit` is a dashed line. If `labelled`, the points show their names."""
     series = {
         name: sorted((p for p in points if math.isfinite(p.error)), key=lambda p: p.error)
         for name, points in series.items()
@@ -64,8 +69,10 @@ def plot(
         ' font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<text x="{_LEFT}" y="25" font-size="15">{escape(title)}{legend}</text>',
-        *_panel(_LEFT, unit, metric, speeds, decades, limit),
-        *_panel(_LEFT + _WIDTH + _GAP, f"weights, {suffix}", metric, sizes, decades, limit),
+        *_panel(_LEFT, unit, metric, speeds, decades, limit, labelled),
+        *_panel(
+            _LEFT + _WIDTH + _GAP, f"weights, {suffix}", metric, sizes, decades, limit, labelled
+        ),
         "</svg>",
     ]
     return "\n".join(lines) + "\n"
@@ -78,6 +85,7 @@ def _panel(
     series: Mapping[str, Sequence[tuple[Point, float]]],
     decades: range,
     limit: float,
+    labelled: bool,
 ) -> Iterator[str]:
     largest = max((value for each in series.values() for _, value in each), default=0) or 1
     power = 10.0 ** math.floor(math.log10(largest / 5))
@@ -101,12 +109,16 @@ def _panel(
     for value in (n * step for n in range(ticks + 1)):
         yield f'<path d="M0 {y(value)}H{_WIDTH}" stroke="#ddd"/>'
         yield f'<text x="-8" y="{y(value)}" dy="4" text-anchor="end">{value:g}</text>'
-    yield f'<path d="M{x(limit)} 0V{_HEIGHT}" stroke="#555" stroke-dasharray="4"/>'
-    yield f'<text x="{x(limit)}" y="-3" fill="#555">budget</text>'
+    if limit:
+        yield f'<path d="M{x(limit)} 0V{_HEIGHT}" stroke="#555" stroke-dasharray="4"/>'
+        yield f'<text x="{x(limit)}" y="-3" fill="#555">budget</text>'
     for pairs, color in zip(series.values(), _COLORS):
         corners = " ".join(f"{x(point.error)},{y(value)}" for point, value in pairs)
         yield f'<polyline points="{corners}" fill="none" stroke="{color}"/>'
         for point, value in pairs:
+            if labelled and point.name:
+                place = f'x="{x(point.error)}" y="{y(value)}" dy="-9"'
+                yield f'<text {place} fill="{color}">{escape(point.name)}</text>'
             hint = f"{point.name}: {metric} {point.error:.3g}, {size(point.weight_bytes)}"
             yield (
                 f'<circle cx="{x(point.error)}" cy="{y(value)}" r="4" fill="{color}">'
