@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import warnings
@@ -13,6 +14,7 @@ import numpy as np
 
 from presk.api.entry import Entry, Program
 from presk.api.keywords import (
+    budget_keywords,
     choose,
     constants,
     dimensions,
@@ -25,12 +27,14 @@ from presk.api.keywords import (
 from presk.api.trees import bind_call, python_value
 from presk.driver.options import Options, chip_for
 from presk.io.values import atoms, is_tree
-from presk.models import resolve
+from presk.models import Target, resolve
 from presk.runtime.counts import total
 from presk.support.diagnostics import Diagnostic, PreskError, UsageError, error
 from presk.support.keys import MAX_SEED
 from presk.support.seeded import Values, draw_inputs
 from presk.support.shapes import bind_shapes, open_prefix, prefix_rank
+from presk.tune.budget import Budget, budget_of
+from presk.tune.certificate import stored_in
 
 if TYPE_CHECKING:
     from presk.models.model import Model
@@ -44,7 +48,14 @@ def compile(
     *,
     dims: Mapping[str, int] | None = None,
     consts: Mapping[str, int | float] | None = None,
-    realize: str | os.PathLike[str] | Mapping[str, Any] = "f32",
+    realize: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    budget: float | None = None,
+    budget_abs: float | None = None,
+    budget_kl: float | None = None,
+    budget_top1: float | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    minimize: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
     backend: str = "native",
     chip: str | None = None,
     threads: int | None = None,
@@ -55,15 +66,22 @@ def compile(
 ) -> Function:
     """Compiles the function `entry` of a `.psk` file, or a model's forward function.
 
-    A dimension that `dims` leaves out is read from the arguments of each call.
+    A dimension that `dims` leaves out is read from the arguments of each call. A budget is solved
+    now, for `weights` or a model's own. Without one, `realize` is `f32` by default.
     """
     refuse_others("compile", later)
     backend = "native" if backend == "llvm" else backend
     choose("backend", backend, "native", "kernel", "interp")
-    realize = realization(realize)
+    limits = budget, budget_abs, budget_kl, budget_top1
+    given = budget_keywords(limits, calibration, minimize) | {"realize": realize}
+    if (wanted := budget_of(given, as_flags=False)) is None and weights is not None:
+        raise UsageError("weights= are those that a budget is solved for, and there is no budget")
+    if wanted is not None and backend == "interp":
+        raise UsageError("the backend `interp` is exact, and has no use for a budget")
+    realize = realization("f32" if realize is None else realize)
     choose("remat", remat, "store", "recompute")
     threads = thread_count(threads)
-    target = resolve(os.fspath(program), None, constants(consts or {}))
+    target = resolve(os.fspath(program), weights and os.fspath(weights), constants(consts or {}))
     if (entry := entry or target.entry) is None:
         raise UsageError(f"name a function of {target.path} with entry=")
     options = Options(
@@ -75,7 +93,24 @@ def compile(
         realize=realize,
     )
     options = replace(options, inserted=plug_in(load, insert_pass))
-    return Function(Program(target.path, options, backend, threads), target.model)
+    if wanted is not None:
+        options = replace(options, realize=_solved(target, options, threads, wanted))
+    program_of = Program(target.path, options, backend, threads)
+    return Function(program_of, target.model, stored_in(options.realize))
+
+
+def _solved(target: Target, options: Options, threads: int | None, budget: Budget) -> str:
+    from presk.serve.source import Settings
+    from presk.tune.solving import solve
+    from presk.tune.subjects import subject_of
+
+    settings = Settings(
+        options.entry, chip=options.chip, threads=threads, inserted=options.inserted
+    )
+    subject = subject_of(target, settings, data=budget.calibration, options=options)
+    if subject.tree is not None and target.model is None and target.weights_file is None:
+        raise UsageError("a budget holds for one set of weights; give their file as weights=")
+    return solve(subject, budget, logging.getLogger("presk").info).realize
 
 
 class Function:
@@ -85,7 +120,16 @@ class Function:
     32 bytes. Arguments go by position or by name, and those with a default may be left out.
     """
 
-    def __init__(self, program: Program, model: Model | None = None) -> None:
+    certificate: dict[str, Any] | None
+    """What a budget was measured to cost; there is none without a budget."""
+
+    def __init__(
+        self,
+        program: Program,
+        model: Model | None = None,
+        certificate: dict[str, Any] | None = None,
+    ) -> None:
+        self.certificate = certificate
         self._program, self._model, self._compiling = program, model, threading.Lock()
         self._entries: dict[int, Entry] = {}
         self._bindings: dict[Any, tuple[Entry, dict[str, int]]] = {}

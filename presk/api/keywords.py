@@ -5,18 +5,16 @@ from __future__ import annotations
 import json
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from presk.io.realizations import read_realization
 from presk.support import plugins
 from presk.support.diagnostics import UsageError
+from presk.tune.budget import METRICS
 
 _MAX_THREADS = 1024
-_UNIMPLEMENTED = (
-    *("budget", "budget_abs", "budget_kl", "budget_top1", "calibration", "minimize"),
-    *("plan", "opt", "profile"),
-)
+_UNIMPLEMENTED = ("plan", "opt", "profile")
 
 
 def refuse_others(function: str, others: Mapping[str, Any]) -> None:
@@ -51,6 +49,15 @@ def realization(realize: Any) -> str:
     if not isinstance(realize, str):
         raise UsageError(f"realize must be a format, '@FILE' or a dict; got {realize!r}")
     return read_realization(realize)
+
+
+def budget_keywords(limits: Sequence[Any], calibration: Any, minimize: Any) -> dict[str, Any]:
+    """`limits` are in the order of `METRICS`."""
+    if calibration is not None and not isinstance(calibration, str | os.PathLike):
+        kind = type(calibration).__name__
+        raise UsageError(f"calibration must be the path of a file; got {kind}")
+    given = {name: real(name, x) for name, x in zip(METRICS, limits) if x is not None}
+    return given | {"calibration": calibration and os.fspath(calibration), "minimize": minimize}
 
 
 def thread_count(threads: Any) -> int | None:

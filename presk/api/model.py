@@ -16,6 +16,7 @@ import numpy as np
 from presk.api.classifier import Classifier
 from presk.api.encoder import Encoder
 from presk.api.keywords import (
+    budget_keywords,
     constants,
     natural,
     plug_in,
@@ -31,7 +32,6 @@ from presk.serve.sampling import Sampling
 from presk.serve.server import Generation, Server, Stopping, check_tokens
 from presk.serve.source import Settings
 from presk.support.diagnostics import Diagnostic, PreskError, UsageError, error
-from presk.tune.budget import METRICS
 from presk.tune.certificate import past_context, stored_in
 from presk.tune.subjects import serving_budget, subject_of
 
@@ -66,9 +66,8 @@ def load(
     """
     refuse_others("load", later)
     realize = None if realize is None else realization(realize)
-    limits = zip(METRICS, (budget, budget_abs, budget_kl, budget_top1))
-    given: dict[str, Any] = {name: real(name, x) for name, x in limits if x is not None}
-    given |= {"calibration": _calibration(calibration), "minimize": minimize, "realize": realize}
+    limits = budget, budget_abs, budget_kl, budget_top1
+    given = budget_keywords(limits, calibration, minimize) | {"realize": realize}
     settings = Settings(
         realize=realize,
         chip=chip,
@@ -270,12 +269,6 @@ def _check_certified(certificate: dict[str, Any] | None, before: int, length: in
     """Warns as a context grows past the certificate's."""
     if (warning := past_context(certificate, length)) and not past_context(certificate, before):
         warnings.warn(warning, stacklevel=3)
-
-
-def _calibration(path: Any) -> str | None:
-    if path is not None and not isinstance(path, str | os.PathLike):
-        raise UsageError(f"calibration must be the path of a file; got {type(path).__name__}")
-    return _path(path)
 
 
 def _id_array(ids: Any, shape: str, rank: int) -> np.ndarray:

@@ -197,6 +197,13 @@ class ProgramSource(Source):
         formats = self.open_weights().formats(options.realize)
         return replace(options, weights=tuple(f for f in formats if f[0] not in self._by_position))
 
+    def whole_run(self, context: list[int]) -> tuple[Options, dict[str, Any], dict[str, int]]:
+        """After `lengths`: what scores a context without the cache, but for the other weights."""
+        arguments, dims = self._arguments(context)
+        arguments |= {k: np.array(v, np.float64) for k, v in self._generator.injected(1.0).items()}
+        key = {} if self._generator.key is None else {self._generator.key: keys.key(0)}
+        return self._options, arguments | key, dims
+
     def _temperature(self, sampling: Sampling) -> float:
         formal = self._generator.temperature
         if sampling.temperature is None:

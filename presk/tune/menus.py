@@ -14,7 +14,7 @@ from presk.numerics.grouped import WIDTHS
 from presk.numerics.realization import VERSION
 from presk.tune.budget import Budget
 from presk.tune.knapsack import Choice, Picks
-from presk.tune.subject import EntrySubject, Progress, Sample, Subject
+from presk.tune.subject import Progress, Sample, Subject
 
 if TYPE_CHECKING:
     from presk.tune.plan import Item, Plan
@@ -60,23 +60,20 @@ class Widths:
         subject: Subject, budget: Budget, fitting: list[Sample], progress: Progress
     ) -> Widths | None:
         """None if no matrix can have groups."""
-        if not isinstance(subject, EntrySubject) or subject.weights is None:
-            return None
         if not any(budget.allows(f"int{bits}") for bits in WIDTHS):
+            return None
+        if (probing := subject.probing(fitting)) is None:
             return None
         from presk.tune.plan import prepare
 
-        shapes = subject.weights.shapes()
-        batches = [(sample.values, sample.dims) for sample in fitting]
-        arguments = subject.path, subject.options, subject.weights, batches
-        for group in _GROUPS:
-            if any(n % group == 0 for name in subject.matrices for n in shapes[name][-2:]):
-                softmax = budget.bounds_only_softmax
-                plan = prepare(
-                    *arguments, softmax, subject.threads, progress, group, memo=subject.memo
-                )
-                if plan.items:
-                    return Widths(subject, budget, plan, group)
+        shapes, softmax = probing.weights.shapes(), budget.bounds_only_softmax
+        lengths = [n for name in subject.matrices for n in shapes.get(name, ())[-2:]]
+        batches = [(sample.values, sample.dims) for sample in probing.samples]
+        arguments = subject.path, probing.options, probing.weights, batches, softmax
+        for group in (group for group in _GROUPS if any(n % group == 0 for n in lengths)):
+            plan = prepare(*arguments, probing.threads, progress, group, memo=subject.memo)
+            if plan.items:
+                return Widths(subject, budget, plan, group)
         return None
 
     def choices(self, activations: int) -> list[list[Choice]]:

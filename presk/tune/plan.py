@@ -265,7 +265,7 @@ def _regularize(covariance: np.ndarray, group: Group) -> None:
             covariance += reader.lookup / total
     diagonal = np.maximum(covariance.diagonal(), 0)
     floor = 0.1 * np.median(diagonal) + 1e-6 * diagonal.mean() or 1.0
-    distrust = max(group.depth / (2 * max(group.rows, 1)), 0.01)
+    distrust = max(group.depth / (2 * max(group.weighed, 1)), 0.01)
     np.fill_diagonal(covariance, diagonal + (diagonal + floor) * distrust)
 
 

@@ -10,19 +10,21 @@ import numpy as np
 
 from presk.driver.options import Options
 from presk.models import Target
+from presk.runtime.weights import Weights
 from presk.serve.program import ProgramSource
 from presk.serve.source import Settings
 from presk.support import plugins
 from presk.support.signature import SERVED_ENTRY
 from presk.tune import calibration
 from presk.tune.language import draw, first_token
-from presk.tune.subject import Data, Progress, Runner, Sample, Subject
+from presk.tune.subject import Data, Probing, Progress, Runner, Sample, Subject
 
 if TYPE_CHECKING:
     from presk.io.tokenizer import Tokenizer
 
 _CONTEXT = 64
 """Each position is a run of its own."""
+_CUTS = 8
 
 
 class ServedProgram(Subject):
@@ -64,6 +66,17 @@ class ServedProgram(Subject):
                 if not any(length.terms for length in buffer.shape):
                     sizes[buffer.name] = buffer.size({})
         return Runner(run, sum(sizes.values()))
+
+    def probing(self, fitting: list[Sample]) -> Probing | None:
+        """A run scores one position, so each sample is cut at several."""
+        samples, options, first = [], self.options, self._lengths[0]
+        for ids in (sample.values["ids"].tolist() for sample in fitting):
+            for end in calibration.spread(range(len(ids), first - 1, -1), _CUTS):
+                options, arguments, dims = self._source.whole_run(ids[:end])
+                samples.append(Sample(arguments, dims))
+        whole = self._source.open_weights()
+        fixed = {name: whole.leaf(name) for name in whole.shapes() if name not in samples[0].values}
+        return Probing(options, Weights(fixed), samples, self._settings.threads)
 
     def read(self, path: str, context: int | None) -> list[Sample]:
         vocab = self._source.vocab

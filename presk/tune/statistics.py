@@ -13,6 +13,7 @@ from presk.dialects.core.structure import only_function
 from presk.driver.compilation import Compilation
 from presk.driver.executors import load
 from presk.driver.options import Options
+from presk.driver.parameters import packed_for_one_run
 from presk.runtime.weights import Weights
 from presk.support.diagnostics import error
 from presk.tune.probe import NUDGE, SIGNS, make_probe
@@ -85,6 +86,8 @@ class Group:
     moments: list[Moments] = field(repr=False)
     """For each layer."""
     rows: int = 0
+    weighed: int = 0
+    """The rows that reach the result. Of a head that scores the last position, few do."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,8 @@ def collect(
     random = np.random.default_rng(0)
     for number, (arguments, dims) in enumerate(batches, 1):
         progress(f"collecting statistics, batch {number} of {len(batches)}")
-        given = {**arguments, **weights.packed(executable.artifact, dims)}
+        given = packed_for_one_run(executable.artifact, arguments, dims)
+        given |= weights.packed(executable.artifact, dims)
         for buffer in executable.artifact.with_role("input"):
             if buffer.name.startswith(NUDGE):
                 given[buffer.name] = np.zeros(buffer.lengths(dims), np.float32)
@@ -184,5 +188,6 @@ def _add(group: Group, axes: list[_Axes], x: np.ndarray, cotangents: Iterator[np
         name = group.readers[0].name
         raise error("E7001", f"on the calibration data, inf or nan reaches the product of `{name}`")
     group.rows += x.shape[1]
+    group.weighed += int(np.count_nonzero(squares.any(axis=0)))
     for moments, layer, weights in zip(group.moments, x, np.sqrt(squares)):
         moments.add(layer, weights)

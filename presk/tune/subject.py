@@ -60,6 +60,16 @@ class Runner:
     weight_bytes: int
 
 
+@dataclass(frozen=True)
+class Probing:
+    """The runs that statistics are taken from."""
+
+    options: Options
+    weights: Weights
+    samples: list[Sample]
+    threads: int | None
+
+
 @dataclass
 class Subject(ABC):
     name: str
@@ -115,6 +125,10 @@ class Subject(ABC):
     def own_data(self, seed: int, progress: Progress) -> Data:
         raise UsageError(f"{self.name} has no samples of its own; give --calibration FILE")
 
+    def probing(self, fitting: list[Sample]) -> Probing | None:
+        """None if its matrices cannot be rounded with the help of data."""
+        return None
+
     def speed(self, realize: str, sample: Sample) -> float:
         """In `speed_unit`."""
         run = self.runner(realize).run
@@ -153,6 +167,9 @@ class EntrySubject(Subject):
                 f"KL and top-1 compare logits, and the result of `{self.signature.entry}` is not"
                 " one tensor of them; use --budget or --budget-abs"
             )
+
+    def probing(self, fitting: list[Sample]) -> Probing | None:
+        return self.weights and Probing(self.options, self.weights, fitting, self.threads)
 
     def load(self, options: Options) -> tuple[Executable, dict[str, np.ndarray]]:
         """The code, and the weights as it wants them."""

@@ -20,8 +20,11 @@ import presk
 from presk.io.realizations import read_realization
 from presk.models import resolve
 from presk.serve.source import Settings
+from presk.tune.budget import Budget
+from presk.tune.calibration import name_of_results
 from presk.tune.judge import Judge
 from presk.tune.solver import Solver
+from presk.tune.solving import solve
 from presk.tune.subjects import subject_of
 
 CONTEXT, KL = 24, 0.004
@@ -34,6 +37,7 @@ def _quick(monkeypatch):
     monkeypatch.setenv("PRESK_VERIFY", "0")
     monkeypatch.setenv("PRESK_THREADS", "1")
     monkeypatch.setattr("presk.tune.calibration.MOST_SAMPLES", 64)
+    monkeypatch.setattr("presk.tune.solving._LARGE", 8000)
 
 
 # A whole family takes seconds to compile for each candidate, so these use two weights.
@@ -225,9 +229,11 @@ def test_passing_the_certified_context_warns(cli, model, solved):
 
 
 def test_own_samples_follow_the_model_and_hold_chat_turns(model):
-    data = model.subject().own_data(0, lambda _: None)
+    data = (subject := model.subject()).own_data(0, lambda _: None)
     ids = np.concatenate([sample.values["ids"] for sample in data.steering + data.held_out])
     assert len(np.unique(ids, axis=0)) == len(ids)
+    (kept,) = subject.memo.get(name_of_results("f32", data.held_out[-1]))
+    assert np.array_equal(kept, model.load()(ids[-1:]))
     assert all(row[0] == 257 and 258 in row for row in ids[::2])
     logits = model.exact(ids[1::2, :-1])
     surprise = np.logaddexp.reduce(logits, -1, keepdims=True) - logits
@@ -401,6 +407,101 @@ def test_the_precision_clause_acts_and_a_flag_overrides_it(cli, tmp_path):
     assert serve("--realize", "f32") == (None, "")
     certificate, _ = serve("--budget-top1", 0.5)
     assert (certificate["metric"], certificate["data"]["what"]) == ("top1", "its own samples")
+
+
+WINDOWED = """
+dim B
+dim T
+module Model {
+  param table : ℝ[vocab: 96, c: 32]
+  param position : ℝ[seq: T, c: 32]
+  fn apply(ids : idx[96][batch: B, seq: T]) -> ℝ[batch: B, seq: T, vocab: 96] =
+    ein[batch, seq, vocab](tanh(embed(table, ids) + position) * table)
+}
+fn draw(θ : params Model, k : key, ids : idx[96][batch: B, seq: T], heat : f64 = 1.0)
+    -> idx[96][batch: B] uses Rand =
+  sample(k, Model.apply(θ, ids)[seq: -1] / real(heat))
+inference serve {
+  model = Model
+  weights = "w.safetensors"
+  precision = budget(kl = 0.01) | quantize(int8, calibration = "ids.npy")
+}
+"""
+
+
+def test_a_served_program_gets_integer_products(cli, tmp_path):
+    random = np.random.default_rng(0)
+    weights = {"table": random.normal(size=(96, 32)) / 3, "position": random.normal(size=(4, 32))}
+    save_file(weights, tmp_path / "w.safetensors")
+    np.save(tmp_path / "ids.npy", some_ids(64, 4, vocab=96))
+    (path := tmp_path / "lm.psk").write_text(WINDOWED, "utf-8")
+    assert cli("solve", path, "--out", tmp_path / "R.json").code == 0
+    record = json.loads((tmp_path / "R.json").read_text("utf-8"))
+    ((name, how),) = record["quant"].items()
+    assert name.endswith("table") and (how["bits"], how["group"]) == (8, 32)
+    assert 0 < record["certificate"]["measured"] < 1e-3
+    arguments = "serve", path, "--prompt", "1 2", "--tokens", 2, "--temperature", 0
+    assert cli(*arguments).out == cli(*arguments, "--realize", "f32").out != ""
+
+
+def test_a_compiled_function_takes_a_budget(tmp_path):
+    random = np.random.default_rng(0)
+    w, x = random.normal(size=(10, 7)) / 3, random.uniform(-1, 1, (3, 10))
+    save_file({"w": w}, tmp_path / "w.safetensors")
+    options = {"entry": "net", "dims": {"B": 3}, "budget_abs": 0.005}
+    with pytest.raises(presk.PreskError, match="give their file as weights="):
+        presk.compile(net(tmp_path, 10)[0], **options)
+    function = presk.compile(tmp_path / "net.psk", weights=tmp_path / "w.safetensors", **options)
+    assert 1e-5 < np.abs(function({"w": w}, x) - np.tanh(x @ w)).max() < 0.005
+    assert function.certificate["upper95"] <= 0.005
+
+
+def test_a_loose_budget_holds_no_large_value_in_f16(cli, tmp_path):
+    source = (
+        "dim B\nfn rms(x : ℝ[batch: B, c: 2]) -> ℝ[batch: B, c: 2] = x / sqrt(mean(axis c, x^2))"
+    )
+    (tmp_path / "rms.psk").write_text(source, "utf-8")
+    np.save(tmp_path / "c.npy", np.random.default_rng(0).normal(size=(64, 2)))
+    function = presk.compile(
+        tmp_path / "rms.psk", "rms", budget=0.5, calibration=tmp_path / "c.npy"
+    )
+    assert function(np.array([[300.0, -300], [76800, -76800]])).tolist() == [[1, -1]] * 2
+
+
+def test_another_budget_neither_samples_nor_collects_again(model, solved, monkeypatch):
+    monkeypatch.delattr("presk.tune.plan.collect")
+    monkeypatch.delattr("presk.tune.language._written")
+    monkeypatch.setattr(Solver, "solve", lambda self: {"widths": self._widths.widths})
+    assert solve(model.subject(), Budget((("kl", 0.77),)), lambda _: None).record["widths"]
+
+
+@pytest.mark.slow
+def test_a_solve_from_kept_calibration_gives_the_same_result(
+    model, monkeypatch, tmp_path
+):
+    alone = model.load(budget_kl=KL).certificate
+    monkeypatch.setenv("PRESK_CACHE", str(tmp_path / "cache"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Solver, "solve", lambda self: self._widths and 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model.load(budget_kl=2 * KL)
+    monkeypatch.delattr("presk.tune.plan.collect")
+    monkeypatch.delattr("presk.tune.language._written")
+    assert model.load(budget_kl=KL).certificate == alone
+
+
+@pytest.mark.slow
+def test_fresh_data_is_over_the_budget_after_at_most_two_of_twenty_solves(model):
+    errors = []
+    for seed in range(20):
+        subject = model.subject()
+        realize = solve(subject, Budget((("kl", KL),), seed=seed), lambda _: None).realize
+        fresh = subject.own_data(100 + seed, lambda _: None).held_out
+        ids = np.concatenate([sample.values["ids"] for sample in fresh])
+        realized = model.load(realize=json.loads(realize))(ids)
+        errors.append(divergence(model.exact(ids), realized).mean() / KL)
+    print(np.round(sorted(errors), 2))
+    assert sum(error > 1 for error in errors) <= 2 and np.median(errors) > 0.4
 
 
 def test_a_budget_and_a_realization_exclude_each_other(model):
