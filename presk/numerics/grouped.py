@@ -24,8 +24,6 @@ ACTIVATIONS = (8, 16)
 BLOCK = 32
 ROW_STEP = 32
 """Columns that share a panel on some level of CPU, and so a width."""
-STREAMS = 2
-"""Neighbouring panels lie apart, in this many long runs: memory is read fastest so."""
 ENTRY_BYTES = 8
 HEADER_BYTES = 8
 """Before each group of quantized activations: its `f32` scale, and minus the sum of its codes."""
@@ -36,6 +34,14 @@ _SPELLING = re.compile(r"int([\dx+]+)/g(\d+)/a(\d+)/over(\d+)")
 
 Runs = tuple[tuple[int, int], ...]
 """Counts of indices along the first axis, each with its bits."""
+
+
+def streams_of(panels: int) -> int:
+    """Neighbouring panels of a matrix lie apart, in this many long runs.
+
+    Memory is read fastest so. A task takes from each run, and two threads should get equal shares.
+    """
+    return min((4, 3, 2), key=lambda streams: -(-panels // (2 * streams)) * (streams + 0.25))
 
 
 @dataclass(frozen=True)

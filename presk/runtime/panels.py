@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from presk.numerics.grouped import BLOCK, ENTRY_BYTES, ROW_STEP, STREAMS, Grouping, fields
+from presk.numerics.grouped import BLOCK, ENTRY_BYTES, ROW_STEP, Grouping, fields, streams_of
 from presk.numerics.quantizers import Codes, round_to_nearest
 from presk.runtime.codes import Coded
 from presk.support.diagnostics import error
@@ -24,7 +24,8 @@ def packed_panels(
     yield _directory(shape, how, panel)
     for _, matrix in groupby(_pieces(name, leaf, shape, how), lambda piece: piece[0][:-2]):
         panels = [each for _, piece, bits in matrix for each in _panels(piece, bits, how, panel)]
-        yield np.concatenate([each for n in range(STREAMS) for each in panels[n::STREAMS]])
+        streams = streams_of(len(panels))
+        yield np.concatenate([each for n in range(streams) for each in panels[n::streams]])
 
 
 def grouped_values(name: str, leaf: Source, shape: tuple[int, ...], how: Grouping) -> np.ndarray:
@@ -43,7 +44,8 @@ def _directory(shape: tuple[int, ...], how: Grouping, panel: int) -> np.ndarray:
     sizes = shape[how.over] // how.group * panel * (2 + how.group * bits // 8)
     directory = np.zeros(how.directory_bytes(shape, panel), np.uint8)
     numbers = np.arange(len(bits)).reshape(-1, -(-shape[how.columns(len(shape))] // panel))
-    order = np.concatenate([numbers[:, n::STREAMS] for n in range(STREAMS)], 1).reshape(-1)
+    streams = streams_of(numbers.shape[1])
+    order = np.concatenate([numbers[:, n::streams] for n in range(streams)], 1).reshape(-1)
     starts = np.empty_like(sizes)
     starts[order] = (len(directory) + sizes[order].cumsum() - sizes[order]) // ENTRY_BYTES
     entries = np.stack([starts - np.arange(len(bits)), bits], 1)

@@ -35,7 +35,7 @@ Leaf = np.ndarray | Sequence[np.ndarray]
 Rounding = Callable[[np.ndarray], np.ndarray]
 
 _DTYPES = {**FLOATS, "i8": np.dtype("i1")}
-_PACKING_VERSION = 3
+_PACKING_VERSION = 4
 _ALIGNMENT = 4096
 _SLACK = 64 << 10
 """Kernels may prefetch and read a vector past the last weight."""

@@ -32,7 +32,7 @@ from presk.dialects.realize import (
 )
 from presk.dialects.syntax import TextAttr
 from presk.numerics.cpus import Cpu
-from presk.numerics.grouped import STREAMS, Grouping
+from presk.numerics.grouped import Grouping, streams_of
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.runtime.cpu import resolve_cpu
 from presk.support.dims import Dim
@@ -141,7 +141,8 @@ class _Layouts:
                 schedule = Schedule(tiled, panel, product.lanes, cpu.rows, sweep)
                 if nest.grouped_weights:
                     rows = cpu.rows if cpu.sums_quads else _INTEGER_ROWS
-                    schedule = replace(schedule, rows=rows, sweep=STREAMS)
+                    streams = streams_of(-(-_length(nest.domain[product.lanes]) // panel))
+                    schedule = replace(schedule, rows=rows, sweep=streams)
             nest.op.schedule = ScheduleAttr(schedule)
         group.tiles = TilesAttr(tuple(tiles.values()))
         for product in products.values():
@@ -174,6 +175,13 @@ def _sweep(columns: Dim, panel: int) -> int:
     return min(sweeps, key=lambda sweep: -(-panels // (2 * sweep)) * (sweep + 0.5))
 
 
+def _grouped_sweep(columns: Dim, panel: int) -> int:
+    """One or two panels from each stream."""
+    panels = -(-_length(columns) // panel)
+    streams = streams_of(panels)
+    return 2 * streams if panels % (4 * streams) == 0 or panels > 32 * streams else streams
+
+
 def _is_bounded(product: Product) -> bool:
     reduction = product.reduction
     return any(support_bounds(reduction.support, variable).end for variable in reduction.over)
@@ -191,9 +199,7 @@ def _product_tiles(products: dict[Nest, Product], panel: int, row_budget: int) -
     for other, own in products.items():
         if own.lanes in (labels := other.op.schedule.data.tiled):
             extent = other.domain[own.lanes]
-            streams = STREAMS if other.grouped_weights else 1
-            sweep = _sweep(extent, panel)
-            sweep += -sweep % streams
+            sweep = (_grouped_sweep if other.grouped_weights else _sweep)(extent, panel)
             columns[labels.index(own.lanes)] = _cut(extent, sweep * panel)
     rows: dict[int, int] = {}
     for label in reversed(product.rows):

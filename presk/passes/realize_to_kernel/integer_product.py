@@ -29,7 +29,7 @@ from presk.support.dims import Dim
 
 _BAND = 144
 """Rows that meet each group of weights once it is unpacked."""
-_AHEAD = 1088
+_AHEAD = 576
 """Bytes between the weights in use and those asked for."""
 _CACHE_LINE = 64
 
