@@ -74,13 +74,14 @@ def _ids(*shape: int) -> np.ndarray:
 
 
 def _decoder(executable: Executable, packed: dict, options: argparse.Namespace) -> list[Phase]:
-    prompt, token = {"ids": _ids(options.prompt, 1)}, {"ids": _ids(1, 1)}
+    prompt = {"ids": _ids(options.prompt, 1)}
     prefills, steps = [], []
     for _ in range(options.rounds):
-        feed = Sequence(executable, packed).feed
-        prefills.append(_timed(executable, partial(feed, prompt)))
-        steps += [_timed(executable, partial(feed, token)) for _ in range(options.steps)]
-        del feed  # so that the next sequence takes over its memory
+        sequence = Sequence(executable, packed)
+        prefills.append(_timed(executable, partial(sequence.feed, prompt)))
+        feed = partial(sequence.feed_index, "ids", 0)
+        steps += [_timed(executable, feed) for _ in range(options.steps)]
+        del feed, sequence  # so that the next sequence takes over its memory
 
     def dims(rows: int, mean_past: int) -> dict[str, int]:
         return {step.PICKED: 1, step.SEQUENCES: 1, step.ROWS: rows, step.PAST: mean_past}

@@ -5,6 +5,10 @@ engine lives in a process of its own, and they take turns, so that a change in t
 touches all alike. A ratio is the median over the rounds of the peer's time over presk's in the same
 round. Before any timing, the embeddings of a padded batch are compared.
 
+With `--budget`, presk solves for that relative error, and ONNX Runtime's graphs get its dynamic
+int8 with a scale for each channel. Each one's cosine to `f32` is measured on passages of Python's
+manual that presk was not calibrated on.
+
 Needs the `bench` extra.
 """
 
@@ -13,11 +17,14 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from pydoc_data.topics import topics
 from statistics import median
 from typing import Any
 
@@ -35,10 +42,10 @@ Times = dict[str, list[dict[str, float]]]
 """Each engine's milliseconds for each shape, round by round."""
 
 
-def presk_engine(options: argparse.Namespace) -> Embed:
+def presk_engine(options: argparse.Namespace, realize: Path | None = None) -> Embed:
     import presk
 
-    model = presk.load(options.model, threads=options.threads)
+    model = presk.load(options.model, threads=options.threads, realize=realize)
     return lambda ids, mask: model.embed(ids, mask, entry="mean_normalized")
 
 
@@ -106,6 +113,43 @@ def export(model: str, folder: Path) -> None:
     graph.save_model_to_file(str(fused))
 
 
+def quantize(source: Path, path: Path) -> None:
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    draft, types = path.with_suffix(".draft"), {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantize_dynamic(source, draft, per_channel=True, extra_options=types)
+    draft.replace(path)
+
+
+def _passages(names: list[str], words: int) -> list[str]:
+    text = " ".join(topics[name] for name in names).split()
+    return [" ".join(text[at : at + words]) for at in range(0, len(text) - words, words)]
+
+
+def solve(folder: Path, options: argparse.Namespace) -> Path:
+    if not (path := folder / f"budget-{options.budget}.json").exists():
+        text = folder / "calibration.txt"
+        text.write_text("\n".join(_passages(["exceptions", "assignment", "function"], 24)), "utf-8")
+        flags = ["--budget", str(options.budget), "--calibration", str(text), "--out", str(path)]
+        subprocess.run([sys.executable, "-m", "presk", "solve", options.model, *flags], check=True)
+    return path
+
+
+def _mean_cosine(options: argparse.Namespace) -> float:
+    import numpy as np
+
+    from presk.models import resolve
+
+    model = resolve(options.model).model
+    assert model is not None
+    encode, exact = model.require_tokenizer().encode, presk_engine(options)
+    rows = [np.array([encode(text)]) for text in _passages(["execmodel", "objects"], 24)]
+    return float(
+        np.mean([np.vdot(_embed(ids, ids * 0 + 1), exact(ids, ids * 0 + 1)) for ids in rows])
+    )
+
+
 def _batch(sentences: int, tokens: int, padded: bool = False) -> tuple[Any, Any]:
     import numpy as np
 
@@ -119,8 +163,10 @@ _embed: Embed
 
 def _start(engine: str, folder: Path, options: argparse.Namespace) -> None:
     global _embed
-    is_peer = engine in GRAPHS
-    _embed = onnx_engine(folder / GRAPHS[engine], options) if is_peer else presk_engine(options)
+    if engine in GRAPHS:
+        _embed = onnx_engine(folder / f"{'int8-' * bool(options.budget)}{GRAPHS[engine]}", options)
+    else:
+        _embed = presk_engine(options, options.budget and solve(folder, options))
 
 
 def _padded_embeddings() -> Any:
@@ -147,11 +193,19 @@ def race(folder: Path, options: argparse.Namespace) -> Times:
             process.submit(export, options.model, Path(draft)).result()
             for graph in GRAPHS.values():
                 os.replace(Path(draft, graph), folder / graph)
+    for graph in GRAPHS.values() if options.budget else ():
+        if not (path := folder / f"int8-{graph}").exists():
+            with new_process() as process:
+                process.submit(quantize, folder / graph, path).result()
     engines = ["presk", *GRAPHS]
     with ExitStack() as stack:
         processes, embeddings = {name: stack.enter_context(new_process()) for name in engines}, {}
         for engine, process in processes.items():
             process.submit(_start, engine, folder, options).result()
+            if options.budget:
+                cosine = process.submit(_mean_cosine, options).result()
+                print(f"{engine}: the mean cosine to f32 is {cosine:.4f}", flush=True)
+                continue
             embeddings[engine] = process.submit(_padded_embeddings).result()
             if not (gap := abs(embeddings[engine] - embeddings["presk"]).max()) <= AGREEMENT:
                 raise SystemExit(f"the embeddings of {engine} and presk differ by {gap:.1e}")
@@ -183,6 +237,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser.add_argument("model", nargs="?", default=MODEL, help="a hub id or a folder")
+    parser.add_argument("--budget", type=float, help="presk's relative error, against int8")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--onnx-folder", type=Path, default=caches / "presk-onnx")
@@ -190,7 +245,8 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     times = race(options.onnx_folder / options.model.strip("./").replace("/", "--"), options)
-    report(options.model, times)
+    if options.rounds:
+        report(options.model, times)
     if options.json:
         options.json.write_text(json.dumps({"version": 1, "milliseconds": times}, indent=2))
 

@@ -250,7 +250,8 @@ class Context:
 
     def feed(self, ids: Any) -> np.ndarray:
         """Appends token ids, and returns the logits [vocab] at the last of them."""
-        tokens = _id_array(ids, "[seq]", 1).tolist()
+        is_plain = type(ids) is list and len(ids) == 1 and type(ids[0]) is int
+        tokens = ids[:] if is_plain else _id_array(ids, "[seq]", 1).tolist()
         check_tokens(tokens, self._source.vocab)
         with self._lock:
             _check_context(len(self) + len(tokens), self._source.limit)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from ctypes import addressof, c_char
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -70,6 +71,7 @@ class Executable:
         )
         self._own_slots = np.array(self._own, np.intp) + len(artifact.dims)
         self._arena, self._arena_address = arena.aligned_zeros(0), 0
+        self._placed: tuple[np.ndarray | None, int] = None, 0
         self._plan = lru_cache(maxsize=64)(self._make_plan)
 
     def _load(self) -> None:
@@ -127,7 +129,7 @@ class Executable:
         flags = np.zeros(len(self._checks), np.bool_)
         for place, n in enumerate(self._checks):
             table[first + n] = flags.ctypes.data + place
-        self._execute(plan, table)
+        self.execute(plan, table)
         if self._checks and flags.any():
             raise CheckFailed([buffers[n] for n, flag in zip(self._checks, flags) if flag])
         return results
@@ -137,15 +139,17 @@ class Executable:
         with np.errstate(over="ignore"):
             return array.astype(dtype, order="C")
 
-    def _execute(self, plan: Plan, table: np.ndarray) -> None:
+    def execute(self, plan: Plan, table: np.ndarray) -> None:
         pool = pool_of(self.threads, self._library)
         with pool.lock:
             if len(self._arena) < plan.arena_size:
                 self._arena = arena.aligned_zeros(plan.arena_size)
                 self._arena_address = self._arena.ctypes.data
-            table[self._own_slots] = plan.offsets + self._arena_address
+            if self._placed[0] is not table or self._placed[1] != self._arena_address:
+                table[self._own_slots] = plan.offsets + self._arena_address
+                self._placed = table, self._arena_address
             counters = 0 if self.counters is None else self.counters.ctypes.data
-            pool.run(self._library, table.ctypes.data, counters)
+            pool.run(self._library, addressof(c_char.from_buffer(table)), counters)
 
 
 class Bound:
@@ -179,14 +183,77 @@ class Bound:
         self, arguments: Arrays, dims: Mapping[str, int], into: Arrays = _NONE
     ) -> list[np.ndarray]:
         """A result is written to the array that `into` has under its name, if that one fits."""
-        plan, table, alive = self._executable.plan(dims), self._table.copy(), []
+        plan = self._executable.plan(dims)
+        table, _alive = self._filled(arguments, plan)
+        return self._executable.launch(plan, table, into)
+
+    def repeated(self, arguments: Arrays, dims: Mapping[str, int]) -> Repeated:
+        plan = self._executable.plan(dims)
+        return Repeated(self._executable, plan, *self._filled(arguments, plan))
+
+    def _filled(self, arguments: Arrays, plan: Plan) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The table, and the arrays whose addresses it has."""
+        table, alive = self._table.copy(), []
         for n, buffer in self._open:
             given = arguments.get(buffer.name, self._arguments.get(buffer.name))
             if given is None:
                 raise error("E7001", f"the argument `{buffer.name}` is missing")
             alive.append(_checked(self._executable, buffer, given, plan.shapes[n], plan.dims))
             table[self._first + n] = alive[-1].ctypes.data
-        return self._executable.launch(plan, table, into)
+        return table, alive
+
+
+class Repeated:
+    """Runs that differ only in the values of some inputs, for one Python thread at a time.
+
+    After a pass over a model's weights no cache holds the interpreter, and each of its steps is
+    slow. So all that can be is prepared once.
+    """
+
+    def __init__(
+        self, executable: Executable, plan: Plan, table: np.ndarray, alive: list[np.ndarray]
+    ) -> None:
+        self._executable, self._plan, self._table, self._alive = executable, plan, table, alive
+        self._inputs: dict[str, tuple[Buffer, np.ndarray, int]] = {}
+        buffers, first = executable.artifact.buffers, len(plan.dims)
+        self._results = [
+            (first + n, plan.shapes[n], _DTYPES[buffer.format])
+            for n, buffer in enumerate(buffers)
+            if buffer.role == "result"
+        ]
+        self._checks = executable.artifact.with_role("check")
+        self._flags, self._passed = np.zeros(len(self._checks), np.bool_), bytes(len(self._checks))
+        checks = [first + n for n, buffer in enumerate(buffers) if buffer.role == "check"]
+        table[checks] = self._flags.ctypes.data + np.arange(len(checks))
+        table[:first] = list(plan.dims.values())
+
+    def run(self, changed: Arrays) -> list[np.ndarray]:
+        for name, given in changed.items():
+            buffer, own, bound = self._inputs.get(name) or self._own_input(name)
+            if own.size == 1 and type(given) is int and 0 <= given < bound:
+                own.fill(given)
+            else:
+                given = np.full(own.shape, given) if type(given) is int else given
+                own[...] = _checked(self._executable, buffer, given, own.shape, self._plan.dims)
+        results = []
+        for slot, shape, dtype in self._results:
+            results.append(result := np.empty(shape, dtype))
+            self._table[slot] = addressof(c_char.from_buffer(result)) if result.size else 0
+        self._executable.execute(self._plan, self._table)
+        if (flags := self._flags.tobytes()) != self._passed:
+            self._flags.fill(False)
+            raise CheckFailed([check for check, flag in zip(self._checks, flags) if flag])
+        return results
+
+    def _own_input(self, name: str) -> tuple[Buffer, np.ndarray, int]:
+        buffers, dims = self._executable.artifact.buffers, self._plan.dims
+        n, buffer = next(
+            (n, b) for n, b in enumerate(buffers) if (b.name, b.role) == (name, "input")
+        )
+        own = np.empty(self._plan.shapes[n], _DTYPES[buffer.format])
+        self._table[len(dims) + n] = own.ctypes.data
+        self._inputs[name] = buffer, own, int(buffer.bound.evaluate(dims))
+        return self._inputs[name]
 
 
 def _result(buffer: Buffer, shape: tuple[int, ...], into: Arrays) -> np.ndarray:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from presk.runtime.arena import aligned_zeros, padded
-from presk.runtime.executable import Arrays, CheckFailed, Executable
+from presk.runtime.executable import Arrays, CheckFailed, Executable, Repeated
 from presk.support import step
 from presk.support.diagnostics import PreskError, error
 from presk.support.dims import Dim
@@ -39,6 +39,8 @@ class Sequence:
         self._timed = {b.name for b in inputs if Dim.of(step.ROWS) in b.shape[:1]}
         self._spare = executable.spare
         self._lock = threading.Lock()
+        self._single: tuple[range, Repeated] | None = None
+        """The run of one row, and the positions that it serves."""
         self.length = 0
         bound = dict(self._artifact.dims)[step.PAST]
         limits = [] if bound is None else [int(bound.evaluate(self._dims))]
@@ -66,7 +68,7 @@ class Sequence:
         spare = self._spare.pop("state", {})
         if {name: len(array) for name, array in spare.items()} != sizes:
             spare = {name: aligned_zeros(size, sparse=True) for name, size in sizes.items()}
-        self._state = spare
+        self._state, self._single = spare, None
         growing = (sizes[b.name] for b in states if Dim.of(step.CAPACITY) in b.shape)
         self._position_bytes = sum(growing) // self._capacity
 
@@ -102,6 +104,31 @@ class Sequence:
             self.length = end
             return results
 
+    def feed_index(self, name: str, index: int) -> list[np.ndarray]:
+        """`feed` for one position, whose only input is an index: quicker, and the same."""
+        with self._lock:
+            if self._single is not None and self.length in self._single[0]:
+                results = self._single[1].run({name: index, step.POSITIONS: self.length})
+                if self.limit is None or self._capacity < self.limit:
+                    self._fed.append({name: np.array([[index]], np.int32)})
+                self.length += 1
+                return results
+        results = self.feed(arguments := {name: np.array([[index]], np.int32)})
+        if self._overwrites:  # only `feed` notes that a failure has spoiled such state
+            return results
+        with self._lock:
+            past = self._past(self.length)
+            arguments |= {
+                n: np.zeros(1, np.int32) for n in (step.SLOTS, step.POSITIONS, step.PICKS)
+            }
+            dims = {**self._dims, step.ROWS: 1, step.PICKED: 1, step.PAST: past}
+            served = range(self.length, min(past, self.limit or past))
+            self._single = served, self._bound.repeated(arguments | self._state, dims)
+        return results
+
+    def _past(self, end: int) -> int:
+        return min(padded(end, _PAST_STEP), self._longest_past or self._capacity)
+
     def _grow(self, end: int, others: Arrays) -> None:
         """Runs the past again, which gives the same bits and needs no second copy of the state."""
         before = self._capacity, self._state
@@ -124,9 +151,7 @@ class Sequence:
         for first in range(0, count, PIECE):
             rows = min(PIECE, count - first)
             picked = rows if every else int(first + rows == count)
-            past = min(
-                padded(start + first + rows, _PAST_STEP), self._longest_past or self._capacity
-            )
+            past = self._past(start + first + rows)
             arguments = {name: array[first : first + rows] for name, array in inputs.items()}
             arguments[step.SLOTS] = np.zeros(rows, np.int32)
             arguments[step.POSITIONS] = np.arange(

@@ -79,7 +79,13 @@ class LogitsSource(Source):
         if self.settings.cache and isinstance(loaded := self._load(cached=True), _Loaded):
             self.cached = True
             sequence, name = Sequence(loaded.executable, loaded.fixed), self._ids.name
-            return lambda ids: sequence.feed({name: np.array(ids, np.int32)[:, None]})[0][0, 0]
+
+            def feed(ids: list[int]) -> np.ndarray:
+                if len(ids) == 1:
+                    return sequence.feed_index(name, ids[0])[0][0, 0]
+                return sequence.feed({name: np.array(ids, np.int32)[:, None]})[0][0, 0]
+
+            return feed
         self._load(cached=False)
         return _recomputing(self.forward)
 

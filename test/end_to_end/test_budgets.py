@@ -476,9 +476,7 @@ def test_another_budget_neither_samples_nor_collects_again(model, solved, monkey
 
 
 @pytest.mark.slow
-def test_a_solve_from_kept_calibration_gives_the_same_result(
-    model, monkeypatch, tmp_path
-):
+def test_a_solve_from_kept_calibration_gives_the_same_result(model, monkeypatch, tmp_path):
     alone = model.load(budget_kl=KL).certificate
     monkeypatch.setenv("PRESK_CACHE", str(tmp_path / "cache"))
     with monkeypatch.context() as patch:

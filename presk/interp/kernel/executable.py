@@ -31,7 +31,7 @@ class InterpretedExecutable(Executable):
             self.counts["infinities"] += int(np.count_nonzero(np.isinf(result) & ~np.isinf(array)))
         return result
 
-    def _execute(self, plan: Plan, table: np.ndarray) -> None:
+    def execute(self, plan: Plan, table: np.ndarray) -> None:
         memory = arena.aligned_zeros(plan.arena_size)
         table[self._own_slots] = plan.offsets + memory.ctypes.data
         run = _Run(self.artifact, plan, table[len(plan.dims) :].tolist(), self.threads)
