@@ -52,7 +52,7 @@ class Flow:
         if isinstance(format := nest.op.root.attributes.get(QUANTIZES), TextAttr):
             return f"{name}:{format.data}"
         if isinstance(nest.op.root, QuantizeOp):
-            return f"{name}:{nest.op.root.to.data}"
+            return f"{name}:{nest.op.root.format}"
         if group.kind.data == "attention" and nest in self.attention(group):
             return "attention"
         if group.kind.data in _ONE_OP and name in _PLAIN:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar, Self
 
+import numpy as np
 from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import Block, BlockArgument, Data, Dialect, Operation, OpResult, Region, SSAValue
 from xdsl.irdl import (
@@ -233,7 +234,8 @@ class QuantizeOp(TensorOp):
     """Each element as an integer code, with a scale for each group along the result's last axis.
 
     Over ℝ that is the element itself. It ends its nest, and only products with grouped weights
-    read it. `to` is as `int8/g32`.
+    read it. `to` is as `int8/g32`. With `int8/g32/h32` the elements are first multiplied by
+    Hadamard blocks of that size, in butterflies of the strides 1, 2, 4, ….
     """
 
     name = "realize.quantize"
@@ -247,16 +249,30 @@ class QuantizeOp(TensorOp):
 
     @property
     def group(self) -> int:
-        return int(self.to.data.partition("/g")[2])
+        return int(self.format.partition("/g")[2])
+
+    @property
+    def format(self) -> str:
+        return self.to.data.partition("/h")[0]
+
+    @property
+    def strides(self) -> list[int]:
+        block = int(self.to.data.partition("/h")[2] or 1)
+        return [1 << n for n in range(block.bit_length() - 1)]
 
     def verify_shapes(self) -> None:
-        if not re.fullmatch("int(8|16)/g(32|64)", self.to.data):
+        if not re.fullmatch("int(8|16)/g(32|64|64/h64|(32|64)/h(2|4|8|16|32))", self.to.data):
             raise VerifyException("activations are int8 or int16, in groups of 32 or 64")
         if not self.tensor.rank or (self.tensor.lengths[-1].constant or 1) % self.group:
             raise VerifyException(f"the last axis is no fixed number of groups of {self.group}")
 
     def meaning(self, at: Evaluation) -> Array:
-        return at.operand(0)
+        values = at.operand(0)
+        for stride in self.strides:
+            low, high = values.reshape(-1, 2, stride).swapaxes(0, 1)
+            halves = at.reals.add(low, high), at.reals.sub(low, high)
+            values = np.stack(halves, 1).reshape(values.shape)
+        return values
 
     def index_form(self) -> tuple[Piece, ...]:
         return self.everywhere(Call("quantize", (self.read(0),)))

@@ -8,17 +8,19 @@ from xdsl.ir import SSAValue
 
 from presk.analysis.formats import VIEWS
 from presk.analysis.forms import compose
-from presk.dialects.core.base import Subscripts, SubscriptsAttr
+from presk.dialects.core.base import Subscripts, SubscriptsAttr, TensorOp
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.index_form import Call, Position, Read, variables
 from presk.dialects.core.reductions import ContractOp
 from presk.dialects.core.structure import FunctionOp
 from presk.dialects.core.types import tensor_of
+from presk.dialects.core.views import ReshapeOp
 from presk.dialects.realize import QuantizeOp, RoundOp, Storage, argument_behind, pipeline_of
 from presk.dialects.syntax import site_of, span_of
 from presk.numerics.formats import F32
 from presk.numerics.grouped import Grouping
 from presk.numerics.pipeline import Pipeline
+from presk.numerics.rewrites import ROTATION
 from presk.support.diagnostics import error
 
 
@@ -75,8 +77,46 @@ def _grouping(op: ContractOp, side: int, storage: Mapping[SSAValue, Storage]) ->
     return how if fits else None
 
 
+def _unrotated(
+    value: SSAValue, axis: int, function: FunctionOp, group: int
+) -> tuple[SSAValue, int]:
+    """What a rewrite's rotation along `axis` was given, and its blocks, if those fit a group."""
+    if not isinstance(merge := value.owner, ReshapeOp):
+        return value, 1
+    if not isinstance(turn := merge.operands[0].owner, ContractOp):
+        return value, 1
+    if not isinstance(split := turn.operands[0].owner, ReshapeOp):
+        return value, 1
+    argument, (blocks, square, *_) = function.arguments.get(turn.operands[1]), turn.labels.operands
+    if argument is None or not argument.name.endswith(ROTATION):
+        return value, 1
+    source, size = split.operands[0], int(tensor_of(turn.operands[1]).lengths[0].offset)
+    is_in_place = (
+        blocks.replace(*square) == turn.labels.result
+        and blocks.index(square[0]) == axis + 1
+        and tensor_of(source).lengths == tensor_of(value).lengths
+        and split.labels.result.replace(split.labels.produced, split.labels.consumed)
+        == split.labels.operands[0]
+        and merge.labels.operands[0].replace(merge.labels.consumed, merge.labels.produced)
+        == merge.labels.result
+    )
+    is_single = (pipeline_of(turn) or Pipeline.of(F32)) == Pipeline.of(F32)
+    return (source, size) if is_in_place and is_single and size <= group else (value, 1)
+
+
+def _erase_unused(value: SSAValue, kept: SSAValue) -> None:
+    """Goes back by first operands, as far as `kept`."""
+    while value is not kept and isinstance(op := value.owner, TensorOp) and not value.first_use:
+        value = op.operands[0]
+        op.detach()
+        op.erase()
+
+
 def quantize_factors(function: FunctionOp, storage: Mapping[SSAValue, Storage]) -> None:
-    """Readers of one value share its quantizer, if their groups and bits are the same."""
+    """Readers of one value share its quantizer, if their groups and bits are the same.
+
+    The quantizer takes over a rewrite's rotation of that value.
+    """
     if not any(Grouping.parse(each.values) for each in storage.values()):
         return
     check_groupings(function, storage)
@@ -91,10 +131,12 @@ def quantize_factors(function: FunctionOp, storage: Mapping[SSAValue, Storage]) 
                 f"`{site_of(op)}` multiplies grouped weights, which are scaled and added in f32"
             )
             raise error("E7001", message, span_of(op), help="give it no other format to compute in")
-        source, labels = op.operands[1 - side], op.labels.operands[1 - side]
+        factor, labels = op.operands[1 - side], op.labels.operands[1 - side]
         (summed,) = op.domain(op.labels.consumed)
-        axis, own = labels.index(summed), labels_of(tensor_of(source))
-        key = source, axis, to = source, axis, f"int{how.activations}/g{how.group}"
+        axis, own = labels.index(summed), labels_of(tensor_of(factor))
+        source, block = _unrotated(factor, axis, function, how.group)
+        to = f"int{how.activations}/g{how.group}" + f"/h{block}" * (block > 1)
+        key = source, axis, to
         if (key, op.parent) not in made:
             subscripts = Subscripts((own,), own.replace(own[axis], "") + own[axis])
             made[key, op.parent] = Builder.replacing(op).op(QuantizeOp, [source], subscripts, to=to)
@@ -103,7 +145,5 @@ def quantize_factors(function: FunctionOp, storage: Mapping[SSAValue, Storage]) 
         operands = list(op.labels.operands)
         operands[1 - side] = labels.replace(summed, "") + summed
         op.subscripts = SubscriptsAttr(Subscripts(tuple(operands), op.labels.result))
-        while isinstance(unused := rounded.owner, RoundOp) and not rounded.first_use:
-            rounded = unused.operands[0]
-            unused.detach()
-            unused.erase()
+        _erase_unused(rounded, op.operands[side])
+        _erase_unused(factor, source)

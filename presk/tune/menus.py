@@ -29,7 +29,7 @@ _ROWS = 32
 _POOLED = 0.1
 """The share of a row's estimate that is its matrix's mean: other text has other words."""
 _ACTIVATION_NOISE = {8: 5e-5, 16: 0.0}
-_ARITHMETIC = {2: 1.0, 3: 1.0, 4: 1.0, 5: 1.0, 6: 1.2, 7: 1.4, 8: 1.9}
+_ARITHMETIC = {2: 1.0, 3: 1.0, 4: 1.0, 5: 1.0, 6: 1.1, 7: 1.4, 8: 1.9}
 """The time of a product of many rows, by the weights' bits."""
 _PROMPT_SHARE = 0.1
 """What a unit of that costs in a generation, in bytes read."""
@@ -102,7 +102,7 @@ class Widths:
         bits = self._bits(picks)
         record = self._plan.realize(bits, codes, activations)
         others = {name: n for name, n in _stored(self._subject).items() if name not in bits}
-        if self._budget.minimize == "bytes" and activations == 8 and self._budget.allows("int8"):
+        if self._budget.minimize == "bytes" and self._budget.allows("int8"):
             for name in [name for name in others if self._is_table(name)]:
                 record["quant"][name] = {"bits": 8, "over": -1, "group": _GROUPS[-1]}
                 del others[name]

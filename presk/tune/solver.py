@@ -29,9 +29,11 @@ _NEAR = (0.78, 0.97)
 _ROUNDS, _MOST_ROUNDS = 3, 6
 _RETREATS = (0.75, 0.55, 0.3)
 """Shares of a refused candidate's error, to try next."""
-_OPTIMISM = 1.6
+_OPTIMISM = 1.9
 """About how far the upper limit of a KL is above its estimate."""
 _HOPELESS = 4.0
+_NOTICEABLE = 0.2
+"""A share of the budget that 8-bit activations may take from the smallest weights."""
 
 
 @dataclass(frozen=True)
@@ -95,13 +97,21 @@ class Solver:
         return [Candidate(name, record) for name, record in pairs]
 
     def _candidates(self) -> Iterator[Candidate]:
-        for activations in (8, 16) if (menu := self._widths) is not None else ():
-            assert menu is not None
-            yield from self._searched(menu, activations)
+        if (menu := self._widths) is not None:
+            for activations in self._activations(menu):
+                yield from self._searched(menu, activations)
         for candidate in self._uniform():
             if self._strain(candidate) <= 1:
                 yield candidate
         yield Candidate("f32", menus.F32)
+
+    def _activations(self, menu: Widths) -> tuple[int, ...]:
+        """Narrow ones are faster, but only the weights count as bytes."""
+        if self._budget.minimize == "bytes" and self._power == 1:
+            narrow, wide = (loss_of(x, cheapest(x, 0)) for x in map(menu.choices, (8, 16)))
+            if narrow - wide > _NOTICEABLE * self._first_guess(menu.choices(8)):
+                return (16,)
+        return 8, 16
 
     def _searched(self, menu: Widths, activations: int) -> Iterator[Candidate]:
         items, tried = menu.choices(activations), dict[Picks, tuple[float, Candidate]]()

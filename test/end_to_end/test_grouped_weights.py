@@ -11,10 +11,12 @@ from presk.driver.compilation import Compilation
 from presk.driver.options import Options
 from presk.interp.kernel.arithmetic import fma
 from presk.numerics.quantizers import round_to_nearest
+from presk.runtime.codes import write_codes
 from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
 from presk.runtime.weights import Weights
 from presk.support.diagnostics import PreskError, UsageError
+from presk.tune.folding import hadamard
 
 SOURCE = """
 import "std/nn" as nn
@@ -161,6 +163,25 @@ def test_the_largest_codes_saturate_no_sum(make, widths, options):
 
 
 @pytest.mark.filterwarnings("ignore:.*W0005")
+@pytest.mark.parametrize(("block", "options"), [(32, {}), (4, {"backend": "kernel"})])
+def test_a_quantizer_rotates_in_butterflies(path, tmp_path, block, options):
+    x, w = draw(2, 64), draw(64, 40, seed=1)
+    codes = write_codes(tmp_path / "c", {"w": w, "w$rotation": hadamard(block)}, {"w": w})
+    rewrites, file = (
+        [{"weights": ["w"], "rotate": block}],
+        {"file": codes.path, "sha256": codes.sha256},
+    )
+    realize = record({"w": grouped(4)}, rewrites=rewrites, codes=file)
+    turned = x
+    for stride in 2 ** np.arange(block.bit_length() - 1):
+        low, high = turned.reshape(-1, 2, stride).swapaxes(0, 1)
+        turned = np.stack([low + high, low - high], 1).reshape(x.shape)
+    np.testing.assert_allclose(
+        turned.reshape(-1, block), x.reshape(-1, block) @ hadamard(block), atol=1e-5
+    )
+    same(presk.compile(path, "few", realize=realize, **options)(x, w), product(turned, w, 4))
+
+
 def test_a_row_has_the_same_bits_among_any_others(make):
     run, w = make("square", grouped(8)), np.eye(64, dtype=f32)
     w[w == 0] = 1e-9

@@ -130,6 +130,18 @@ def _across(emit: Emitter, vector: Number, operation: str, lanes: int = 1) -> Nu
     return vector
 
 
+def _butterflies(emit: Emitter, values: Sequence[Number], stride: int) -> list[Number]:
+    """Two elements that lie `stride` apart become their sum and their difference."""
+    if apart := stride // (width := lanes_of(values[0])):
+        return [
+            values[n ^ apart] - x if n & apart else x + values[n ^ apart]
+            for n, x in enumerate(values)
+        ]
+    signs = emit.counting(width, "i32") >> stride.bit_length() - 1 << 31
+    partners = [lane ^ stride for lane in range(width)]
+    return [emit.shuffle(partners, x) + (x.bitcast("i32") ^ signs).bitcast("f32") for x in values]
+
+
 def _store_starts(
     emit: Emitter, pointer: SSAValue, offset: Int, how: Quantized, codes: Sequence[Number]
 ) -> Number:
@@ -160,6 +172,8 @@ def quantize_rows(
             for n in range(0, group, width)
         ]
         values = [emit.spread(at.value(operand).convert("f32"), width) for at in points]
+        for stride in op.strides:
+            values = _butterflies(emit, values, stride)
         # As integers, magnitudes keep their order, and a NaN is the largest.
         sizes = [value.bitcast("i32") & 0x7FFFFFFF for value in values]
         largest = _across(emit, reduce(lambda a, b: a.apply("max", b), sizes), "max").bitcast("f32")

@@ -121,7 +121,7 @@ class Host:
             size = Quantized(quantizer.bits, quantizer.group, self.cpu.sums_quads).size
             shape = groups, *rows, Dim.of(size)
             return self.declare(
-                Buffer("", "temporary", "real", "i8", shape, values=quantizer.to.data)
+                Buffer("", "temporary", "real", "i8", shape, values=quantizer.format)
             )
         return self.declare(_buffer(tensor_of(value), "", "temporary", format or format_of(value)))
 

@@ -35,7 +35,7 @@ def _format(value: SSAValue, place: Place) -> str:
     if isinstance(place, GroupedPlace):
         return f"int{max(place.how.widths)}/g{place.how.group}"
     if quantizer := quantizer_of(value):
-        return quantizer.to.data
+        return quantizer.format
     if isinstance(maker := maker_of(value), Storage):
         is_integer = maker.over is not None
         return f"{maker.values.partition('/')[0]}/channel" if is_integer else maker.format
