@@ -1,6 +1,6 @@
 """Compares compiled random programs with the reference, and with the interpreter of Kernel.
 
-    python tools/fuzz.py --seeds 0..500      # every realization, level of CPU and thread count
+    python tools/fuzz.py --seeds 750..1250   # every realization, level of CPU and thread count
     python tools/fuzz.py --executors         # only `kernel` against `native`
     python tools/fuzz.py --seeds 17 --show   # print that program
 
@@ -179,7 +179,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     chips = [*runnable_cpus(), "unfused"]
-    parser.add_argument("--seeds", type=_seeds, default=range(100), metavar="N[..END]")
+    parser.add_argument("--seeds", type=_seeds, default=range(950, 1050), metavar="N[..END]")
     parser.add_argument("--realize", nargs="+", choices=list(BANDS), default=list(BANDS))
     parser.add_argument("--cpus", nargs="+", choices=chips, default=chips)
     parser.add_argument("--executors", action="store_true", help="leave out the reference")

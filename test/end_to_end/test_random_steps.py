@@ -61,6 +61,13 @@ CAUSAL = [
     "let s = ein[seq, seq2](x * y)",
     "let s = turned(s) + sum(axis c, x)",
     "let s = causal(s) · causal(s)",
+    "let x = ein[seq, c](softmax(axis seq2, s, where = causal_mask(seq: T, window: 2)) * x)",
+    "let x = x + max(axis seq2, s, where = causal_mask(seq: T, window: 3))",
+    "let x = x * sum(axis seq2, where(positions(seq: T) > positions(seq2: T), s, real(0)))",
+    "let x = cumsum(axis seq, x) - cumsum(axis c, y)",
+    "let (_, x) = scan(axis seq, w[0], (x, y), λ (h, a, b). (tanh(h · w + a), h * b))",
+    "let x = loop(i: 2, x, λ (m, i). update(axis c, m, i, sin(m[c: next(i)])))",
+    "let (x, _) = top_k(axis c, c: 2, x)",
 ]
 RISKY = [
     "let x = rows(s · x)",
@@ -69,6 +76,10 @@ RISKY = [
     "let x = x * x[seq: -1]",
     "let x = x * x[seq: 1]",
     "let x = x - mean(axis seq, x)",
+    "let (v, _) = scan(axis seq, v, x, λ (h, a). (h + a, ()))",
+    "let (_, x) = scan(axis seq, v, x, λ (h, a). (h + a, h * v))",
+    "let (_, x) = scan_back(axis seq, v, x, λ (h, a). (h + a, h))",
+    "let x = x[seq: next(positions(seq: T))]",
 ]
 ENDS = ["%s", "%s[seq: -1]", "%s[seq: -2] * x[seq: 0]"]
 
@@ -103,7 +114,7 @@ def stepped(function, weights, x, pieces):
 
 def test_a_step_is_derived_only_where_it_is_right(tmp_path):
     cached = refused = 0
-    for seed in range(30):
+    for seed in range(200):
         (path := tmp_path / f"{seed}.psk").write_text(source(seed), "utf-8")
         whole = Compilation(path, Options(entry="Net.apply"))
         try:
