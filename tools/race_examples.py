@@ -97,8 +97,11 @@ def races(small: Path, threads: int, wanted: Callable[[str], bool]) -> Iterator[
             partial(mixture, weights, torch.tensor(x)),
         )
     a, algebra = rng.normal(size=(64, 64)), EXAMPLES / "linear_algebra.psk"
-    peers = {"inverse": torch.linalg.inv, "cholesky_decomposition": torch.linalg.cholesky}
-    for entry, peer in (peers | {"eigen": torch.linalg.eigvalsh}).items():
+    for entry, peer in {
+        "inverse": torch.linalg.inv,
+        "cholesky_decomposition": torch.linalg.cholesky,
+        "eigen": lambda m: torch.linalg.eigh(m)[0],
+    }.items():
         if wanted(entry):
             yield race(entry, algebra, entry, peer, a @ a.T / 64 + np.eye(64))
 

@@ -118,6 +118,11 @@ class Product:
     def batch(self) -> list[str]:
         return [v for v in self.piece.domain if v != self.lanes and v not in self.rows]
 
+    @property
+    def is_routed(self) -> bool:
+        """Whether its one key depends on further rows than `runs`."""
+        return any(len(variables(key)) > 1 for key in self.keys)
+
     @staticmethod
     def along(piece: Piece, lanes: str) -> Product | None:
         """None unless exactly one factor depends on `lanes`, and the support does not."""
@@ -138,6 +143,11 @@ class Product:
                 runs, keys = variable, own
                 break
         rows = [*filter(None, [runs]), *(v for v in piece.domain if v not in used)]
+        lookups = tuple({t for t in terms if not isinstance(t, str)})
+        routed = variables(lookups[0]) if len(lookups) == 1 else set[str]()
+        if len(routed) > 1 and routed <= set(piece.domain) - {lanes, *terms}:
+            rows = [v for v in piece.domain if v in routed or v not in used]
+            runs, keys = next(v for v in rows if v in routed), lookups
         return Product(piece, piece.reduction, left, right, lanes, tuple(rows), runs, keys)
 
 

@@ -16,6 +16,8 @@ from presk.support.diagnostics import NotCausalError, PreskError
 from presk.support.seeded import draw_inputs
 
 SOURCE = """
+import "std/nn" as nn
+
 dim T
 type Rows = ℝ[seq: T, c: 3]
 
@@ -60,13 +62,11 @@ fn latest(x : Rows) -> ℝ[c: 3] =
   let (last, _) = scan(axis seq, zeros(c: 3), x, λ (h, row). (h * real(0.5) + row, ()))
   sin(last)
 
-fn as_keys(m : bool[T]) -> bool[seq2: T] = m
-fn padded(ids : idx[16][seq: T], is_token : bool[seq: T]) -> ℝ[seq: T] =
-  let value = real(ids) + cumsum(axis seq, real(is_token)) - real(1)
-  let itself = positions(seq: T) == positions(seq2: T)
-  let seen = and(causal_mask(seq: T), or(as_keys(is_token), itself))
-  softmax(axis seq2, zeros(seq: T, seq2: T), where = seen) · value
+fn padded(ids : idx[16][batch: 2, seq: T], keep : bool[batch: 2, seq: T]) -> ℝ[batch: 2, seq: T] =
+  let p = softmax(axis seq2, zeros(batch: 2, seq: T, seq2: T), where = nn.padded_causal_mask(keep))
+  ein[batch, seq](p * (real(ids) + nn.kept_positions(keep)))
 
+fn as_keys(m : bool[T]) -> bool[seq2: T] = m
 fn unguarded(x : ℝ[seq: T], is_token : bool[seq: T]) -> ℝ[seq: T] =
   let seen = and(causal_mask(seq: T), as_keys(is_token))
   softmax(axis seq2, zeros(seq: T, seq2: T), where = seen) · cumsum(axis seq, x)
@@ -176,12 +176,13 @@ def test_the_last_state_of_a_scan_is_that_of_each_prefix(program):
 def test_padding_on_either_side_changes_no_result(program):
     whole = program.with_options(entry="padded")
     uncached, cached = (Executable(c.artifact, 1) for c in (whole, whole.with_options(cached=True)))
-    for ids, wanted in (([3, 6, 9], 9), ([3], 8), ([0, 0, 3], 8), ([3, 0, 0], 8)):
-        ids = np.array([*ids, 12])
-        assert uncached.run({"ids": ids, "is_token": ids > 0}, {"T": len(ids)})[0][-1] == wanted
+    for short in ([0, 0, 3, 12], [3, 0, 0, 12]):
+        ids = np.array([[3, 6, 9, 12], short])
+        assert uncached.run({"ids": ids, "keep": ids > 0}, {"T": 4})[0][:, -1].tolist() == [9, 8]
         sequence = Sequence(cached, {})
-        sequence.feed({"ids": ids[:-1], "is_token": ids[:-1] > 0})
-        assert sequence.feed({"ids": ids[-1:], "is_token": [True]})[0] == wanted
+        for rows in np.split(ids.T, [3]):
+            (found,) = sequence.feed({"ids": rows, "keep": rows > 0})
+        assert found.tolist() == [[9, 8]]
 
 
 def test_a_fully_masked_row_fails_a_step_and_ends_its_sequence(program):

@@ -115,8 +115,9 @@ def compiled(tmp_path):
     return make
 
 
+@pytest.mark.parametrize("backend", ["interp", pytest.param("native", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
-def test_values_and_derivatives_are_those_of_pytorch(compiled, name):
+def test_values_and_derivatives_are_those_of_pytorch(compiled, name, backend):
     (body, function), rng = CASES[name], np.random.default_rng(1)
     arrays = rng.normal(size=(3, T, C))
     x, u, v = torch.from_numpy(arrays)
@@ -125,9 +126,8 @@ def test_values_and_derivatives_are_those_of_pytorch(compiled, name):
     (pulled,) = torch.autograd.grad(value := function(x), x, weights, create_graph=True)
     curvature, pushed = torch.autograd.grad(pulled, (x, weights), v)
     wanted = [each.detach() for each in (value, pulled, pushed, curvature, curvature)]
-    for backend in ("interp", "native"):
-        found = compiled(SOURCE.replace("BODY", body), "all_orders", backend=backend)(*arrays)
-        np.testing.assert_allclose(found, wanted, rtol=1e-10, atol=1e-12, err_msg=backend)
+    found = compiled(SOURCE.replace("BODY", body), "all_orders", backend=backend)(*arrays)
+    np.testing.assert_allclose(found, wanted, rtol=1e-10, atol=1e-12)
 
 
 SPECIAL = """
@@ -150,6 +150,7 @@ def test_ties_infinities_nans_and_empty_axes(compiled, backend):
     np.testing.assert_equal(f(np.array([2.0])), ([0], 2, 2, [False], True, True, 2, [2]))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_an_empty_scan_keeps_its_state_and_an_empty_maximum_is_the_least(compiled):
     source = """dim N
     fn f(x : ℝ[n: N]) = (scan(axis n, real(7), x, λ (h, a). (a, h)), max(x), all(x > x))"""
@@ -195,3 +196,15 @@ def test_a_new_builtin_gives_way_to_a_programs_own_name(compiled):
     }
     fn f(θ : params M, loop : ℝ) = scan(M.f(θ, loop))"""
     assert compiled(source, backend="interp")({}, np.float64(3)) == 8
+
+
+def test_rows_that_look_up_their_matrices_have_the_bits_of_each_row_alone(compiled):
+    source = """dim T
+    fn f(x : ℝ[t: T, d: 130], w : ℝ[e: 5, d: 130, h: 21], i : idx[5][t: T, k: 2]) =
+      ein[t, k, h](x * w[e: i])"""
+    f = compiled(source, realize="f32")
+    x, w, i = f.inputs(dims={"T": 600})
+    found = f(x, w, i)
+    np.testing.assert_allclose(found, np.einsum("td,tkdh->tkh", x, w[i]), atol=1e-4)
+    for t in (0, 17, 599):
+        assert f(x[t : t + 1], w, i[t : t + 1]).tobytes() == found[t].tobytes()

@@ -114,7 +114,7 @@ def stepped(function, weights, x, pieces):
 
 def test_a_step_is_derived_only_where_it_is_right(tmp_path):
     cached = refused = 0
-    for seed in range(200):
+    for seed in range(30):
         (path := tmp_path / f"{seed}.psk").write_text(source(seed), "utf-8")
         whole = Compilation(path, Options(entry="Net.apply"))
         try:

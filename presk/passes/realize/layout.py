@@ -47,6 +47,8 @@ _MAX_SWEEP = 6
 """Their running sums fill the registers of AVX2."""
 _PRODUCT_ROWS = 144
 """Rows that meet a panel while it is in the cache."""
+_ROUTED_ROWS = 1024
+"""More, where they are shared out among several matrices."""
 _INTEGER_ROWS = 3
 """Of an integer product's register tile, if its sums take turns in 16 and 32 bits."""
 _SHORT_ROWS = 16
@@ -123,6 +125,8 @@ class _Layouts:
             is_packed = all(self._packable(product, panel) for product in products.values())
             few = _ATTENTION_ROWS if is_packed else _STAGED_ATTENTION_ROWS
             row_budget = few if stops_early else _PRODUCT_ROWS
+            if any(product.is_routed for product in products.values()):
+                row_budget = _ROUTED_ROWS
             tiles = _product_tiles(products, panel, row_budget)
         else:
             tiles = _plain_tiles(nests)

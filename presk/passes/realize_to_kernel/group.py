@@ -34,6 +34,7 @@ from presk.passes.realize_to_kernel.nests import lower_check, lower_piece
 from presk.passes.realize_to_kernel.nodes import describe
 from presk.passes.realize_to_kernel.places import Place, strides_of
 from presk.passes.realize_to_kernel.points import Point, Surroundings
+from presk.passes.realize_to_kernel.routed_product import RoutedProduct
 from presk.support.diagnostics import UsageError
 from presk.support.dims import Dim
 
@@ -237,7 +238,8 @@ class GroupKernel:
         if nest.grouped_weights:
             IntegerProduct(point, product, schedule, ranges, target).lower()
         else:
-            TiledProduct(product, schedule, ranges, columns, target).lower(point)
+            kind = RoutedProduct if product.is_routed else TiledProduct
+            kind(product, schedule, ranges, columns, target).lower(point)
         if kept is not None:
             with self._emit.fence():
                 copy = replace(first, value=Read(op.result, first.write), reduction=None)
