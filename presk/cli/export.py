@@ -57,6 +57,19 @@ _LISTED_FILES = 24
     help="Sequences that the engine decodes together.",
 )
 @click.option("--greedy", is_flag=True, help="The engine gives the arg-max, not the logits.")
+@click.option("--train", is_flag=True, help="PyTorch: export the training run too.")
+@click.option(
+    "--conformance-entry",
+    metavar="E|train:K",
+    help="PyTorch: write a test of the entry E, or of K steps, against the reference.",
+)
+@click.option("--shapes", type=click.Choice(["check"]), help="PyTorch: assert every closed shape.")
+@click.option(
+    "--stack",
+    type=click.Choice(["loop", "unroll"]),
+    default="loop",
+    help="PyTorch: run a stack as a loop (the default), or with a line for each layer.",
+)
 @options.entry
 @options.dims
 @options.consts

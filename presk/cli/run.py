@@ -261,7 +261,7 @@ class _Run:
         return self._entry.counts
 
     def evaluate(self) -> Outcome:
-        from presk.cli.printing import require_printable
+        from presk.api.printing import require_printable
         from presk.io.results import check_destination
         from presk.support.seeded import draw_inputs
 
@@ -317,7 +317,7 @@ class _Run:
         return names | self._values.keys()
 
     def report(self, outcome: Outcome, bits: int, realization: str | None) -> None:
-        from presk.cli.printing import Printer
+        from presk.api.printing import Printer
 
         flags, signature = self._flags, self.signature
         bits = outcome.certificate.bits if outcome.certificate else bits

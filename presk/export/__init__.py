@@ -41,9 +41,15 @@ _COMPILED = (
     "--entry --dim --const --seed --weights --realize --chip --threads --remat --load --insert-pass"
     f" --serve --tokenizer --no-exact --straight-line {BUDGETS}"
 )
+_PYTORCH = (
+    "--dim --const --seed --weights --remat --load --shapes --stack --conformance-entry --train"
+    " --serve"
+)
+_SCOP = "--entry --dim --const --seed --realize --remat --load"
 
 EXPORTERS = (
     Exporter("c", None, "presk.export.c:export_c", _COMPILED),
+    Exporter("c", "scop", "presk.export.scop:export", _SCOP),
     Exporter("llvm", None, "presk.export.c:export_llvm", f"{_COMPILED} --triple --cpu"),
     Exporter(
         "engine",
@@ -52,6 +58,8 @@ EXPORTERS = (
         "--build --knobs --quantize --sequences --greedy --entry --dim --const --seed --weights"
         f" --realize --threads --tokenizer --load {BUDGETS}",
     ),
+    Exporter("pytorch", "readable", "presk.export.pytorch:export", _PYTORCH),
+    Exporter("pytorch", "graph", "presk.export.pytorch:export", _PYTORCH),
 )
 
 

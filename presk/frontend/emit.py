@@ -207,7 +207,7 @@ class _Speller:
         if value.subscripts is not None:
             assert isinstance(result, core.TensorType)
             parameters = {k: self.dim(p) if isinstance(p, Dim) else p for k, p in details.items()}
-            subscripts = _with_solved_prefix(value.subscripts, value)
+            subscripts = with_solved_prefix(value.subscripts, value)
             kind = _TENSOR_OPS.get(value.op) or FOREIGN_OPS[value.op]
             return kind(inputs, subscripts, result.data, origin, **parameters)
         match value.op:
@@ -252,7 +252,7 @@ class _Speller:
         return self.emitter.symbols[call["callee"]], dims, self.tensor(call["prefix"]).axes
 
 
-def _with_solved_prefix(subscripts: str, value: Value) -> str:
+def with_solved_prefix(subscripts: str, value: Value) -> str:
     """Gives labels to the axes that a prefix turned out to hold after the op was typed."""
     inputs, _, output = subscripts.partition("->")
     for labels, operand in (*zip(inputs.split(","), value.operands), (output, value)):

@@ -54,7 +54,9 @@ class Step:
         options: Options,
         threads: int | None = None,
         bits: int = 256,
+        drops: bool = True,
     ) -> None:
+        self._drops = drops
         self._builder, self._threads, self._bits = Builder(path), threads, bits
         self._options, self._forms = options, dict[str, _Kernels | _Exact]()
         self._is_exact = options.backend == "interp"
@@ -77,7 +79,7 @@ class Step:
         )
 
     def _options_of(self, entry: str) -> Options:
-        return replace(self._options, entry=entry, training=entry != training.LOSS)
+        return replace(self._options, entry=entry, training=self._drops and entry != training.LOSS)
 
     def _zeros(self, specs: Sequence[TensorSpec]) -> tuple[np.ndarray, Arrays]:
         """One flat array, and each leaf's view of it."""

@@ -1,0 +1,1 @@
+"""A checked program as Python files for PyTorch. Nothing here imports PyTorch."""
