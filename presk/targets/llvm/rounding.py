@@ -48,10 +48,10 @@ def expansion(op: RoundOp, operand: SSAValue, cpu: Cpu) -> tuple[list[Instructio
     assert isinstance(format, Float)
     recorder = _Recorder(type_of(operand).lanes)
     x = Number(recorder, operand, type_of(operand).format)
-    return recorder.ops, _rounded(x, format, cpu).convert(x.format).handle
+    return recorder.ops, rounded_to(x, format, cpu).convert(x.format).handle
 
 
-def _rounded(x: Number, format: Float, cpu: Cpu) -> Number:
+def rounded_to(x: Number, format: Float, cpu: Cpu) -> Number:
     if format in (F32, BF16):
         x = x.convert("f32")
     if format in (F32, F64):
