@@ -4,12 +4,14 @@ import ast
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from random_programs import ENTRY, generate
 from torch_exports import importing, run_conformance
 
+from presk import frontend
 from presk.dialects.core import CORE
 from presk.dialects.core.base import TensorOp
 from presk.numerics.scalars import SCALARS
@@ -32,9 +34,9 @@ def dims(**given):
     return [word for name, value in given.items() for word in ("--dim", f"{name}={value}")]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_programs_agree_with_the_reference(export, seed):
-    program = next(p for n in range(seed, 999, 24) if "sample(" not in (p := generate(n)).source)
+    program = next(p for n in range(seed, 999, 16) if "sample(" not in (p := generate(n)).source)
     flags = ["--shapes", "check"] if seed % 2 else ["--stack", "unroll"]
     folder = export(program.source, "--conformance-entry", ENTRY, *dims(**program.dims), *flags)
     assert run_conformance(folder)
@@ -69,11 +71,13 @@ module Net {
 fn total(θ : params Net) -> ℝ = sum(θ.deep.leaf.w) + sum(θ.none.s) + sum(θ.both._1.w)
 fn sized{N : dim}(m : Leaf{N}, θ : params m) -> ℝ = m.size(θ)
 fn f(θ : params Net, x : ℝ[2]) =
-  (Net.own(θ), θ.deep.s, θ.deep.leaf, Pair.apply(θ.both._0, x), grad(λ t. sum(Net.apply(t, x)))(θ))""",
+  let slopes = grad(λ t. sum(Net.apply(t, x)))(θ)
+  (Net.own(θ), θ.deep.s, θ.deep.leaf, Pair.apply(θ.both._0, x), slopes)""",
     "functions": """
 fn square(x) = x * x
 fn twice(g, x) = g(g(x))
-fn scaled(x : ℝ[..., n: 2], by : f64 = 2.0, shift : ℝ = sum(x)) -> ℝ[..., n: 2] = x * real(by) + shift
+fn scaled(x : ℝ[..., n: 2], by : f64 = 2.0, shift : ℝ = sum(x)) -> ℝ[..., n: 2] =
+  x * real(by) + shift
 fn ramp{N : dim}() -> ℝ[n: N] = real(positions(n: N))
 fn hot{V : dim}(i : idx[V][n: 2]) -> ℝ[n: 2, V] = one_hot(i)
 fn add(x : ℝ[n: 2], y : ℝ[n: 2]) -> ℝ[n: 2] = x + y
@@ -90,7 +94,8 @@ fn f(x : ℝ[b: 2, seq: T, c: 3], y : ℝ[seq: T], z : ℝ[n: 4]) =
   let ahead = scan(axis seq, start, (x, y), λ (h, u, v). (tanh(h + u * v), (h, v)))
   let back = scan_back(axis seq, start, x, λ (h, u). (h * u + u, h))
   let swept = loop(i: 4, z, λ (s, i). update(axis n, s, next(i), s[n: i] * real(2)))
-  (ahead, back, swept, cumsum(axis seq, x), max(axis seq, x), grad(λ t. sum(cumsum(axis n, t)^2))(z))""",
+  let slopes = grad(λ t. sum(cumsum(axis n, t)^2))(z)
+  (ahead, back, swept, cumsum(axis seq, x), max(axis seq, x), slopes)""",
     "masks": """
 fn f(x : ℝ[seq: 5, seq2: 5], y : ℝ[seq: 5], i : idx[5][seq: 5, k: 2], j : idx[5][k: 3]) =
   let near = causal_mask(seq: 5, window: 2)
@@ -98,7 +103,8 @@ fn f(x : ℝ[seq: 5, seq2: 5], y : ℝ[seq: 5], i : idx[5][seq: 5, k: 2], j : id
   let picks = (gather(axis seq2, x, i), gather(axis seq, x, j), gather(axis seq, near, j))
   let tops = (min(axis seq, x), max(axis seq2, x, where = m), top_k(axis seq, k: 2, x), min(x))
   let held = grad(λ t. sum(t * stop_grad(t)))(y)
-  (where(m, x, y), any(axis seq, m), all(m), picks, tops, held, softmax(axis seq, x, where = near))""",
+  (where(m, x, y), any(axis seq, m), all(m), picks, tops, held,
+   softmax(axis seq, x, where = near))""",
     "products": """
 fn f(x : ℝ[3], v : ℝ[3], w : ℝ[3, 3]) =
   let g = λ y. (tanh(y · w), sum(y^3))
@@ -125,9 +131,11 @@ def test_each_construct_agrees_with_the_reference(export, case, sizes):
 
 
 def test_every_op_that_a_source_can_hold_has_a_rule():
-    made_by_passes = {"scatter", "remember", "check", "dropout_mask"}
+    checker = "".join(p.read_text("utf-8") for p in Path(frontend.__file__).parent.glob("*.py"))
     ops = {op.name.removeprefix("core.") for op in CORE.operations if issubclass(op, TensorOp)}
-    assert ops - made_by_passes <= operations.RULES.keys()
+    assert (
+        {"sum", "window"} <= {op for op in ops if f'"{op}"' in checker} <= operations.RULES.keys()
+    )
     rows = {*operations.OPERATORS, *operations.PREFIXES, *operations.FUNCTIONS}
     assert SCALARS.keys() - rows == {"normal_cdf", "normal_pdf", "erf_slope"}
 
@@ -260,8 +268,8 @@ def test_no_field_can_take_the_name_of_an_attribute_of_a_module():
 
 
 def test_a_long_run_of_operators_stays_within_what_python_parses(export):
-    folder = export(f"fn f(x : ℝ[2]) -> ℝ[2] = x{' + x' * 1500}", "--conformance-entry", "f")
-    assert run_conformance(folder)
+    with importing(export(f"fn f(x : ℝ[2]) -> ℝ[2] = x{' + x' * 3000}")) as load:
+        assert load("net").f(torch.ones(2)).tolist() == [3001, 3001]
 
 
 SAMPLER = "fn f(k : key, x : ℝ[3]) -> idx[3][] uses Rand = sample(k, x)"

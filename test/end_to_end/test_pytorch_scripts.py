@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from hub_models import oracle, oracle_greedy, random_model
 from torch_exports import importing, run_conformance
 
 from presk.io.pskd.samples import write_samples
@@ -148,6 +149,13 @@ def test_serve_py_finds_what_train_py_saved(export, script):
     folder = export("--train", "--serve")
     script(folder, "train")
     assert len(script(folder, "serve", "--prompt", "1 2 3 4 5 6", "--tokens", 3).split()) == 3
+
+
+def test_a_model_is_exported_with_its_weights(export, script, tmp_path):
+    network = oracle(random_model(tmp_path / "model", "llama"))
+    folder = export("--serve", program=tmp_path / "model")
+    shown = script(folder, "serve", "--prompt", "5 9 2", "--tokens", 6, "--temperature", 0)
+    assert list(map(int, shown.split())) == oracle_greedy(network, [5, 9, 2], 6)
 
 
 def test_the_reader_takes_each_encoding_and_refuses_every_cut(export, tmp_path):

@@ -26,7 +26,8 @@ fn sums(x : ℝ[a: 3, b: 400], y : ℝ[a: 3, b: 400], z : ℝ[n: 8300], k : key)
   let (first, second) = split_key(k)
   let products = (ein[a](x * y), ein[](x * y), x[b: 0..130] · y[a: 0, b: 0..130])
   let edges = pad_edges(axis a, before: 1, after: 2, y[b: 0..2])
-  (products, sum(z), sum(x), max(axis b, x), log(abs(y)), argmax(x), sample(first, x), second, edges)
+  (products, sum(z), sum(x), max(axis b, x), log(abs(y)), argmax(x), sample(first, x),
+   second, edges)
 """
 
 
@@ -170,6 +171,6 @@ def test_the_reader_finds_an_access_outside_its_array(body):
 )
 def test_a_refusal_names_its_cause(export, tmp_path, monkeypatch, flags, code, words):
     monkeypatch.chdir(tmp_path)
-    quantizing = REALIZATIONS["strict"] | {"quant": {"table": {"bits": 8}}}
+    quantizing = REALIZATIONS["strict"] | {"quant": {"table": {"bits": 8, "over": 0}}}
     (tmp_path / "quant.json").write_text(json.dumps(quantizing))
     assert words in export(*flags.split(), code=code)

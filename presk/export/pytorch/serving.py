@@ -116,5 +116,4 @@ def _weights(subject: Subject, named: str | None) -> tuple[str, ...]:
         return own
     stem = named.removesuffix(".psk.d")
     near = subject.beside_the_source(stem)
-    far = os.path.relpath(f"{stem}.psk.d", subject.request.flags["out"])
-    return f"{near}.pt", *own, f"{near}.psk.d", far
+    return f"{near}.pt", *own, f"{near}.psk.d", os.path.abspath(f"{stem}.psk.d")

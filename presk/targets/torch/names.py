@@ -28,9 +28,9 @@ MODULE_ATTRIBUTES = frozenset(
     register_load_state_dict_post_hook register_load_state_dict_pre_hook register_module
     register_parameter register_state_dict_post_hook register_state_dict_pre_hook requires_grad_
     set_extra_state set_submodule share_memory state_dict to to_empty train training type xpu
-    zero_grad""".split()  # noqa: SIM905
+    zero_grad smart_apply""".split()  # noqa: SIM905
 )
-"""The public ones of `nn.Module`. No field gets a name that starts as its private ones do."""
+"""The public ones of `nn.Module`, and one that transformers adds. See `_attribute` for others."""
 
 _PYTHONS = RESERVED | MODULE_ATTRIBUTES
 
