@@ -39,9 +39,8 @@ class Run:
         if "data" not in fields:
             raise UsageError("the `training run` has no `data`, which gives train.py its batches")
         self._subject, self._fields = subject, fields
-        self._compilation = subject.compilation(fields["objective"].name)
-        self._signature = signature = self._compilation.signature
-        self._tree, second, *_ = formals = signature.formals
+        signature = subject.compilation(fields["objective"].name).signature
+        _, second, *_ = formals = signature.formals
         self._has_key = isinstance(second.spec, TensorSpec) and second.spec.kind == "key"
         self._batch, *self._others = formals[1 + self._has_key :]
         self._header = header = read_header(fields["data"])
@@ -55,6 +54,8 @@ class Run:
             message = f"{header.path} has {header.count} samples, and a batch needs"
             raise error("E9003", f"{message} {fields['batch']}")
         self._dims = self._bind(signature)
+        self._compilation = subject.compilation(signature.entry, dims=tuple(self._dims.items()))
+        self._tree = self._compilation.signature.formals[0]
         subject.trees.append(self._tree)
 
     def _bind(self, signature: Signature) -> dict[str, int]:
@@ -138,8 +139,7 @@ class Run:
         self, backend: str, realize: str, start: dict[str, np.ndarray], batches: list[list[int]]
     ) -> Any:
         """Without dropout, whose masks PyTorch would draw otherwise."""
-        dims = tuple(self._dims.items())
-        options = replace(self._compilation.options, dims=dims, backend=backend, realize=realize)
+        options = replace(self._compilation.options, backend=backend, realize=realize)
         step = Step(self._compilation.path, options, drops=False)
         step.load(start)
         for t, numbers in enumerate(batches, 1):
