@@ -23,7 +23,7 @@ from presk.analysis.forms import compose, is_structural, pointwise_form
 from presk.dialects.core.base import Subscripts, TensorOp
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.index_form import Call, walk
-from presk.dialects.core.indexing import RememberOp
+from presk.dialects.core.indexing import GatherOp, RememberOp
 from presk.dialects.core.structure import (
     FoldOp,
     FunctionOp,
@@ -96,12 +96,13 @@ def _copy_carried_weights(fold: FoldOp, function: FunctionOp) -> None:
 class _Nests:
     """Finds the *roots*, whose results are stored. Any other op is computed where it is read."""
 
-    def __init__(self, function: FunctionOp, formats: Formats) -> None:
+    def __init__(self, function: FunctionOp, formats: Formats, stores_gathers: bool) -> None:
         self._arguments, self._pipelines = function.arguments, formats.pipelines
         self.arith: dict[Operation, Format] = {}
         """What each nest computes in, once an op in it does compute."""
         self.ops = [op for op in function.body.walk() if isinstance(op, TensorOp)]
         self.roots: set[Operation] = set()
+        self._kept = {op for op in self.ops if stores_gathers and _looks_up_data(op)}
         self._free: dict[Operation, int] = {}
         self._constants: set[SSAValue] = set()
         self._homes: dict[Operation, set[TensorOp]] = {}
@@ -114,7 +115,7 @@ class _Nests:
 
     def _find_free(self, op: TensorOp) -> None:
         """Views, positions, their comparisons and constant scalars cost a reader nothing."""
-        if (piece := pointwise_form(op)) is None or isinstance(op, QuantizeOp):
+        if (piece := pointwise_form(op)) is None or isinstance(op, QuantizeOp) or op in self._kept:
             return
         constant = not op.tensor.rank and self._constants.issuperset(op.operands)
         kinds = {tensor_of(value).kind for value in op.operands}
@@ -134,7 +135,7 @@ class _Nests:
 
     def _place(self, op: TensorOp) -> None:
         homes: set[TensorOp] = set()
-        stored = False
+        stored = op in self._kept
         for use in op.result.uses:
             reader = use.operation
             if not isinstance(reader, TensorOp):
@@ -184,6 +185,16 @@ class _Nests:
 
         block.add_op(YieldOp(copy(root)))
         return block
+
+
+def _looks_up_data(op: TensorOp) -> bool:
+    def is_position(value: SSAValue) -> bool:
+        maker = value.owner
+        if not isinstance(maker, TensorOp) or maker.tensor.kind != "idx":
+            return False
+        return all(map(is_position, maker.operands))
+
+    return isinstance(op, GatherOp) and not is_position(op.operands[1])
 
 
 def _repeats(reader: TensorOp, operand: int) -> bool:
@@ -253,7 +264,9 @@ def _widen_carries(function: FunctionOp, formats: Formats) -> None:
                 fold.operands[n], formats.of[copy] = copy, wanted
 
 
-def _realize(function: FunctionOp, realization: Realization, weights: dict[str, str]) -> None:
+def _realize(
+    function: FunctionOp, realization: Realization, weights: dict[str, str], stores_gathers: bool
+) -> None:
     for op in function.body.walk():
         if not isinstance(op, TensorOp | FoldOp | YieldOp):
             raise UsageError(f"{op.name} cannot be realized: core-differentiate comes first, once")
@@ -271,7 +284,7 @@ def _realize(function: FunctionOp, realization: Realization, weights: dict[str, 
         if behind is not None and is_real(behind[0]):
             storage[behind[0]] = Storage(container(formats.of[op.results[0]]))
     set_storage(function, list(storage.values()))
-    nests = _Nests(function, formats)
+    nests = _Nests(function, formats, stores_gathers)
     made = {
         op: NestOp(_pipeline(op, nests, formats, realization), Schedule(), nests.body(op))
         for op in nests.ops
@@ -335,12 +348,13 @@ class CoreToRealizePass(ModulePass):
     """Decomposed Core, with the rounding points of `realize` placed by `core-round`, to Realize.
 
     `weights` lists the arguments that are packed once, each perhaps with a narrower float that
-    holds it exactly: `θ.w:bf16,θ.b`.
+    holds it exactly: `θ.w:bf16,θ.b`. With `store_gathers`, a look-up by data is a nest of its own.
     """
 
     name = "core-to-realize"
     realize: str = "f32"
     weights: str = ""
+    store_gathers: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         realization = parse_realization(read_realization(self.realize))
@@ -350,6 +364,7 @@ class CoreToRealizePass(ModulePass):
             if is_rounded == realization.is_uniform:
                 raise UsageError("core-round comes before core-to-realize, with the same realize=")
             try:
-                _realize(function, realization, {name: stored for name, _, stored in pairs})
+                weights = {name: stored for name, _, stored in pairs}
+                _realize(function, realization, weights, self.store_gathers)
             except NotImplementedError as missing:
                 raise UsageError(f"{missing}: run core-decompose first") from None

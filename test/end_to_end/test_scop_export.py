@@ -19,7 +19,7 @@ module Layer {
 module Net {
   param table : ℝ[9, c: 6]  init = normal(std = 1.0)
   use layers : stack{3}(Layer)
-  fn apply(ids : idx[9][seq: T]) -> ℝ[seq: T, c: 6] = layers.apply(embed(table, ids))
+  fn apply(ids : idx[9][seq: T]) -> ℝ[seq: T, c: 6] = layers.apply(tanh(embed(table, ids)))
 }
 fn learn(θ : params Net, ids : idx[9][seq: T]) = grad(λ t. mean(Net.apply(t, ids)^2))(θ)
 fn sums(x : ℝ[a: 3, b: 400], y : ℝ[a: 3, b: 400], z : ℝ[n: 8300], k : key) uses Rand =

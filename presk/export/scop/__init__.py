@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ from presk.export.scop.points import Array
 from presk.export.scop.proof import read_scop
 from presk.export.scop.scalars import LIBRARY, TYPES, Scalars
 from presk.numerics.realization import parse_realization
+from presk.passes.core_to_realize import CoreToRealizePass
 from presk.passes.realize_to_kernel.host import stored_shape
 from presk.support.diagnostics import UsageError, error
 from presk.support.render import print_diagnostics
@@ -96,9 +98,10 @@ def _compilation(request: Request) -> Compilation:
 def _unfused(compilation: Compilation) -> Block:
     module = compilation.core.clone()
     for each in stage_passes("realize", compilation.options):
-        each.apply(Context(), module)
-        if each.name == "core-to-realize":
+        if isinstance(each, CoreToRealizePass):
+            replace(each, store_gathers=True).apply(Context(), module)
             break
+        each.apply(Context(), module)
     return only_function(module).block
 
 
