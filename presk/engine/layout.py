@@ -12,6 +12,7 @@ TILE = 64
 """The columns of a tile."""
 GROUP = 32
 """The columns that share a scale, and the activations that share one."""
+MAX_HEAD_WIDTH = 256
 TILE_LINES: dict[int, int] = {TensorFormat.F32: 64, TensorFormat.INT8: 17, TensorFormat.INT4: 9}
 
 

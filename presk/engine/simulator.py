@@ -250,6 +250,8 @@ class _RowOfJob:
         _require(block.format <= CacheFormat.F16, Cause.CODE, f"unknown format {block.format}")
         is_whole = block.heads > 0 and block.width > 0 and block.width % LANES == 0
         _require(is_whole, Cause.CODE, f"block {self.job.entry} has no whole heads")
+        is_narrow = block.width <= layout.MAX_HEAD_WIDTH
+        _require(is_narrow, Cause.CODE, f"a head has at most {layout.MAX_HEAD_WIDTH} values")
         _require(0 < block.window <= ring_rows, Cause.CODE, "the window does not fit the ring")
         _require(self.row.ring_index < ring_rows, Cause.ADDRESS, "the ring index leaves the ring")
         return block

@@ -1,0 +1,1 @@
+"""The engine as a circuit, in Amaranth. It needs the extra `rtl`."""
