@@ -35,7 +35,7 @@ class _Outcome(ctypes.Structure):
 
 class Circuit:
     def __init__(self, build: Build, folder: Path) -> None:
-        self.build = build
+        self.build, self.folder = build, folder
         self.library = ctypes.CDLL(str(folder / "device.so"))
         self.library.testbench_memory.restype = ctypes.POINTER(ctypes.c_uint8)
 

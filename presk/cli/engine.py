@@ -1,4 +1,4 @@
-"""`presk engine`: runs and describes a folder that `presk export --target engine` has written."""
+"""`presk engine`: runs and describes an engine program, and writes the circuit."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NEXT_PROMPT = "+"
 
 @click.group("engine")
 def command() -> None:
-    """Run or describe a program for the FPGA engine, which `presk export` writes."""
+    """Run or describe a program for the FPGA engine, or write the engine as Verilog."""
 
 
 class _Run(click.Command):
@@ -90,3 +90,23 @@ def info(folder: str, build: str | None, positions: int | None, as_json: bool) -
     print(json.dumps(report.to_json(), indent=2) if as_json else report)
     sys.stdout.flush()
     open_folder(folder, build)
+
+
+@command.command("rtl")
+@click.option(
+    "--build",
+    default="small",
+    metavar="small|card|B.toml",
+    help="The build of the engine (default: small).",
+)
+@click.option("-o", "--out", required=True, metavar="DIR", help="The folder to write.")
+def rtl(build: str, out: str) -> None:
+    """Write a build's Verilog, with a testbench, the C host and a Makefile."""
+    from presk.engine.build import load_build
+    from presk.engine.kit import rtl_files
+    from presk.export.folder import check_folder, write_folder
+
+    found = load_build(build)
+    check_folder(out)
+    write_folder(out, files := rtl_files(found))
+    print(f"wrote {len(files)} files to {out}; `make` there builds the host on Verilator")

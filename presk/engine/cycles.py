@@ -23,7 +23,7 @@ SLOW_DEPTH = 12
 """From the slow unit's last operand to its result, beyond an ordinary Map's."""
 SEARCH_DEPTH = 5
 """What the arg-max adds to a Matvec."""
-QUANTIZER_DEPTH = 2
+QUANTIZER_DEPTH = 3
 """What the activations' way to their buffer takes beyond the lines' way from the port."""
 SOFTMAX_DEPTH = 22
 """From a round's last key to its first weight."""

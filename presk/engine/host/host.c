@@ -41,7 +41,7 @@ struct sequence {
 static void refuse(const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  fputs("error: ", stderr);
+  fputs("host: ", stderr);
   vfprintf(stderr, format, arguments);
   fputc('\n', stderr);
   va_end(arguments);
@@ -434,7 +434,7 @@ static int generate(struct run *run, size_t positions) {
   print_run(run, cycles, steps, outcome.fault != 0);
   free(cycles);
   if (outcome.fault)
-    fprintf(stderr, "error: fault at job word %llu: %s\n", (wide)outcome.word,
+    fprintf(stderr, "host: fault at job word %llu: %s\n", (wide)outcome.word,
             causes[outcome.fault & 3]);
   if (fflush(stdout)) refuse("cannot write the result: %s", strerror(errno));
   return outcome.fault != 0;
@@ -447,7 +447,7 @@ static size_t read_prompts(struct run *run, int count, char **words) {
   for (int first = 0, end = 0; first <= count; first = ++end) {
     struct sequence *sequence = &run->sequences[run->count++];
     while (end < count && strcmp(words[end], "--")) end++;
-    if (end == first) refuse("prompt %llu has no token", (wide)run->count);
+    if (end == first) refuse("a prompt needs at least one token");
     sequence->prompt = sequence->length = (size_t)(end - first);
     sequence->tokens = allocate(sequence->prompt, sizeof *sequence->tokens);
     for (int i = first; i < end; i++)
@@ -475,8 +475,8 @@ int main(int argc, char **argv) {
     refuse("a prompt of %llu and %llu more tokens need %llu positions, and the program has %llu",
            (wide)longest, (wide)run.wanted, (wide)longest + run.wanted, (wide)p->ctx);
   if (run.count > p->sequences)
-    refuse("%llu prompts need as many sequences, and the program has %llu", (wide)run.count,
-           (wide)p->sequences);
+    refuse("%llu prompts need %llu sequences, and the program has %llu", (wide)run.count,
+           (wide)run.count, (wide)p->sequences);
   require_build(p);
   run.embedding = open_sized(argv[1], "embed.bin", 0, (wide)p->tokens * p->hidden * 4);
   read_tables(&tables, argv[1], p->job_words);

@@ -36,7 +36,7 @@ class Call(IntEnum):
 
 
 class HostPort:
-    """A call is taken in a cycle in which `ready` is high. docs/rtl.md has the fields of each."""
+    """A call is taken in a cycle in which `ready` is high; see docs/engine-hardware.md."""
 
     def __init__(self) -> None:
         def port(name: str, width: int) -> Signal:

@@ -34,14 +34,15 @@ model/setup.o: model/Vpresk_engine.h
 	  $(RUNTIME)/verilated_threads.cpp > model/setup.cc
 	$(COMPILE) -o $@ model/setup.cc
 
-# The first step fails if the Verilog describes a latch.
-synthesis.txt: engine.v
+no-latch: engine.v
 	$(YOSYS) -q -p 'read_verilog engine.v; hierarchy -check -top presk_engine; proc' \
-	  -p 'select -assert-none t:$$dlatch t:$$adlatch t:$$dlatchsr' \
-	  -p 'synth_xilinx -family xcup -noiopad -top presk_engine; select -assert-none t:LD*' \
-	  -p 'tee -q -o $@ stat -tech xilinx'
+	  -p 'select -assert-none t:$$dlatch t:$$adlatch t:$$dlatchsr'
+
+synthesis.txt: engine.v
+	$(YOSYS) -q -p 'read_verilog engine.v; synth_xilinx -family xcup -noiopad -top presk_engine' \
+	  -p 'select -assert-none t:LD*; tee -q -o $@ stat -tech xilinx'
 
 clean:
 	rm -rf model host host.o device.so synthesis.txt
 
-.PHONY: clean
+.PHONY: no-latch clean
