@@ -58,8 +58,10 @@ class Builds:
                 if not made.exists():
                     _succeed([*command, "-c", name, "-o", str(made)], folder)
         inputs += [path.name for path in folder.glob("*.o") if path.stem + ".c" not in sources]
-        _succeed([*command, *inputs, "-o", build, "-lm"], folder)
-        return ["qemu-aarch64"] * (build == "aarch64") + [str(folder / build)]
+        program = folder / (build + "-own" * bool(own))
+        if not program.exists():
+            _succeed([*command, *inputs, "-o", str(program), "-lm"], folder)
+        return ["qemu-aarch64"] * (build == "aarch64") + [str(program)]
 
     def check(self, folder: Path, build: str) -> None:
         computed, native = folder / f"{build}.psk.d", folder / "conformance/native.psk.d"

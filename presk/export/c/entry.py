@@ -46,6 +46,8 @@ class EntryExport:
         self._request, self._code, flags, target = request, code, request.flags, request.target
         if (entry := flags["entry"] or target.entry) is None:
             raise UsageError("name a function with --entry, or give --serve")
+        if flags["tokenizer"] is not None:
+            raise UsageError("--tokenizer is for --serve")
         self._options = Options(
             entry,
             flags["dims"],
