@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from xdsl.ir import SSAValue
 
-from presk.analysis.forms import compose, unwrapped
+from presk.analysis.forms import compose, support_bounds, unwrapped
 from presk.dialects.core.index_form import (
     Call,
     Expr,
@@ -21,7 +22,11 @@ from presk.dialects.core.index_form import (
     walk,
 )
 from presk.dialects.realize import ROUND, NestOp, quantizer_of
+from presk.numerics.pipeline import Pipeline
 from presk.support.dims import ONE, Dim
+
+SHORT_ROW = 64
+"""Terms of a reduction that can each be written out."""
 
 
 class Nest:
@@ -57,6 +62,10 @@ class Nest:
         """Whether it is a product with a matrix. Rows that meet only each other make none."""
         piece = self.pieces[0]
         return self.kind == "contract" and any(Product.along(piece, v) for v in self.domain)
+
+    @cached_property
+    def sums_columns(self) -> bool:
+        return sums_columns(self.pieces[0], self.op.pipeline.data)
 
     @cached_property
     def grouped_weights(self) -> Read | None:
@@ -99,6 +108,28 @@ def read_behind(factor: Expr) -> Read | None:
     return factor if isinstance(factor, Read) else None
 
 
+def runs_along(factor: Expr, variable: str) -> bool:
+    """Whether `variable` steps along the last axis of what `factor` reads."""
+    read = read_behind(factor)
+    return read is not None and lane_axis(read.indices, variable) == len(read.indices) - 1
+
+
+def _is_plain(pipeline: Pipeline) -> bool:
+    return pipeline == Pipeline.of(pipeline.arith) and not pipeline.is_emulated
+
+
+def sums_columns(piece: Piece, pipeline: Pipeline) -> bool:
+    """Whether it is a long sum or maximum whose results, not its terms, are neighbours."""
+    reduction, last = piece.reduction, piece.write[-1].variable if piece.write else None
+    if not reduction or reduction.kind not in ("sum", "max", "greatest") or reduction.support:
+        return False
+    terms = math.prod(length.constant or SHORT_ROW + 1 for length in reduction.over.values())
+    if last is None or terms <= SHORT_ROW or not _is_plain(pipeline):
+        return False
+    reads = [read for read in piece.reads() if variables(read) > {last}]
+    return bool(reads) and all(runs_along(read, last) for read in reads)
+
+
 @dataclass(frozen=True)
 class Product:
     """A contraction as a batch of matrix products: rows of `left` by panels of `right`."""
@@ -122,6 +153,26 @@ class Product:
     def is_routed(self) -> bool:
         """Whether its one key depends on further rows than `runs`."""
         return any(len(variables(key)) > 1 for key in self.keys)
+
+    @property
+    def has_columns_for_rows(self) -> bool:
+        """Whether the left factor is transposed, as in the gradient of weights."""
+        return len(self.rows) == 1 and runs_along(self.left, self.rows[0])
+
+    def takes_chains(self, pipeline: Pipeline) -> bool:
+        """Whether it can run a chain at a time, with the running sums in its result."""
+        over, support = self.reduction.over, self.reduction.support
+        if self.runs or not self.rows or not _is_plain(pipeline):
+            return False
+        if support is None:
+            return len(over) == 1 or (bool(over) and self.has_columns_for_rows)
+        if len(over) != 1 or len(self.rows) != 1:
+            return False
+        start, end, is_exact = support_bounds(support, *over)
+        if not is_exact or (start and end) or not (bound := start or end):
+            return False
+        # Then the first and the last of some rows have the least and the greatest bound.
+        return all(isinstance(term, str) for term, _ in bound.terms)
 
     @staticmethod
     def along(piece: Piece, lanes: str) -> Product | None:

@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 from presk.analysis.nests import Nest, factor_sources
 from presk.dialects.core.index_form import Read
 from presk.dialects.core.structure import FunctionOp
+from presk.dialects.core.types import tensor_of
 from presk.dialects.realize import QuantizeOp, argument_behind, quantizer_of, updated
 from presk.numerics.formats import Integer
 
@@ -19,12 +20,22 @@ _TOP_WEIGHT = 127
 _REDUCTIONS = {"contract": "linear", "max": "maximum", "greatest": "maximum", "draw": "sample"}
 
 
-def is_weights(value: SSAValue) -> bool:
+def _role(value: SSAValue) -> str | None:
     if (behind := argument_behind(value)) is None:
-        return False
+        return None
     function = behind[0].owner.parent_op()
     assert isinstance(function, FunctionOp)
-    return function.arguments[behind[0]].role == "parameter"
+    return function.arguments[behind[0]].role
+
+
+def is_weights(value: SSAValue) -> bool:
+    return _role(value) == "parameter"
+
+
+def projects(nest: Nest) -> bool:
+    """Whether it multiplies computed rows by a given matrix, as weights in training are."""
+    given = [source for source in factor_sources(nest) if _role(source) == "input"]
+    return len(given) == 1 and tensor_of(given[0]).rank == 2
 
 
 def reads_weights(nest: Nest) -> bool:

@@ -74,24 +74,13 @@ def _shared_axes(axes: Sequence[Axis], nests: Sequence[Nest], added: Group) -> l
     return shared
 
 
-def _touches(group: Group, other: Group) -> bool:
-    return not (
-        group.results.isdisjoint(other.operands) and other.results.isdisjoint(group.operands)
-    )
-
-
-def _operands(unit: Unit) -> Iterable[SSAValue]:
-    if isinstance(unit, Group):
-        return unit.operands
-    return (value for op in unit.walk() for value in op.operands)
-
-
 class Graph:
     """A block's ops. The block's groups are taken apart until `rebuild` puts them back."""
 
     def __init__(self, block: Block) -> None:
         self.block = block
         self._slots: list[Unit | None] = []
+        self._read: dict[Operation, set[SSAValue]] = {}
         found = [(op, _dissolve(op) if isinstance(op, GroupOp) else []) for op in list(block.ops)]
         for op, members in found:
             if isinstance(op, GroupOp):
@@ -141,12 +130,19 @@ class Graph:
     def join(self, kind: str, groups: Iterable[Group]) -> Group:
         """The op of the class `kind` that these groups would make. Nothing changes yet."""
         parts = self.ordered(groups)
-        done, waiting, axes = parts[:1], parts[1:], parts[0].axes
-        while waiting:
-            near = (each for each in waiting if any(_touches(each, other) for other in done))
+        nests, waiting, axes = list(parts[0].nests), parts[1:], parts[0].axes
+        made, read = set(parts[0].results), set(parts[0].operands)
+        while waiting and axes:
+            near = (
+                g
+                for g in waiting
+                if not (made.isdisjoint(g.operands) and read.isdisjoint(g.results))
+            )
             waiting.remove(added := next(near, waiting[0]))
-            axes = _shared_axes(axes, [nest for part in done for nest in part.nests], added)
-            done.append(added)
+            axes = _shared_axes(axes, nests, added)
+            nests += added.nests
+            made.update(added.results)
+            read.update(added.operands)
         return Group(kind, tuple(n for part in parts for n in part.nests), tuple(axes), (*parts,))
 
     def is_legal(self, whole: Group) -> bool:
@@ -163,13 +159,21 @@ class Graph:
     def _span(self, whole: Group) -> slice:
         return slice(self._at(whole.parts[0]), self._at(whole.parts[-1]) + 1)
 
+    def _operands(self, unit: Unit) -> Iterable[SSAValue]:
+        if isinstance(unit, Group):
+            return unit.operands
+        if unit not in self._read:
+            self._read[unit] = {value for op in unit.walk() for value in op.operands}
+        return self._read[unit]
+
     def _arranged(self, whole: Group) -> list[Unit] | None:
         """What stands between the parts, around `whole`; None if it both needs and feeds them."""
         before, after, later = list[Unit](), list[Unit](), set[SSAValue]()
         for unit in self._slots[self._span(whole)]:
             if unit is None or unit in whole.parts:
                 continue
-            if any(value in later or value in whole.results for value in _operands(unit)):
+            operands = self._operands(unit)
+            if not (later.isdisjoint(operands) and whole.results.isdisjoint(operands)):
                 after.append(unit)
                 later.update(unit.results)
             else:

@@ -292,6 +292,8 @@ class Schedule:
     """Rows of a contraction's register tile, which is one panel wide."""
     sweep: int = 0
     """Panels that a contraction of a single row takes at once."""
+    depth: int = 0
+    """Terms of a contraction whose factors are copied into panels at once; 0 is all of them."""
     wide: int = 0
     """If 1, a narrow result lies in memory as `f32`."""
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from presk.numerics.machine import Number
 from presk.support.keys import CHACHA_CONSTANTS, CHACHA_DOUBLE_ROUNDS
 
+BLOCK_DRAWS = 8
+
 _COLUMNS = ((0, 4, 8, 12), (1, 5, 9, 13), (2, 6, 10, 14), (3, 7, 11, 15))
 _DIAGONALS = ((0, 5, 10, 15), (1, 6, 11, 12), (2, 7, 8, 13), (3, 4, 9, 14))
 
@@ -41,6 +43,19 @@ def uniform(key: Sequence[Number], index: Number) -> Number:
     # The top 53 bits, in two parts that are each a non-negative i32. The sum is exact.
     upper, lower = high >> 1, (high & 1) << 21 | low >> 11
     return upper.convert("f64").fma(2.0**-31, lower.convert("f64") * 2.0**-53)
+
+
+def are_below(key: Sequence[Number], counter: Number, limit: Number) -> list[Number]:
+    """For each draw of a block, whether it is below `limit`, a multiple of 2⁻⁵³ in (0, 1]."""
+    is_sound = (limit > 0) & (limit <= 1)
+    most = (is_sound.select(limit, 1) * 2.0**53).convert("i64") - 1
+    # With its top bit turned, a word compares as if it had no sign.
+    top, upper, lower = 1 << 31, _low_word(most >> 21), _low_word(most & (1 << 21) - 1)
+    words = block(key, counter)
+    return [
+        ((high ^ top) < (upper ^ top)) | (high.equals(upper) & (low >> 11 <= lower))
+        for low, high in zip(words[::2], words[1::2])
+    ]
 
 
 def _low_word(number: Number) -> Number:

@@ -44,13 +44,6 @@ def _second_unless(first_wins: Number, x: Number, y: Number) -> Number:
     return first_wins.select(x, x.equals(x).select(y, x))
 
 
-def _machine_cdf(x: Number) -> Number:
-    # In the lower tail 1 + erf cancels, while gelu keeps its relative accuracy.
-    tail = (x < -64).select(-64, x)
-    central = elementary.erf(x * math.sqrt(0.5)).fma(0.5, 0.5)
-    return (x < -0.5).select(elementary.gelu(tail) / tail, central)
-
-
 def _sigmoid(r: Reals, x: Array) -> Array:
     return r.div(r.number(1), r.add(r.number(1), r.exp(r.neg(x))))
 
@@ -121,10 +114,10 @@ _ROWS = (
         lambda ct, y, x: ct * (x.call("normal_cdf") + x * x.call("normal_pdf")),
     ),
     # Slopes with an irrational factor, which no exact constant of Core could hold.
-    _real("normal_cdf", _machine_cdf, _cdf, lambda ct, y, x: ct * x.call("normal_pdf")),
+    _real("normal_cdf", elementary.normal_cdf, _cdf, lambda ct, y, x: ct * x.call("normal_pdf")),
     _real(
         "normal_pdf",
-        lambda x: elementary.exp(x * x * -0.5) * (1 / math.sqrt(math.tau)),
+        elementary.normal_pdf,
         _pdf,
         lambda ct, y, x: -(ct * (x * y)),
     ),

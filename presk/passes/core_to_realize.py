@@ -22,6 +22,8 @@ from presk.analysis.formats import (
 from presk.analysis.forms import compose, is_structural, pointwise_form
 from presk.dialects.core.base import Subscripts, TensorOp
 from presk.dialects.core.builder import Builder, labels_of
+from presk.dialects.core.draws import DropoutMaskOp
+from presk.dialects.core.elementwise import MapOp
 from presk.dialects.core.index_form import Call, walk
 from presk.dialects.core.indexing import GatherOp, RememberOp
 from presk.dialects.core.structure import (
@@ -160,10 +162,13 @@ class _Nests:
         self._sizes.update(homes)
 
     def _absorbed(self, op: TensorOp, homes: set[TensorOp]) -> bool:
-        if len(homes) != 1 or op in self._repeated or op.tensor.kind == "key":
+        # A mask is drawn fastest alone. A square costs a reader no more than reading it would.
+        if op in self._repeated or op.tensor.kind == "key" or isinstance(op, DropoutMaskOp):
             return False
-        (home,) = homes
-        fits = self._sizes[home] < _MAX_NEST and home.parent is op.parent
+        is_square = isinstance(op, MapOp) and op.function.data == "mul" and len({*op.operands}) == 1
+        if not 1 <= len(homes) <= 1 + is_square:
+            return False
+        fits = all(self._sizes[home] < _MAX_NEST and home.parent is op.parent for home in homes)
         return fits and pointwise_form(op) is not None
 
     def body(self, root: TensorOp) -> Block:

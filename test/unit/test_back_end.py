@@ -11,6 +11,7 @@ from core_cases import parse
 from native_core import executable, lowered
 from numpy_machine import NumpyMachine
 
+from presk.driver.executors import load, make_artifact
 from presk.numerics.cpus import CPUS
 from presk.numerics.rounding import nearest
 from presk.numerics.storage import FLOATS, convert
@@ -18,6 +19,7 @@ from presk.runtime import arena
 from presk.runtime.cpu import missing_features
 from presk.runtime.threads import Pool
 from presk.runtime.weights import Weights
+from presk.support import keys
 from presk.support.diagnostics import PreskError
 from presk.targets.llvm import compile_artifact
 
@@ -125,6 +127,59 @@ def test_sums_go_by_lanes_and_a_whole_tensor_by_blocks(chip):
         assert planes.tolist() == [laned_sum(plane.ravel()) for plane in x]
         blocks = (laned_sum(x.ravel()[n : n + 4096]) for n in range(0, x.size, 4096))
         assert whole == sum(blocks, np.float32(0))
+
+
+def on_both_executors(module, arguments, dims, **options):
+    """The interpreter also checks every access, and that nothing unwritten reaches a result."""
+    kernel = lowered(module, **options)
+    for backend in ("native", "kernel")[: 1 + (options.get("chip") == LEVELS[0])]:
+        yield load(make_artifact(kernel, backend), 2).run(arguments, dims)
+
+
+@pytest.mark.parametrize("chip", LEVELS)
+@pytest.mark.parametrize(("x", "z"), [("ak", "nk"), ("ka", "kn"), ("ka", "nk")])
+def test_factors_may_lie_transposed(chip, x, z):
+    lengths = {"a": 15, "k": 133, "n": 19}
+    open_label = "ak"[x == "ka" and z == "kn"]
+
+    def shape(labels):
+        return ", ".join("N" if label == open_label else str(lengths[label]) for label in labels)
+
+    module = parse(f"""x: real<{shape(x)}>, z: real<{shape(z)}> |
+        %y = contract %x, %z "{x},{z}->an" : real<{shape("an")}>""")
+    left, right = draw(15, 133), draw(133, 19, seed=1)
+    arguments = {"x": np.einsum(f"ak->{x}", left), "z": np.einsum(f"kn->{z}", right)}
+    for (y,) in on_both_executors(module, arguments, {"N": lengths[open_label]}, chip=chip):
+        np.testing.assert_array_equal(y, chained_product(left, right))
+
+
+@pytest.mark.parametrize(("mask", "length"), [("k,a", 141), ("a,k", 141), ("a,k", 7)])
+def test_a_triangle_of_terms_is_kept_on_either_side(mask, length):
+    module = parse(f"""x: real<{length}, {length}>, z: real<{length}, 9> |
+        %i = positions "->a" : idx<{length}><{length}>
+        %m = map le %i, %i "{mask}->ak" : mask<{length}, {length}>
+        %y = contract %x, %z, %m "ka,kn,ak->an" : real<{length}, 9>""")
+    x, z = draw(length, length), draw(length, 9, seed=1)
+    kept = (np.tril if mask == "k,a" else np.triu)(np.ones(x.shape, bool))
+    (y,) = executable(module).run({"x": np.where(kept, x, np.nan).T, "z": z}, {"N": 0})
+    np.testing.assert_array_equal(y, chained_product(x * kept, z))
+
+
+def test_columns_are_summed_in_the_order_of_rows():
+    module = parse("""x: real<N, 7, 275> |
+        %y = sum %x "abc->c" : real<275>""")
+    x = draw(5, 7, 275)
+    for (y,) in on_both_executors(module, {"x": x}, {"N": 5}, chip=LEVELS[0]):
+        assert y.tolist() == [laned_sum(column) for column in x.reshape(35, -1).T]
+
+
+def test_a_mask_drawn_by_blocks_follows_the_stream_to_the_last_bit():
+    module = parse("""k: key<>, r: real<> |
+        %y = dropout_mask %k, %r ",->ab" : real<N, 88>""")
+    run, drawn = executable(module, realize="f64"), keys.uniforms(keys.key(1), 3 * 88)
+    for rate in (0.0, 0.3, 1 - drawn[70], 1 - drawn[70] - 2.0**-53):
+        (y,) = run.run({"k": keys.key(1), "r": rate}, {"N": 3})
+        np.testing.assert_array_equal(y.ravel(), np.where(drawn < 1 - rate, 1 / (1 - rate), 0))
 
 
 ATTENTION = """q: real<2, N, 24>, k: real<2, N, 24>, v: real<2, N, 20> |

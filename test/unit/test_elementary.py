@@ -21,6 +21,8 @@ EXACT = {
     "erf": arb.erf,
     "sigmoid": lambda x: 1 / (1 + (-x).exp()),
     "gelu": lambda x: x * (-x / arb(2).sqrt()).erfc() / 2,
+    "normal_cdf": lambda x: (-x / arb(2).sqrt()).erfc() / 2,
+    "normal_pdf": lambda x: (-x * x / 2).exp() / (2 * arb.pi()).sqrt(),
 }
 FORMATS = ("f32", "f64")
 INF, NAN = math.inf, math.nan
@@ -46,7 +48,7 @@ def arguments(name, format, count):
     parts += [random.uniform(-reach, reach, count) for reach in (0.5, 2, 8, 40)]
     if name in ("exp", "sigmoid"):
         parts += [random.uniform(least - 40, -least + 2, count), least + random.random(count) * 40]
-    if name == "gelu":
+    if name in ("gelu", "normal_cdf", "normal_pdf"):
         parts.append(-np.sqrt(-2 * (least + random.uniform(-40, 40, count))))
     if name in ("sin", "cos"):
         far = 2 ** random.uniform(0, 48, count)

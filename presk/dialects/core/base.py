@@ -11,6 +11,7 @@ from __future__ import annotations
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, ClassVar, Self, cast
 
 from xdsl.ir import Attribute, Data, SSAValue
@@ -54,6 +55,11 @@ LABELS = string.ascii_lowercase + string.ascii_uppercase
 def fresh_labels(used: Iterable[str] = ()) -> Iterator[str]:
     taken = set(used)
     return (label for label in LABELS if label not in taken)
+
+
+@cache
+def _variable(label: str, loops: bool) -> Index:
+    return Index.of(label) if loops else Index()
 
 
 def distinct(labels: str) -> str:
@@ -235,10 +241,8 @@ class TensorOp(IRDLOperation):
 
     def at(self, labels: str, **given: Index) -> tuple[Index, ...]:
         """An index per label: the one given, else the label's loop variable."""
-        domain = self.domain(labels)
-        return tuple(
-            given.get(label, Index.of(label) if label in domain else Index()) for label in labels
-        )
+        domain = self.domain(labels) if labels else {}
+        return tuple(given.get(label) or _variable(label, label in domain) for label in labels)
 
     def read(self, operand: int, /, **given: Index) -> Read:
         return Read(self.operands[operand], self.at(self.labels.operands[operand], **given))

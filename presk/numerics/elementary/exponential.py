@@ -57,6 +57,25 @@ def erf(x: Number) -> Number:
 
 def gelu(x: Number) -> Number:
     """x·Φ(x) as max(x, 0) − |x|·Φ(−|x|), in which nothing cancels."""
+    size, power, excess = _bell(x)
+    lifted = (size * power) * _tail_ratio(size)
+    return lifted.fma(excess, lifted).fma(-(2.0**-_LIFT), at_least(x, 0))
+
+
+def normal_cdf(x: Number) -> Number:
+    """Shares its exponential with `normal_pdf`, beside which it stands in the slope of `gelu`."""
+    size, power, excess = _bell(x)
+    tail = power.fma(excess, power) * _tail_ratio(size) * 2.0**-_LIFT
+    return (x < 0).select(tail, 1 - tail)
+
+
+def normal_pdf(x: Number) -> Number:
+    _, power, excess = _bell(x)
+    return power.fma(excess, power) * (2.0**-_LIFT / math.sqrt(math.tau))
+
+
+def _bell(x: Number) -> tuple[Number, Number, Number]:
+    """|x| within a limit, and p and q with e^(−x²/2) = p·(1 + q), lifted."""
     anatomy = ANATOMY[x.format]
     offset = anatomy.bias + _LIFT
     size = at_most(abs(x), math.sqrt(2 * offset * _LN2))
@@ -64,9 +83,12 @@ def gelu(x: Number) -> Number:
     n, field = _doublings(half * size, offset)
     # The square enters unrounded, for exp would magnify its rounding error by x²/2.
     r = n.fma(-anatomy.ln2_low, half.fma(size, n * -anatomy.ln2_high))
-    ratio = polynomial(size, TAIL[x.format]) / polynomial(size, TAIL_DIVISOR[x.format])
-    lifted = (size * _power(field, x)) * ratio
-    return lifted.fma(_expm1_near_zero(r), lifted).fma(-(2.0**-_LIFT), at_least(x, 0))
+    return size, _power(field, x), _expm1_near_zero(r)
+
+
+def _tail_ratio(size: Number) -> Number:
+    """Φ(−x) / e^(−x²/2)"""
+    return polynomial(size, TAIL[size.format]) / polynomial(size, TAIL_DIVISOR[size.format])
 
 
 def _doublings(x: Number, offset: int) -> tuple[Number, Number]:

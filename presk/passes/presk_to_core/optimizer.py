@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import reduce
@@ -21,6 +22,12 @@ Operand = SSAValue | Fraction | float
 Leaf = tuple[Any, ...]
 """A weight, its two moments, its gradient, and whether it decays."""
 _CLIPPING_GUARD = 1e-6
+_LARGE = 1 << 14
+
+
+def _is_large(x: SSAValue) -> bool:
+    lengths = tensor_of(x).lengths
+    return len(lengths) > 1 and math.prod(length.constant or _LARGE for length in lengths) > _LARGE
 
 
 class AdamW:
@@ -111,13 +118,16 @@ class AdamW:
         base = self.sub(1, 1 - beta) if from_gap else beta
         return self.sub(1, self.exp(self.mul(t, self.log(base))))
 
-    def norm(self, gradients: Sequence[SSAValue]) -> SSAValue:
+    def norm(self, gradients: Sequence[SSAValue], by_rows: bool = False) -> SSAValue:
+        """Threads can share the sums of rows."""
         squares = [self.mul(g, g) for g in gradients]
-        sums = [
-            self._builder().op(SumOp, [square], Subscripts((labels_of(tensor_of(square)),), ""))
-            for square in squares
-        ]
-        return self.sqrt(reduce(self.add, sums) if sums else 0)
+        if by_rows:
+            squares = [self._sum(x, tensor_of(x).rank - 1) if _is_large(x) else x for x in squares]
+        return self.sqrt(reduce(self.add, [self._sum(x) for x in squares]) if squares else 0)
+
+    def _sum(self, x: SSAValue, kept: int = 0) -> SSAValue:
+        labels = labels_of(tensor_of(x))
+        return self._builder().op(SumOp, [x], Subscripts((labels,), labels[:kept]))
 
     def clipped(self, gradients: Sequence[SSAValue], norm: SSAValue) -> list[SSAValue]:
         if "grad_clip" not in self._fields:

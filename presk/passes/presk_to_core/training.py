@@ -172,7 +172,7 @@ class _Training:
         It reads only the old element of its own place, and may therefore overwrite it.
         """
         adamw = self._optimizer(block := Block())
-        rate, norm = adamw.lr(*times), adamw.norm(gradients)
+        rate, norm = adamw.lr(*times), adamw.norm(gradients, by_rows=True)
         is_sound = adamw.is_finite(norm if loss is None else adamw.add(norm, adamw.mul(loss, 0)))
         decays = [spec.name not in self._step.no_decay for spec in self._trained]
         state = zip(self._trained.values(), *moments, adamw.clipped(gradients, norm), decays)

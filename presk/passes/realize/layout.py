@@ -34,6 +34,8 @@ from presk.dialects.syntax import TextAttr
 from presk.numerics.cpus import Cpu
 from presk.numerics.grouped import Grouping, streams_of
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
+from presk.numerics.pipeline import CHAIN
+from presk.passes.realize.blocks import block_tiles
 from presk.runtime.cpu import resolve_cpu
 from presk.support.dims import Dim
 
@@ -42,6 +44,8 @@ _TILE_ELEMENTS = 8192
 _GUESSED_LENGTH = 256
 _LINE = 64
 """A cut axis starts each tile at a multiple of this, so that vectors do not straddle panels."""
+_MAX_COLUMNS = 256
+"""That a tile sums down. Fewer are slower to read, and at least two threads should have some."""
 
 _MAX_SWEEP = 6
 """Their running sums fill the registers of AVX2."""
@@ -113,6 +117,16 @@ class _Layouts:
                 self.storage[argument] = replace(self.storage[argument], layout=layout)
         return product
 
+    def _is_blocked(self, nest: Nest, product: Product, panel: int) -> bool:
+        """A few rows are better served by broad register tiles."""
+        rows = math.prod(_length(nest.domain[v]) for v in product.rows)
+        return (
+            rows > self._cpu.rows
+            and not nest.grouped_weights
+            and not self._packable(product, panel)
+            and product.takes_chains(nest.op.pipeline.data)
+        )
+
     def schedule(self, group: GroupOp) -> None:
         nests, cpu = [Nest(op) for op in group.nests], self._cpu
         leader = next((nest for nest in nests if nest.kind == "contract"), nests[0])
@@ -120,7 +134,11 @@ class _Layouts:
         vector = cpu.vector_bytes // STORAGE_BYTES[leader.op.pipeline.data.carrier]
         panel = 2 * vector
         products = {n: p for n in nests if n.kind == "contract" and (p := self._product(n, panel))}
-        if products:
+        blocked = {n for n, product in products.items() if self._is_blocked(n, product, panel)}
+        tiles = None
+        if len(blocked) == len(products) == 1:
+            tiles = block_tiles(products, cpu.rows, panel)
+        if tiles is None and products:
             stops_early = any(_is_bounded(product) for product in products.values())
             is_packed = all(self._packable(product, panel) for product in products.values())
             few = _ATTENTION_ROWS if is_packed else _STAGED_ATTENTION_ROWS
@@ -128,7 +146,7 @@ class _Layouts:
             if any(product.is_routed for product in products.values()):
                 row_budget = _ROUTED_ROWS
             tiles = _product_tiles(products, panel, row_budget)
-        else:
+        elif tiles is None:
             tiles = _plain_tiles(nests)
         _keep_groups_whole(tiles, nests)
         for nest in nests:
@@ -143,6 +161,8 @@ class _Layouts:
                 panels = -(-(tile or _length(nest.domain[product.lanes])) // panel)
                 sweep = panels if panels <= _MAX_SWEEP else 4
                 schedule = Schedule(tiled, panel, product.lanes, cpu.rows, sweep)
+                if nest in blocked:
+                    schedule = replace(schedule, sweep=0, depth=CHAIN)
                 if nest.grouped_weights:
                     rows = cpu.rows if cpu.sums_quads else _INTEGER_ROWS
                     streams = streams_of(-(-_length(nest.domain[product.lanes]) // panel))
@@ -236,6 +256,8 @@ def _plain_tiles(nests: list[Nest]) -> dict[int, int]:
     maps_only = all(nest.kind in ("map", "scatter") for nest in nests)
     for axis, label in reversed(list(enumerate(tiled))):
         extent = nests[0].domain[label]
+        if not tiles and any(nest.sums_columns for nest in nests):
+            budget = min(-(-_length(extent) // (2 * _LINE)) * _LINE, _MAX_COLUMNS)
         if not tiles and (maps_only or budget > _LINE):
             budget = -(-budget // _LINE) * _LINE
         tiles[axis] = _cut(extent, budget)

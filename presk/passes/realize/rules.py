@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from xdsl.ir import SSAValue
 
 from presk.analysis.nests import Nest, factor_sources
-from presk.analysis.nodes import reads_weights
+from presk.analysis.nodes import projects, reads_weights
 from presk.chips import After, Before, End, Graph, Group, Rule, Shim
 from presk.chips.shim import checked
 from presk.dialects.core.index_form import Call, Expr, Read, walk
@@ -35,7 +35,7 @@ def _products(group: Group) -> list[Nest]:
 
 def _reduces_rows(nest: Nest) -> bool:
     """The dot product of two rows counts."""
-    return nest.kind not in ("map", "scatter") and not nest.is_product
+    return nest.kind not in ("map", "scatter") and not nest.is_product and not nest.sums_columns
 
 
 def _calls(nest: Nest, *functions: str) -> list[Call]:
@@ -102,6 +102,8 @@ def _attention(graph: Graph, group: Group) -> Candidates:
         return
     inner = _behind(graph, group, _is_rowwise)
     for scores in dict.fromkeys(p for each in inner for p in graph.producers(each) if is_end(p)):
+        if projects(_products(scores)[0]):
+            continue
         parts = [scores]
         for each in graph.ordered(inner):
             if any(producer in parts for producer in graph.producers(each)):
@@ -151,12 +153,20 @@ def _has_whole_rows(whole: Group) -> bool:
     )
 
 
+def _adds_totals(graph: Graph, group: Group) -> bool:
+    """Whether it joins the sums of several whole tensors, as the norm of a gradient does."""
+    makers = filter(None, map(graph.nest_of, group.operands))
+    return sum(nest.kind == "sum" and not nest.domain for nest in makers) > 2
+
+
 def _around(graph: Graph, kind: str, seed: Group) -> Group:
     """All that can run on the rows of `seed`, with it."""
     whole, grown = graph.join(kind, [seed]), True
     while grown and len(whole.nests) < _MAX_GATHERED:
         grown = False
         for near in filter(_is_rowwise, (*graph.producers(whole), *graph.readers(whole))):
+            if _adds_totals(graph, near):
+                continue
             larger = graph.join(kind, [*whole.parts, near])
             if _has_whole_rows(larger) and graph.is_legal(larger):
                 whole, grown = larger, True

@@ -22,6 +22,8 @@ from presk.dialects.syntax import origin_of
 from presk.numerics.buffers import SCRATCH_ALIGNMENT, Buffer, Launch
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.numerics.machine import Number
+from presk.numerics.pipeline import CHAIN
+from presk.passes.realize_to_kernel.blocked_product import BlockedProduct
 from presk.passes.realize_to_kernel.contraction import TiledProduct
 from presk.passes.realize_to_kernel.emitter import Emitter, remove_unused
 from presk.passes.realize_to_kernel.grouped import GroupedPlace, quantize_rows
@@ -234,12 +236,16 @@ class GroupKernel:
         if nest.kind != "contract" or not (product := Product.along(first, schedule.lanes)):
             raise UsageError(f'{op.root.name} cannot have panels along "{schedule.lanes}"')
         ranges = self._ranges(point, nest, first)
-        _, columns = self._tile_length(nest, product.lanes, nest.domain[product.lanes])
+        most = {v: self._tile_length(nest, v, length)[1] for v, length in nest.domain.items()}
         if nest.grouped_weights:
             IntegerProduct(point, product, schedule, ranges, target).lower()
+        elif schedule.depth:
+            if not product.takes_chains(op.pipeline.data) or schedule.depth != CHAIN:
+                raise UsageError(f"{op.root.name} cannot run {schedule.depth} terms at a time")
+            BlockedProduct(point, product, schedule, ranges, most, target).lower()
         else:
             kind = RoutedProduct if product.is_routed else TiledProduct
-            kind(product, schedule, ranges, columns, target).lower(point)
+            kind(product, schedule, ranges, most[product.lanes], target).lower(point)
         if kept is not None:
             with self._emit.fence():
                 copy = replace(first, value=Read(op.result, first.write), reduction=None)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from presk.analysis.nests import sums_columns
 from presk.dialects.core.index_form import Index, Piece
 from presk.dialects.core.types import Tensor
 from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.columns import reduce_columns
 from presk.passes.realize_to_kernel.contraction import contract_at
 from presk.passes.realize_to_kernel.conversions import widened
 from presk.passes.realize_to_kernel.integers import NOUGHT
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element, each_point
+from presk.passes.realize_to_kernel.masks import draw_mask, has_whole_blocks
 from presk.passes.realize_to_kernel.places import Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import reduce_row, whole_ranges
@@ -22,6 +25,8 @@ def lower_piece(
     kind = piece.reduction and piece.reduction.kind
     if kind == "scatter":
         _scatter(point, piece, ranges, result, target, width)
+    elif has_whole_blocks(piece, ranges, target):
+        draw_mask(point, piece, ranges, target)
     elif kind in (None, "contract"):
 
         def element(at: Point) -> None:
@@ -36,8 +41,14 @@ def lower_piece(
             at.write(target, piece.write, reduce_lanes(at, piece))
 
         each_element(point, ranges, target, piece.write, width, row)
+    elif sums_columns(piece, point.around.pipeline) and _lies_in_rows(target):
+        reduce_columns(point, piece, ranges, target, width)
     else:
         each_point(point, ranges, lambda at: at.write(target, piece.write, reduce_row(at, piece)))
+
+
+def _lies_in_rows(target: Place) -> bool:
+    return not target.layout.panel and target.contiguous_axis() == len(target.lengths) - 1
 
 
 def lower_check(point: Point, piece: Piece, flag: Place) -> None:

@@ -133,19 +133,21 @@ class Point:
             case Position(index):
                 return self.coordinate(index).spread(self._emit, self.lanes, "i32")
             case Call("dropout", (uniform, rate)):
-                # Both are defined in binary64, so a rate that is written out is not rounded first.
-                exact = isinstance(rate, Literal)
-                wide = (
-                    self._emit.literal(rate.value, "f64")
-                    if exact
-                    else self.value(rate).convert("f64")
-                )
-                scale = (1 / (1 - wide)).convert(self.around.format)
-                return (self.value(uniform) < 1 - wide).select(scale, 0)
+                share, scale = self.dropout(rate)
+                return (self.value(uniform) < share).select(scale, 0)
             case Call(function, (operand,)) if _is_rounding(expr):
                 return self._round(operand, *function.removeprefix(ROUND).split(":", 1))
             case Call(function, arguments):
                 return self._call(function, [self.value(argument) for argument in arguments])
+
+    def dropout(self, rate: Expr) -> tuple[Number, Number]:
+        """The share that is kept, and its scale."""
+        # Both are defined in binary64, so a rate that is written out is not rounded first.
+        if isinstance(rate, Literal):
+            share = 1 - self._emit.literal(rate.value, "f64")
+        else:
+            share = 1 - self.value(rate).convert("f64")
+        return share, (1 / share).convert(self.around.format)
 
     def _round(self, operand: Expr, spelling: str, guard: str) -> Number:
         emit, format = self._emit, parse_format(spelling)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 
-from presk.analysis.nests import lane_axis
+from presk.analysis.nests import SHORT_ROW, lane_axis
 from presk.dialects.core.index_form import Piece
 from presk.numerics.machine import Number
 from presk.numerics.pipeline import STANDARD, Pipeline
@@ -17,8 +17,6 @@ from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import LANES, MONOIDS
 
 _KINDS = ("sum", "max", "greatest")
-_MAX_TERMS = 64
-"""Each is written out."""
 
 
 def has_short_rows(piece: Piece, pipeline: Pipeline) -> bool:
@@ -30,7 +28,7 @@ def has_short_rows(piece: Piece, pipeline: Pipeline) -> bool:
     return (
         is_plain
         and not pipeline.is_emulated
-        and 0 < math.prod(lengths) <= _MAX_TERMS
+        and 0 < math.prod(lengths) <= SHORT_ROW
         and any(lane_axis(read.indices, last) == len(read.indices) - 1 for read in piece.reads())
     )
 

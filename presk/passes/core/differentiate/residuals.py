@@ -8,6 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from presk.dialects.core.builder import Builder
 from presk.dialects.core.structure import FoldOp, YieldOp, yielded
+from presk.dialects.core.views import ReshapeOp
 from presk.passes.core.rewriting import captured
 
 
@@ -17,7 +18,8 @@ def supply_residuals(fold: FoldOp, sweep: Block, recompute: bool) -> list[SSAVal
     `sweep` gains an argument for each of the returned stacks.
     """
     ops = list(fold.block.ops)[:-1]
-    _repeat(ops if recompute else _invariant(ops, fold.block.args), sweep)
+    invariant = set(_invariant(ops, fold.block.args))
+    _repeat([op for op in ops if recompute or op in invariant or _is_split(op)], sweep)
     read = dict.fromkeys(value for op in sweep.ops for value in captured(op))
     residuals = [value for value in read if _block_of(value) is fold.block]
     _substitute(sweep, {v: sweep.insert_arg(v.type, len(sweep.args)) for v in residuals})
@@ -29,6 +31,11 @@ def supply_residuals(fold: FoldOp, sweep: Block, recompute: bool) -> list[SSAVal
         if isinstance(op, FoldOp):
             _restack(op, [])
     return [stacks[value] for value in residuals]
+
+
+def _is_split(op: Operation) -> bool:
+    """Its operand is stored anyway, so a stack of the result would be a copy."""
+    return isinstance(op, ReshapeOp) and len(op.labels.consumed) == 1
 
 
 def _block_of(value: SSAValue) -> Block | None:

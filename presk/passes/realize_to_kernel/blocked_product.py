@@ -1,0 +1,293 @@
+"""A contraction of two tensors that are not packed, as all of a training step's are.
+
+It takes one chain of terms at a time: that much of the right factor is copied into panels, which
+stay in a core's own cache while all rows of the tile pass them. The running sums wait in `target`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from presk.analysis.forms import support_bounds
+from presk.analysis.nests import Product, read_behind, runs_along
+from presk.dialects.kernel.instructions import PrefetchOp
+from presk.dialects.realize import Schedule
+from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
+from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.integers import NOUGHT, Int
+from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point, each_vector
+from presk.passes.realize_to_kernel.places import Coordinate, Lanes, Place
+from presk.passes.realize_to_kernel.points import Point
+from presk.passes.realize_to_kernel.transposes import transposed
+from presk.support.dims import Dim
+
+_UNROLL = 4
+_SQUARE = 8
+"""The side of a square that is transposed in registers."""
+_PADDING = 2
+"""Terms between panels, so that equal terms do not fall in one set of the cache."""
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """Some row keeps the terms of a chain from `first` to `end`; all keep `sure` of them."""
+
+    first: Int
+    end: Int
+    sure: Int
+    sure_last: bool = False
+
+
+class _Panels:
+    """Scratch for one chain of a factor: by panel, then term, then lane."""
+
+    def __init__(self, point: Point, count: Dim, depth: int, width: int) -> None:
+        shape = [count, Dim.of(depth + -depth % _SQUARE + _PADDING), Dim.of(width)]
+        self.place = point.around.scratch(point.around.format, shape, ROW_MAJOR)
+
+    def _at(self, panel: Int, term: Int, lane: Int) -> list[Coordinate]:
+        return [Coordinate(panel), Coordinate(term), Coordinate(lane, Int.of(1))]
+
+    def load(self, panel: Int, term: Int, lane: Int, width: int) -> Number:
+        return self.place.load(self._at(panel, term, lane), Lanes("", width) if width > 1 else None)
+
+    def store(self, panel: Int, term: Int, lane: Int, value: Number, width: int) -> None:
+        self.place.store(self._at(panel, term, lane), value, Lanes("", width))
+
+
+def _covering(length: Dim, step: int) -> Dim:
+    """At least as many steps as cover `length`."""
+    return length + 1 if length.constant is None else Dim.of(-(-length.constant // step))
+
+
+class BlockedProduct:
+    """Writes whole panels and may write a row twice, so `target` is padded scratch."""
+
+    def __init__(
+        self,
+        point: Point,
+        product: Product,
+        schedule: Schedule,
+        ranges: Ranges,
+        most: dict[str, Dim],
+        target: Place,
+    ) -> None:
+        """`most` has the greatest count of each of the `ranges`."""
+        self._point, self._product, self._ranges, self._target = point, product, ranges, target
+        self._emit = emit = target.emit
+        self._width, self._tall, self._depth = schedule.width, schedule.rows, schedule.depth
+        self._summed = {v: emit.dim(n) for v, n in product.reduction.over.items()}
+        self._length = Int.product(self._summed.values())
+        self._columns, self._rows = ranges[product.lanes], {v: ranges[v] for v in product.rows}
+        self._count = Int.product(span.count for span in self._rows.values())
+        self._panels = emit.covering(self._columns.count, self._width)
+        self._blocks = emit.covering(self._count, self._tall)
+        # Without FMA instructions each term is a call.
+        self._unroll = _UNROLL if point.around.cpu.features else 1
+        depth = min(self._length.constant or self._depth, self._depth)
+        self._most_panels = _covering(most[product.lanes], self._width)
+        self._right, self._left = _Panels(point, self._most_panels, depth, self._width), None
+        self._block_width = 1 << (self._tall - 1).bit_length()
+        if product.has_columns_for_rows:
+            blocks = _covering(most[product.rows[0]], self._tall)
+            self._left = _Panels(point, blocks, depth, self._block_width)
+
+    def lower(self) -> None:
+        each_point(self._point, {v: self._ranges[v] for v in self._product.batch}, self._matrix)
+
+    def _term(self, point: Point, k: Int) -> Point:
+        places = self._emit.unflatten(k, list(self._summed.values()))
+        return point.moved(dict(zip(self._summed, places)))
+
+    def _row(self, point: Point, flat: Int) -> Point:
+        places = self._emit.unflatten(flat, [span.count for span in self._rows.values()])
+        return point.moved({v: r.start + n for (v, r), n in zip(self._rows.items(), places)})
+
+    def _block(self, number: Int) -> list[Int]:
+        """Its rows. Past the last row it repeats that one."""
+        rows = [number * self._tall + n for n in range(self._tall)]
+        if self._count.is_multiple(self._tall):
+            return rows
+        return [rows[0], *(self._emit.least(row, self._count - 1) for row in rows[1:])]
+
+    def _along(
+        self, point: Point, variable: str, first: Int, width: int, live: Int | None
+    ) -> Point:
+        return Point(point.around, {**point.at, variable: first}, Lanes(variable, width, live))
+
+    def _terms(self, first: Point, last: Point, start: Int, count: Int) -> _Terms:
+        """Of the chain of `count` terms from `start`, for the rows from `first` to `last`."""
+        emit, support = self._emit, self._product.reduction.support
+        if support is None:
+            return _Terms(NOUGHT, count, count)
+        first_kept, end, _ = support_bounds(support, *self._summed)
+        bound = end or first_kept
+        assert bound is not None
+        one, other = (
+            emit.most(emit.least(row.coordinate(bound).first - start, count), 0)
+            for row in (first, last)
+        )
+        low, high = emit.least(one, other), emit.most(one, other)
+        if end is not None:
+            return _Terms(NOUGHT, high, low)
+        return _Terms(low, count, count - high, sure_last=True)
+
+    def _matrix(self, point: Point) -> None:
+        emit, length, depth = self._emit, self._length, self._depth
+
+        def chain(number: Int) -> None:
+            start = number * depth
+            is_whole = length.is_multiple(depth) and length.constant
+            count = Int.of(depth) if is_whole else emit.least(length - start, depth)
+            ends = (self._row(point, flat) for flat in (NOUGHT, self._count - 1))
+            terms = self._terms(*ends, start, count)
+            needed = Range(terms.first, terms.end - terms.first)
+            with emit.fence():
+                self._stage_right(point, start, needed)
+                if self._left is not None:
+                    self._stage_left(point, self._left, start, needed)
+            with emit.fence():
+                emit.loop(self._blocks, lambda n: self._pass(point, n, number, count))
+
+        emit.loop(emit.most(emit.covering(length, depth), 1), chain)
+
+    # Copying into panels
+
+    def _stage_right(self, point: Point, start: Int, terms: Range) -> None:
+        emit, product, width = self._emit, self._product, self._width
+        last, *others = reversed(self._summed or [""])
+        if not others and terms.start == 0 and runs_along(product.right, last):
+            self._stage_transposed(point, last, Range(start, terms.count))
+            return
+
+        def term(n: Int) -> None:
+            def copy(at: Point) -> None:
+                panel = emit.quotient(at.at[product.lanes] - self._columns.start, width)
+                self._right.store(panel, terms.start + n, NOUGHT, at.value(product.right), width)
+
+            here = self._term(point, start + terms.start + n)
+            each_vector(here, product.lanes, self._columns, width, copy)
+
+        emit.loop(terms.count, term)
+
+    def _stage_transposed(self, point: Point, variable: str, terms: Range) -> None:
+        emit, product, columns = self._emit, self._product, self._columns
+        side = min(_SQUARE, self._width)
+
+        def strip(number: Int) -> None:
+            panel = emit.quotient(number, self._width // side)
+            lane, own = number * side - panel * self._width, []
+            for column in (number * side + n for n in range(side)):
+                is_within = columns.count.is_multiple(self._width)
+                own.append(column if is_within else emit.least(column, columns.count - 1))
+
+            def square(at: Point) -> None:
+                sources = (at.moved({product.lanes: columns.start + column}) for column in own)
+                vectors = transposed(emit, [each.value(product.right) for each in sources])
+                for n, vector in enumerate(vectors):
+                    self._right.store(panel, at.at[variable] - terms.start + n, lane, vector, side)
+
+            each_vector(point, variable, terms, side, square)
+
+        emit.loop(self._panels * (self._width // side), strip)
+
+    def _stage_left(self, point: Point, staged: _Panels, start: Int, terms: Range) -> None:
+        emit, width, ((variable, rows),) = self._emit, self._block_width, self._rows.items()
+        whole = emit.quotient(emit.most(rows.count + (self._tall - width), 0), self._tall)
+
+        def term(n: Int) -> None:
+            here = self._term(point, start + terms.start + n)
+
+            def copy(block: Int, live: Int | None = None) -> None:
+                at = self._along(here, variable, rows.start + block * self._tall, width, live)
+                staged.store(block, terms.start + n, NOUGHT, at.value(self._product.left), width)
+
+            emit.loop(whole, copy)
+            rest = rows.count - whole * self._tall
+            emit.loop(self._blocks - whole, lambda n: copy(whole + n, rest - n * self._tall))
+
+        emit.loop(terms.count, term)
+
+    # Register tiles
+
+    def _pass(self, point: Point, block: Int, chain: Int, count: Int) -> None:
+        """A block of rows meets each panel."""
+        emit, product, width = self._emit, self._product, self._width
+        rows, start = [self._row(point, flat) for flat in self._block(block)], chain * self._depth
+        terms = self._terms(rows[0], rows[-1], start, count)
+        rounds = emit.quotient(terms.sure, self._unroll)
+        lanes = [flat - block * self._tall for flat in self._block(block)]
+
+        def lefts(k: Int) -> list[Number]:
+            if self._left is None:
+                return [self._term(row, start + k).value(product.left) for row in rows]
+            return [self._left.load(block, k, lane, 1) for lane in lanes]
+
+        def tile(panel: Int) -> None:
+            def add(k: Int, sums: Sequence[Number]) -> list[Number]:
+                right = self._right.load(panel, k, NOUGHT, width)
+                return [left.fma(right, total) for left, total in zip(lefts(k), sums)]
+
+            def add_kept(k: Int, sums: Sequence[Number]) -> list[Number]:
+                if (support := product.reduction.support) is None:
+                    return add(k, sums)
+                kept = (self._term(row, start + k).value(support) for row in rows)
+                return [keeps.select(*pair) for keeps, *pair in zip(kept, add(k, sums), sums)]
+
+            def unrolled(first: Int, sums: Sequence[Number]) -> Sequence[Number]:
+                def one_round(n: Int, *own: Number) -> Sequence[Number]:
+                    for offset in range(self._unroll):
+                        own = tuple(add(first + n * self._unroll + offset, own))
+                    return own
+
+                return emit.loop(rounds, one_round, sums)
+
+            def one_by_one(first: Int, end: Int, sums: Sequence[Number]) -> Sequence[Number]:
+                return emit.loop(end - first, lambda n, *own: add_kept(first + n, own), sums)
+
+            if self._left is None:
+                self._fetch_rows(point, block + 1, start, panel)
+            sums = [emit.literal(0, point.around.format, width)] * len(rows)
+            # What fills no round goes with the masked terms, at the start or at the end.
+            if not terms.sure_last:
+                sums = one_by_one(rounds * self._unroll, terms.end, unrolled(NOUGHT, sums))
+            else:
+                head = terms.end - rounds * self._unroll
+                sums = unrolled(head, one_by_one(terms.first, head, sums))
+            self._add_to_totals(rows, panel, chain, sums)
+
+        emit.loop(self._panels, tile)
+
+    def _add_to_totals(
+        self, rows: Sequence[Point], panel: Int, chain: Int, sums: Sequence[Number]
+    ) -> None:
+        emit, write, target = self._emit, self._product.piece.write, self._target
+        column = self._columns.start + panel * self._width
+        places = [self._along(row, self._product.lanes, column, self._width, None) for row in rows]
+        totals = [emit.literal(0, target.format, self._width)] * len(rows)
+        if chain != 0:
+            with emit.fence():
+                before = [target.load(at.coordinates(write), at.lanes) for at in places]
+            totals = [(emit.numeric(chain) > 0).select(*pair) for pair in zip(before, totals)]
+        for at, total, own in zip(places, totals, sums):
+            at.write(target, write, total + own)
+
+    def _fetch_rows(self, point: Point, block: Int, start: Int, panel: Int) -> None:
+        """A chain is too short for the CPU to see it coming. Each panel fetches a share."""
+        emit, left, panels = self._emit, read_behind(self._product.left), self._most_panels.constant
+        if left is None or not panels or self._product.reduction.support:
+            return
+        if any(not isinstance(term, str) for index in left.indices for term, _ in index.terms):
+            return
+        place = point.around.place(left.source)
+        depth = min(self._length.constant or self._depth, self._depth)
+        lines = -(-depth * STORAGE_BYTES[place.format] // (_CACHE_LINE * panels))
+        for n in range(self._tall):
+            at = self._term(self._row(point, block * self._tall + n), start)
+            offset = place.offset([each.first for each in at.coordinates(left.indices)])
+            for line in range(lines):
+                ahead = offset + (panel * lines + line) * _CACHE_LINE
+                pointer, displacement = emit.address(place.pointer, ahead)
+                emit.effect(PrefetchOp.make((displacement,), [pointer], None))

@@ -1,0 +1,72 @@
+"""Sums and maxima down the columns of a tensor, as the gradient of a bias is.
+
+A vector holds neighbouring columns, and memory is read row by row. Row i joins the partial result
+i mod 16, so the terms are combined just as `reductions` would combine them.
+"""
+
+from __future__ import annotations
+
+from presk.dialects.core.index_form import Index, Piece
+from presk.numerics.layouts import ROW_MAJOR
+from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.integers import Int
+from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point, each_vector
+from presk.passes.realize_to_kernel.places import Coordinate, Lanes, Place
+from presk.passes.realize_to_kernel.points import Point
+from presk.passes.realize_to_kernel.reductions import LANES, MONOIDS, whole_ranges
+from presk.support.dims import Dim
+
+_COLUMNS = 256
+"""Taken at once: their partial results stay in the first cache."""
+
+
+def reduce_columns(point: Point, piece: Piece, ranges: Ranges, target: Place, width: int) -> None:
+    reduction, variable, emit = piece.reduction, piece.write[-1].variable, point.around.emit
+    assert reduction is not None and variable is not None
+    monoid, format, whole = MONOIDS[reduction.kind], point.around.format, Lanes("", width)
+    partials = point.around.scratch(format, [Dim.of(LANES), Dim.of(_COLUMNS + width)], ROW_MAJOR)
+    rows, along = whole_ranges(point, reduction), ranges[variable]
+    flat = Index()
+    for row, length in reduction.over.items():
+        flat = flat * length + Index.of(row)
+
+    def band(outer: Point, columns: Range) -> None:
+        def place(at: Point, lane: Int) -> list[Coordinate]:
+            return [Coordinate(lane), Coordinate(at.at[variable] - columns.start, Int.of(1))]
+
+        def partial(at: Point, lane: Int) -> Number:
+            with emit.fence():
+                return partials.load(place(at, lane), whole)
+
+        def clear(at: Point) -> None:
+            unit = emit.literal(monoid.unit, format)
+            emit.loop(Int.of(LANES), lambda lane: partials.store(place(at, lane), unit, whole))
+
+        def add_row(row: Point) -> None:
+            number = row.coordinate(flat).first
+            lane = number - emit.quotient(number, LANES) * LANES
+
+            def add(at: Point) -> None:
+                total = monoid.combine(partial(at, lane), at.value(piece.value))
+                partials.store(place(at, lane), total, whole)
+
+            each_vector(row, variable, columns, width, add)
+
+        def fold(at: Point) -> None:
+            parts = [partial(at, Int.of(lane)) for lane in range(LANES)]
+            while half := len(parts) // 2:
+                parts = list(map(monoid.combine, parts[:half], parts[half:]))
+            at.write(target, piece.write, parts[0])
+
+        each_vector(outer, variable, columns, width, clear)
+        each_point(outer, rows, add_row)
+        each_vector(outer, variable, columns, width, fold)
+
+    def bands(outer: Point) -> None:
+        def one(n: Int) -> None:
+            count = emit.least(along.count - n * _COLUMNS, _COLUMNS)
+            band(outer, Range(along.start + n * _COLUMNS, count))
+
+        emit.loop(emit.covering(along.count, _COLUMNS), one)
+
+    each_point(point, {v: span for v, span in ranges.items() if v != variable}, bands)
