@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ctypes import addressof, c_char
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -85,9 +85,12 @@ class Executable:
         """`arguments` go by the names of the buffers. Parameters and state are already packed."""
         return Bound(self, {}).run(arguments, dims)
 
-    def bind(self, arguments: Arrays) -> Bound:
-        """For many runs in which these arguments stay the same."""
-        return Bound(self, arguments)
+    def bind(self, arguments: Arrays, into: Arrays = _NONE) -> Bound:
+        """For many runs in which these arguments stay the same.
+
+        A result of a fixed shape goes to the array that `into` has under its name, if that fits.
+        """
+        return Bound(self, arguments, into)
 
     def _make_plan(self, values: tuple[int, ...]) -> Plan:
         dims, buffers = (
@@ -119,13 +122,16 @@ class Executable:
         except KeyError as missing:
             raise error("E7001", f"the dimension `{missing.args[0]}` is not bound") from None
 
-    def launch(self, plan: Plan, table: np.ndarray, into: Arrays = _NONE) -> list[np.ndarray]:
-        """`table` already has the arguments' addresses."""
+    def launch(self, plan: Plan, table: np.ndarray, into: Mapping[int, Any]) -> list[np.ndarray]:
+        """`table` already has the addresses of the arguments, and of the results in `into`."""
         buffers, first = self.artifact.buffers, len(plan.dims)
         table[:first] = list(plan.dims.values())
-        results = [_result(buffers[n], plan.shapes[n], into) for n in self._results]
-        for n, result in zip(self._results, results):
-            table[first + n] = result.ctypes.data
+        results = []
+        for n in self._results:
+            if (result := into.get(n)) is None:
+                result = np.empty(plan.shapes[n], _DTYPES[buffers[n].format])
+                table[first + n] = result.ctypes.data
+            results.append(result)
         flags = np.zeros(len(self._checks), np.bool_)
         for place, n in enumerate(self._checks):
             table[first + n] = flags.ctypes.data + place
@@ -155,12 +161,13 @@ class Executable:
 class Bound:
     """An executable with some of its arguments. Those of a fixed shape are checked once."""
 
-    def __init__(self, executable: Executable, arguments: Arrays) -> None:
+    def __init__(self, executable: Executable, arguments: Arrays, into: Arrays = _NONE) -> None:
         self._executable, self._arguments = executable, dict(arguments)
         artifact = executable.artifact
         self._first = len(artifact.dims)
         self._table = np.zeros(self._first + len(artifact.buffers), np.int64)
         self._open: list[tuple[int, Buffer]] = []
+        self._into: dict[int, np.ndarray] = {}
         for n, buffer in enumerate(artifact.buffers):
             fixed = not any(dim.terms for dim in (*buffer.shape, buffer.bound))
             if buffer.role in ("parameter", "input", "state"):
@@ -178,14 +185,15 @@ class Bound:
                     )
                 else:
                     self._open.append((n, buffer))
+            elif (
+                buffer.role == "result" and fixed and _fits(array := into.get(buffer.name), buffer)
+            ):
+                self._into[n], self._table[self._first + n] = array, array.ctypes.data
 
-    def run(
-        self, arguments: Arrays, dims: Mapping[str, int], into: Arrays = _NONE
-    ) -> list[np.ndarray]:
-        """A result is written to the array that `into` has under its name, if that one fits."""
+    def run(self, arguments: Arrays, dims: Mapping[str, int]) -> list[np.ndarray]:
         plan = self._executable.plan(dims)
         table, _alive = self._filled(arguments, plan)
-        return self._executable.launch(plan, table, into)
+        return self._executable.launch(plan, table, self._into)
 
     def repeated(self, arguments: Arrays, dims: Mapping[str, int]) -> Repeated:
         plan = self._executable.plan(dims)
@@ -256,10 +264,9 @@ class Repeated:
         return self._inputs[name]
 
 
-def _result(buffer: Buffer, shape: tuple[int, ...], into: Arrays) -> np.ndarray:
-    given, dtype = into.get(buffer.name), _DTYPES[buffer.format]
-    fits = given is not None and (given.shape, given.dtype) == (shape, dtype) and given.flags.carray
-    return given if given is not None and fits else np.empty(shape, dtype)
+def _fits(array: Any, buffer: Buffer) -> TypeGuard[np.ndarray]:
+    wanted = buffer.stored_shape({}), _DTYPES[buffer.format]
+    return array is not None and (array.shape, array.dtype) == wanted and array.flags.carray
 
 
 def _checked(

@@ -238,11 +238,11 @@ class _Kernels:
         self.executable = load(built.artifact, threads)
         names = [buffer.name for buffer in built.artifact.with_role("result")]
         self._scalars = len(names) - len(written)
-        self._bound = self.executable.bind(held)
         self._into = dict(zip(names[self._scalars :], written))
+        self._bound = self.executable.bind(held, self._into)
 
     def run(self, inputs: dict[str, Any], numbers: dict[str, Any], dims: dict) -> list[float]:
-        results = self._bound.run(inputs | self._signature.injected(numbers), dims, self._into)
+        results = self._bound.run(inputs | self._signature.injected(numbers), dims)
         for own, result in zip(self._into.values(), results[self._scalars :]):
             if result is not own:  # a narrow default comes in as f64 and leaves as f32
                 own[...] = result
