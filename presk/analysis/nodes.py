@@ -33,7 +33,7 @@ def is_weights(value: SSAValue) -> bool:
 
 
 def projects(nest: Nest) -> bool:
-    """Whether it multiplies a batch of computed rows by a given matrix, as weights in training are."""
+    """Whether it multiplies a batch of computed rows by a given matrix, as in training."""
     given = [source for source in factor_sources(nest) if _role(source) == "input"]
     return len(given) == 1 and tensor_of(given[0]).rank == 2 < tensor_of(nest.op.result).rank
 

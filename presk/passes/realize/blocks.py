@@ -16,7 +16,7 @@ _MAX_RESULTS = 2400
 """Rows times panels of a tile's running sums."""
 _THREADS = (2, 8)
 """The tiles are those that take the least time on these together."""
-_COPY = 8
+_COPY = 12
 """Fetching a row or a column of a factor costs as much as this many products with it."""
 
 

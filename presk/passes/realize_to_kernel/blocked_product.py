@@ -6,16 +6,17 @@ stay in a core's own cache while all rows of the tile pass them. The running sum
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from presk.analysis.forms import support_bounds
-from presk.analysis.nests import Product, read_behind, runs_along
-from presk.dialects.kernel.instructions import PrefetchOp
+from presk.analysis.nests import Product, runs_along
 from presk.dialects.realize import Schedule
-from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
+from presk.numerics.layouts import ROW_MAJOR
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
+from presk.passes.realize_to_kernel.lookahead import Lookahead
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point, each_vector
 from presk.passes.realize_to_kernel.places import Coordinate, Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
@@ -27,7 +28,6 @@ _SQUARE = 8
 """The side of a square that is transposed in registers."""
 _PADDING = 2
 """Terms between panels, so that equal terms do not fall in one set of the cache."""
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -87,12 +87,16 @@ class BlockedProduct:
         # Without FMA instructions each term is a call.
         self._unroll = _UNROLL if point.around.cpu.features else 1
         depth = min(self._length.constant or self._depth, self._depth)
-        self._most_panels = _covering(most[product.lanes], self._width)
-        self._right, self._left = _Panels(point, self._most_panels, depth, self._width), None
+        panels = _covering(most[product.lanes], self._width)
+        self._right, self._left = _Panels(point, panels, depth, self._width), None
         self._block_width = 1 << (self._tall - 1).bit_length()
         if product.has_columns_for_rows:
             blocks = _covering(most[product.rows[0]], self._tall)
             self._left = _Panels(point, blocks, depth, self._block_width)
+
+        rows, self._ahead = math.prod(most[v].constant or 0 for v in product.rows), None
+        if rows and panels.constant and not product.reduction.support:
+            self._ahead = Lookahead(product, schedule, -(-rows // self._tall), panels.constant)
 
     def lower(self) -> None:
         each_point(self._point, {v: self._ranges[v] for v in self._product.batch}, self._matrix)
@@ -247,8 +251,7 @@ class BlockedProduct:
             def one_by_one(first: Int, end: Int, sums: Sequence[Number]) -> Sequence[Number]:
                 return emit.loop(end - first, lambda n, *own: add_kept(first + n, own), sums)
 
-            if self._left is None:
-                self._fetch_rows(point, block + 1, start, panel)
+            self._fetch(point, block, panel, start)
             sums = [emit.literal(0, point.around.format, width)] * len(rows)
             # What fills no round goes with the masked terms, at the start or at the end.
             if not terms.sure_last:
@@ -274,20 +277,16 @@ class BlockedProduct:
         for at, total, own in zip(places, totals, sums):
             at.write(target, write, total + own)
 
-    def _fetch_rows(self, point: Point, block: Int, start: Int, panel: Int) -> None:
-        """A chain is too short for the CPU to see it coming. Each panel fetches a share."""
-        emit, left, panels = self._emit, read_behind(self._product.left), self._most_panels.constant
-        if left is None or not panels or self._product.reduction.support:
+    def _fetch(self, point: Point, block: Int, panel: Int, start: Int) -> None:
+        emit, depth = self._emit, self._depth
+        if self._ahead is None:
             return
-        if any(not isinstance(term, str) for index in left.indices for term, _ in index.terms):
-            return
-        place = point.around.place(left.source)
-        depth = min(self._length.constant or self._depth, self._depth)
-        lines = -(-depth * STORAGE_BYTES[place.format] // (_CACHE_LINE * panels))
-        for n in range(self._tall):
-            at = self._term(self._row(point, block * self._tall + n), start)
-            offset = place.offset([each.first for each in at.coordinates(left.indices)])
-            for line in range(lines):
-                ahead = offset + (panel * lines + line) * _CACHE_LINE
-                pointer, displacement = emit.address(place.pointer, ahead)
-                emit.effect(PrefetchOp.make((displacement,), [pointer], None))
+        if self._left is None:
+            rows = (self._row(point, (block + 1) * self._tall + n) for n in range(self._tall))
+            terms = min(self._length.constant or depth, depth)
+            self._ahead.rows([self._term(row, start) for row in rows], panel, terms)
+        elif (self._length.constant or math.inf) > depth:
+            following = emit.least(start + depth, emit.most(self._length - depth, 0))
+            column = point.moved({self._product.lanes: self._columns.start + panel * self._width})
+            corner = self._term(self._row(column, block * self._tall), following)
+            self._ahead.chain(corner, block, panel)
