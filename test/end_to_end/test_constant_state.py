@@ -1,10 +1,12 @@
 """Cached steps with scans, rings and padding, against the whole function."""
 
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
+import presk
 from presk.dialects.core.structure import only_function
 from presk.driver.compilation import Compilation
 from presk.interp import run_function, to_float64
@@ -15,6 +17,7 @@ from presk.support import step
 from presk.support.diagnostics import NotCausalError, PreskError
 from presk.support.seeded import draw_inputs
 
+NARROW_CACHE = {"default": "f32", "order": {"kind": "standard"}, "fma": True, "cache": "f16"}
 SOURCE = """
 import "std/nn" as nn
 
@@ -205,3 +208,21 @@ def test_a_fully_masked_row_fails_a_step_and_ends_its_sequence(program):
 def test_a_scan_that_is_not_causal_is_refused(program, entry, why):
     with pytest.raises(NotCausalError, match=why):
         _ = program.with_options(entry=entry, cached=True).core
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("realize", ["f32", NARROW_CACHE])
+def test_mistral_decodes_past_the_end_of_its_ring(tmp_path, realize):
+    import torch
+    import transformers
+    from hub_models import VOCAB, random_model
+
+    folder = random_model(tmp_path, "mistral", sliding_window=200, max_position_embeddings=4096)
+    model, ids = presk.load(folder, realize=realize, threads=2), np.arange(1000) ** 2 % VOCAB
+    whole, sequence = model(ids[None])[0], model.sequence()
+    for start, end in pairwise((0, 700, 701, 895, 896, 897, 1000)):
+        assert sequence.feed(ids[start:end].tolist()).tobytes() == whole[end - 1].tobytes()
+    with torch.no_grad():
+        peer = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        wanted = peer(torch.tensor(ids[None])).logits[0].numpy()
+    assert abs(whole - wanted).max() < (1e-4 if realize == "f32" else 2e-2) * abs(wanted).max()
