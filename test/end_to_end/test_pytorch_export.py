@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from random_programs import ENTRY, generate
+from random_programs import CONTROL_FROM, ENTRY, generate
 from torch_exports import importing, run_conformance
 
 from presk import frontend
@@ -34,9 +34,9 @@ def dims(**given):
     return [word for name, value in given.items() for word in ("--dim", f"{name}={value}")]
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(16), *range(CONTROL_FROM, CONTROL_FROM + 4)])
 def test_random_programs_agree_with_the_reference(export, seed):
-    program = next(p for n in range(seed, 999, 16) if "sample(" not in (p := generate(n)).source)
+    program = next(p for n in range(seed, 9999, 16) if "sample(" not in (p := generate(n)).source)
     flags = ["--shapes", "check"] if seed % 2 else ["--stack", "unroll"]
     folder = export(program.source, "--conformance-entry", ENTRY, *dims(**program.dims), *flags)
     assert run_conformance(folder)
@@ -128,6 +128,23 @@ SIZES = [("trees", {"T": 2}), ("loops", {"T": 3}), ("loops", {"T": 0}), ("window
 def test_each_construct_agrees_with_the_reference(export, case, sizes):
     folder = export(CASES[case], "--conformance-entry", "f", "--shapes", "check", *dims(**sizes))
     assert run_conformance(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "entry", "sizes"),
+    [
+        ("linear_algebra", "eigen", {"N": 3}),
+        ("linear_algebra", "reduce_row_elimination", {"M": 3, "N": 4}),
+        ("linear_algebra", "inverse", {"N": 3}),
+        ("newton", "fit", {"B": 3, "D": 2}),
+        ("experts", "gradient", {"B": 1, "T": 2}),
+        ("state_space", "Model.apply", {"B": 1, "T": 2}),
+    ],
+)
+@pytest.mark.slow
+def test_the_examples_agree_with_the_reference(export, file, entry, sizes):
+    source = (Path(__file__).parents[2] / "examples" / f"{file}.psk").read_text("utf-8")
+    assert run_conformance(export(source, "--conformance-entry", entry, *dims(**sizes)))
 
 
 def test_every_op_that_a_source_can_hold_has_a_rule():
