@@ -221,6 +221,7 @@ def test_the_inputs_are_those_of_presk_run(export, cli, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 def test_the_onnx_file_runs_in_onnx_runtime(export):
     text = NET.replace("param head : ℝ[D, 9]", "param head : ℝ[D, 9] init = xavier_uniform")
+    text = text.replace("ids", "add")  # as the exporter names a value of its own
     folder = export(text, "--mode", "graph", *NET_FLAGS)
     assert "test_onnx_runtime_agrees_with_the_reference" in run_conformance(folder)
     assert (folder / "model.pt2").exists() and (folder / "model.onnx").exists()
@@ -318,3 +319,15 @@ def test_exporting_needs_no_pytorch(tmp_path):
     flags = ["export", "net.psk", "--target", "pytorch", "-o", "out", "--mode", "graph", *NET_FLAGS]
     subprocess.run([sys.executable, "-c", program, *flags], cwd=tmp_path, check=True)
     assert (tmp_path / "out/export.py").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("case", "sizes"), [("ties", {}), ("masks", {}), ("loops", {"T": 3}), ("products", {})]
+)
+def test_selections_loops_and_derivatives_run_in_onnx_runtime(export, case, sizes):
+    head, _, function = CASES[case].partition("fn f")
+    flags = ["--mode", "graph", "--conformance-entry", "M.f", *dims(**sizes)]
+    folder = export(f"{head}module M {{ fn f{function} }}", *flags)
+    assert "test_onnx_runtime_agrees_with_the_reference" in run_conformance(folder)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from presk.api.entry import Interpreted
 from presk.api.printing import Printer
 from presk.dialects.core.draws import SampleOp
+from presk.dialects.core.structure import GradientOp
 from presk.dialects.syntax import span_of
 from presk.driver.compilation import Compilation
 from presk.export.pytorch.subject import Subject, as_json
@@ -78,7 +79,9 @@ def conformance_files(subject: Subject, entry: str, is_graph: bool) -> dict[str,
         files["conformance/perturbed.json"] = as_json(case)
         tests.append(template("test_perturbed.py"))
     if is_graph:
-        files["export.py"] = template("export.py")
+        has_derivatives = any(isinstance(op, GradientOp) for op in compilation.flat.walk())
+        settings = scripts.settings(HAS_DERIVATIVES=has_derivatives)
+        files["export.py"] = scripts.filled("export.py", settings=settings)
         tests.append(template("test_onnx.py"))
     parts = _calling(subject, signature, function) if function else _stepping(subject, signature)
     test = test_file(subject, signature.formals, signature.result, *parts, *tests)

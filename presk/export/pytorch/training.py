@@ -49,7 +49,9 @@ class Run:
             raise error("E8001", message, help="store its reals in f64, f32 or bf16")
         header.check_length(leaves_of(header.type))
         self._samples = open_samples(header.path, self._batch, _no_text)
-        self._pipeline = Pipeline(header.count, *map(fields.get, ("batch", "shuffle", "take")))
+        self._pipeline = Pipeline(
+            header.count, fields["batch"], *map(fields.get, ("shuffle", "take"))
+        )
         if header.count < fields["batch"]:
             message = f"{header.path} has {header.count} samples, and a batch needs"
             raise error("E9003", f"{message} {fields['batch']}")

@@ -127,7 +127,7 @@ def _distinct_nests(block: Block, scalars: Scalars) -> list[Exported]:
         if isinstance(op.root, CheckOp) or not math.prod(result.shape):
             continue
         operands = (value for inner in op.block.ops for value in inner.operands)
-        outer = [value for value in operands if value.owner not in op.block.ops]
+        outer = [value for value in operands if value.owner.parent is not op.block]
         sources = dict.fromkeys([*(read.source for read in nest.reads), *outer])
         inputs = {value: _array(f"in{n}", value) for n, value in enumerate(sources)}
         body, origin = _body(NestPrinter(nest, scalars, inputs, result), inputs), origin_of(op.root)

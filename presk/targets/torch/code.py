@@ -87,4 +87,4 @@ def comment(text: str) -> str:
 
 
 def template(name: str) -> str:
-    return (resources.files(__package__) / "templates" / f"{name}.in").read_text("utf-8")
+    return (resources.files("presk.targets.torch") / "templates" / f"{name}.in").read_text("utf-8")

@@ -138,7 +138,7 @@ def _stack_call(p: FunctionPrinter, value: Value) -> Code:
     (first, *others), keywords = _arguments(p, value)
     others = [p.held(argument) for argument in others]
     carried, layers, counts = p.target(value, "h"), p.code(owner), trees.counts(owner.type.tree)
-    p.lines.append(f"{carried} = {first}{p.remark(value)}")
+    p.assign(carried, first, value)
 
     def step(layer: Code) -> str:
         return f"{carried} = {_invoked(_method(layer, name), [carried, *others], keywords)}"

@@ -47,7 +47,10 @@ from presk.targets.torch.names import RESERVED, Namespace
 from presk.targets.torch.operations import RULES, Op
 from presk.targets.torch.spelling import Speller, linear, nodes, written_dimensions
 
-_LONGEST_OPERAND = 56
+_LONGEST_EXPRESSION = 80
+_LONGEST_LAMBDA = 48
+_LONGEST_KEPT = 12
+"""An operand that is no longer is never given a name for the sake of a line."""
 _KEYWORD_DEFAULTS = {DTYPE: "=None", DEVICE: "=None", TRAINING: "=False"}
 
 
@@ -132,7 +135,7 @@ class FunctionPrinter:
         if len(head[0]) > WIDTH - 4:
             head = [f"def {name}(", *indented(f"{formal}," for formal in formals), "):"]
         interface = Interface(name, self.surroundings.keywords, defaults)
-        essence = (*formals, *(line.partition("  #")[0] for line in body))
+        essence = (*formals, *filter(None, (line.partition("#")[0].rstrip() for line in body)))
         return Printed(interface, head + indented([*self._docstring(), *body]), essence)
 
     def _python_formals(self) -> tuple[list[str], int]:
@@ -169,7 +172,19 @@ class FunctionPrinter:
                 if value.details["index"] == 0:
                     self._unpack(value.operands[0], body.values, n)
             elif self._reads[value] or value in self._lets:
-                self._bind(value, self._expression(value), value is body.result)
+                self._bind(value, self._fitted(value))
+
+    def _fitted(self, value: Value) -> Code:
+        """Gives names to its longest operands until it fits a line. That also bounds its depth."""
+        written, code = len(self.lines), self._expression(value)
+        operands = self._idioms.get(value, value).operands
+        for operand in sorted(operands, key=lambda x: -len(self._codes.get(x, code).text)):
+            if len(code.text) <= _LONGEST_EXPRESSION or len(self.lines) > written:
+                break
+            if operand in self._codes and len(self._codes[operand].text) > _LONGEST_KEPT:
+                self._codes[operand] = self.held(self._codes[operand])
+                written, code = len(self.lines), self._expression(value)
+        return code
 
     def _expression(self, value: Value) -> Code:
         value = self._idioms.get(value, value)
@@ -183,12 +198,10 @@ class FunctionPrinter:
         operands = [self.code(operand) for operand in value.operands]
         return RULES[value.op](Op(self, value, labels, operands, written))
 
-    def _bind(self, value: Value, code: Code, is_result: bool) -> None:
-        is_named = value in self._codes
-        is_long = len(code.text) > _LONGEST_OPERAND and not is_result
-        if not is_named and (value in self._lets or is_long or self._is_shared(value, code)):
+    def _bind(self, value: Value, code: Code) -> None:
+        if value not in self._codes and (value in self._lets or self._is_shared(value, code)):
             name = self.target(value, "t")
-            self.lines.append(f"{name} = {code}{self.remark(value)}")
+            self.assign(name, code, value)
             code = replace(code, text=name.text, level=name.level)
         self._codes[value] = code
         if value in self._lets:
@@ -203,8 +216,7 @@ class FunctionPrinter:
         found = (v for v in later if v.op == "project" and v.operands[0] is whole)
         items = [next(found) for _ in whole.type.items]
         names = listed(self.target(item, "part") for item in items)
-        self.lines.append(f"{names}{',' * (len(items) == 1)} = {self.code(whole)}")
-        self.lines[-1] += f"  {comment(str(whole.type))}"
+        self._typed(f"{names}{',' * (len(items) == 1)} = {self.code(whole)}", whole)
         for item in items:
             self._check_shape(item)
 
@@ -225,7 +237,7 @@ class FunctionPrinter:
         self._statements(body)
         result = self.passed(self._open.pop().result)
         inner, self.lines = self.lines, outer
-        if not inner and value not in self._lets and len(result.text) < _LONGEST_OPERAND:
+        if not inner and value not in self._lets and len(result.text) < _LONGEST_LAMBDA:
             return Code(f"lambda {listed(names)}: {result}", LOOSEST)
         name = self.target(value, "f")
         self.lines += [f"def {name}({listed(names)}):", *indented([*inner, f"return {result}"])]
@@ -261,8 +273,16 @@ class FunctionPrinter:
         self.lines.append(f"{(name := self.temporary('t'))} = {code}")
         return replace(code, text=name.text, level=name.level)
 
-    def remark(self, value: Value) -> str:
-        return f"  {comment(str(value.type))}" if value in self._lets else ""
+    def assign(self, name: Code, code: Code, value: Value) -> None:
+        if value in self._lets:
+            self._typed(f"{name} = {code}", value)
+        else:
+            self.lines.append(f"{name} = {code}")
+
+    def _typed(self, line: str, value: Value) -> None:
+        remark = comment(str(value.type))
+        fits = len(line) + len(remark) <= WIDTH - 10
+        self.lines += [f"{line}  {remark}"] if fits else [remark, line]
 
     def constant_at(self, at: Place) -> Code | None:
         path = self._syntax.get(at)

@@ -313,10 +313,13 @@ def _reduce(op: Op) -> Code:
     places = [op.axis(0, label) for label in over] if op.labels.result else []
     axes = [tupled(places)] if len(places) > 1 else places
     may_be_empty = "." in over or not all(op.axis_of(label).length.constant for label in over)
+    terms = _masked(op)
+    if method == "amax" and not axes:  # ONNX's needs an axis
+        terms, axes = terms.then(".flatten()"), [0]
     if method == "amax" and may_be_empty:
-        code = call(op.function("_greatest"), _masked(op), *axes)
+        code = call(op.function("_greatest"), terms, *axes)
     else:
-        code = _masked(op).then(f".{method}({listed(axes)})")
+        code = terms.then(f".{method}({listed(axes)})")
     return op.arranged(code, without(labels, over))
 
 
