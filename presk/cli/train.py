@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options
+from presk.cli.precision import require_folders
 from presk.cli.train_output import Output, Silence, note
 from presk.support.diagnostics import UsageError
 
@@ -116,7 +117,7 @@ def _train(flags: dict[str, Any], ranks: Ranks) -> int:
         print_diagnostics([each for each in trainer.step.warnings if each.code != "W0002"])
     if held_out is not None:
         trainer.check_held_out(held_out)
-    identity = identity_of(job, realize, ranks.size) if path or ranks.size > 1 else {}
+    identity = identity_of(job, realize, ranks.size, path) if path or ranks.size > 1 else {}
     for other in ranks.gather(identity):
         if changes := differences(identity, other):
             raise UsageError(f"the ranks have different runs: {'; '.join(changes)}")
@@ -126,6 +127,7 @@ def _train(flags: dict[str, Any], ranks: Ranks) -> int:
     with ExitStack() as stack:
         if folder is not None:
             stack.enter_context(folder.held())
+        require_folders(flags["plot"] if ranks.leads else None)  # it may lie in that folder
         loop.start(folder and (folder.resume() if flags["resume"] else folder.begin()))
         trainer.compile()
         if not ranks.leads:
@@ -139,8 +141,6 @@ def _train(flags: dict[str, Any], ranks: Ranks) -> int:
 
 
 def _check_flags(flags: dict[str, Any]) -> None:
-    from presk.cli.precision import require_folders
-
     is_exact, plot = flags["backend"] == "interp", flags["plot"]
     faults = {
         "--host-profile times a compiled backend": flags["host_profile"] and is_exact,
@@ -153,8 +153,6 @@ def _check_flags(flags: dict[str, Any]) -> None:
     }
     if fault := next((message for message, holds in faults.items() if holds), None):
         raise UsageError(fault)
-    inside = plot and flags["ckpt"] and os.path.normpath(flags["ckpt"]) == os.path.dirname(plot)
-    require_folders(None if inside else plot)
 
 
 def _job_of(flags: dict[str, Any]) -> Job:

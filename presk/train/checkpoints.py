@@ -25,11 +25,10 @@ from presk.support.signature import leaves
 from presk.train import states
 from presk.train.identity import Identity, differences
 from presk.train.job import Job
-from presk.train.states import Arrays, Damaged, Header
+from presk.train.states import CHECKPOINT, Arrays, Damaged, Header
 
 FINAL = "final"
 _RUN = "run.json"
-_CHECKPOINT = re.compile(r"(step-\d+|final)\.(state|psk\.d)")
 _UNFINISHED = re.compile(r"\.presk-[0-9a-f]{16}\.tmp")
 _KEPT_OF_A_MODEL = 2
 
@@ -77,11 +76,10 @@ class Folder:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Creates the folder, and keeps other runs out of it."""
-        for model in filter(None, (self._job.target.family, self._job.target.model)):
-            if os.path.isdir(model.name) and os.path.realpath(model.name) == os.path.realpath(
-                self.path
-            ):
-                raise UsageError(f"{self.path} is the model to start from; name another in --ckpt")
+        models = filter(None, (self._job.target.family, self._job.target.model))
+        sources = [os.path.realpath(model.name) for model in models if os.path.isdir(model.name)]
+        if self._is_model and os.path.realpath(self.path) in sources:
+            raise UsageError(f"{self.path} is the model to start from; name another in --ckpt")
         try:
             os.makedirs(self.path, exist_ok=True)
             self._descriptor = os.open(self.path, os.O_RDONLY)
@@ -112,7 +110,7 @@ class Folder:
     def _headers(self, complain: Callable[[str], None]) -> dict[str, Header]:
         """By the checkpoint's name, the newest first."""
         found = {}
-        for match in filter(None, map(_CHECKPOINT.fullmatch, sorted(os.listdir(self.path)))):
+        for match in filter(None, map(CHECKPOINT.fullmatch, sorted(os.listdir(self.path)))):
             if match[2] == "state":
                 try:
                     found[match[1]] = states.read_header(self._file(match[0]))
@@ -131,7 +129,7 @@ class Folder:
 
     def begin(self) -> None:
         """Starts a new run, after which no earlier one can be resumed."""
-        if any(map(_CHECKPOINT.fullmatch, os.listdir(self.path))):
+        if any(map(CHECKPOINT.fullmatch, os.listdir(self.path))):
             self._note(
                 f"{self.path} holds an earlier run's checkpoints, which this one replaces as it"
                 " goes (--resume continues a run)"
@@ -222,7 +220,7 @@ class Folder:
 
         own = [name for name, h in self._headers(lambda _: None).items() if h.run == self._run]
         kept = [FINAL] if is_final else own[:_KEPT_OF_A_MODEL]
-        for match in filter(None, map(_CHECKPOINT.fullmatch, os.listdir(self.path))):
+        for match in filter(None, map(CHECKPOINT.fullmatch, os.listdir(self.path))):
             if match[2] == "state" and match[1] not in kept:
                 os.unlink(self._file(match[0]))
         self.written = [path for path in self.written if os.path.exists(path)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from presk.numerics.realization import parse_realization
 from presk.support.signature import NumberSpec, walk
 from presk.train.data import file_digest
 from presk.train.job import Job
+from presk.train.states import CHECKPOINT
 
 if TYPE_CHECKING:
     from presk.driver.compilation import Compilation
@@ -23,7 +25,7 @@ _DIGEST = "sha256:"
 _PROGRAM, _CONSTANTS = "the program", "--const"
 
 
-def identity_of(job: Job, realize: str, ranks: int) -> Identity:
+def identity_of(job: Job, realize: str, ranks: int, folder: str | None = None) -> Identity:
     """Threads, chip, `--remat`, and `native` or `kernel` are absent: they change no bit."""
     request, training = job.request, job.training
     is_exact, is_scheduled = request.backend == "interp", job.optimizer["schedule"] != "constant"
@@ -34,7 +36,7 @@ def identity_of(job: Job, realize: str, ranks: int) -> Identity:
         _PROGRAM: _DIGEST + job.builder.fact(job.objective_options(), _program_digest),
         _CONSTANTS: dict(sorted(request.consts)),
         "--seed": request.seed,
-        "--weights": _weights_digest(job),
+        "--weights": _weights_name(job, folder),
         "`shuffle`": training.shuffle,
         "`take`": training.take,
         "--accumulate": request.accumulate,
@@ -81,8 +83,11 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
 
 
-def _weights_digest(job: Job) -> str | None:
+def _weights_name(job: Job, folder: str | None) -> str | None:
     model, file = job.target.model, job.target.weights_file
+    place, name = os.path.split(os.path.realpath(file or "."))
+    if file and folder and place == os.path.realpath(folder) and CHECKPOINT.fullmatch(name):
+        return name  # the run may replace that file
     paths = Checkpoint(Repository(model.name)).paths if model else [file] if file else []
     return _DIGEST + _digest(" ".join(map(file_digest, paths))) if paths else None
 

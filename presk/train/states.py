@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from presk.support.diagnostics import UsageError
 from presk.support.records import record_of, typed
 
 VERSION = 1
+CHECKPOINT = re.compile(r"(step-\d+|final)\.(state|psk\.d)")
+"""The names of a checkpoint's files."""
 _RECORD = "presk.training"
 _KEYS = ("version", "run", "step", "identity", "crc32", "beside")
 _EXACT = "@exact"

@@ -78,7 +78,11 @@ def test_a_solved_step_is_narrower_and_within_its_budget(cli, flags, default, ke
 
 @pytest.mark.parametrize(
     ("budget", "name", "is_single"),
-    [(0.01, "f32", True), (1e-6, "f32 with f64 weights", False), (1e-11, "f64", False)],
+    [
+        (0.01, "f32", True),
+        pytest.param(1e-6, "f32 with f64 weights", False, marks=pytest.mark.slow),
+        pytest.param(1e-11, "f64", False, marks=pytest.mark.slow),
+    ],
 )
 def test_training_takes_the_fastest_realization_within_a_budget(cli, budget, name, is_single):
     certificate = trained(cli, "--budget", budget, "--ckpt", "out")["certificate"]
@@ -89,8 +93,12 @@ def test_training_takes_the_fastest_realization_within_a_budget(cli, budget, nam
     )
 
 
-def test_the_clause_acts_and_a_flag_overrides_it(cli):
+@pytest.mark.slow
+def test_a_budget_that_nothing_meets_has_its_status(cli):
     assert cli("train", "net.psk", "--budget", 1e-17).code == 3
+
+
+def test_the_clause_acts_and_a_flag_overrides_it(cli):
     write_net(("epochs = 5", "precision = budget(rel_error = 0.01)"), source=SMALL)
     assert trained(cli)["certificate"]["budget"] == 0.01
     assert "certificate" not in trained(cli, "--realize", "f32")

@@ -98,6 +98,7 @@ def test_twenty_steps_in_f64_follow_pytorch(cli):
         np.testing.assert_allclose(leaf, θ[name].detach().numpy(), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_backends_agree(cli):
     for backend in ("native", "kernel"):
         trained(cli, "--backend", backend, "--ckpt", backend)
@@ -107,6 +108,11 @@ def test_the_backends_agree(cli):
     )
     assert native.tobytes() == kernel.tobytes()
     np.testing.assert_allclose(native, exact, atol=1e-5)
+
+
+def test_the_kernel_interpreter_trains_and_counts(cli):
+    done = cli("train", "net.psk", "--backend", "kernel", "--freeze", "first,last.w", "--steps", 2)
+    assert done.code == 0 and "0 saturations, 0 infinities, 0 NaNs" in done.err
 
 
 def test_the_thread_count_changes_no_bit(cli):
@@ -153,7 +159,10 @@ def test_validation_takes_every_sample_without_dropout_and_is_plotted(cli):
     assert losses(document) == losses(trained(cli))
 
 
-@pytest.mark.parametrize("flags", [(), EXACT, (*EXACT, "--batch", 1, "--accumulate", 2)])
+@pytest.mark.parametrize(
+    "flags",
+    [pytest.param((), marks=pytest.mark.slow), EXACT, (*EXACT, "--batch", 1, "--accumulate", 2)],
+)
 def test_a_loss_that_is_not_finite_names_its_cause_and_keeps_the_checkpoint(cli, flags):
     write_net(("tanh(x ·", "tanh(sqrt(x + real(9)) ·"), (" |> shuffle(seed = 5)", ""))
     x, y = rows()
@@ -167,7 +176,9 @@ def test_a_loss_that_is_not_finite_names_its_cause_and_keeps_the_checkpoint(cli,
 
 
 def test_weights_that_overflow_are_not_saved(cli):
-    done = cli("train", "net.psk", "--lr", 1e38, "--weight-decay", 1e3, "--checkpoint-every", 1)
+    done = cli(
+        "train", "net.psk", "--lr", 1e300, "--weight-decay", 1e300, "--checkpoint-every", 1, *EXACT
+    )
     assert done.code == 1 and "after step 1, the parameter `first.w` holds inf or nan" in done.err
     assert os.listdir("out") == ["run.json"]
 
@@ -175,7 +186,7 @@ def test_weights_that_overflow_are_not_saved(cli):
 def test_clauses_that_cannot_be_honoured_say_so(cli):
     clauses = "parallel = data_parallel(replicas = 4) ⊗ pipeline(stages = 2)"
     write_net(("epochs = 3", f"{clauses}\n  precision = quantize(int8)"))
-    err = cli("train", "net.psk", "--threads", 1, "--steps", 1).err
+    err = cli("train", "net.psk", "--ckpt", "net.psk").err  # which stops it before compiling
     assert "`pipeline(stages = 2)`: presk splits only batches" in err
     assert "mpiexec -n 4" in err and "a step has only `rel_error`; running f32" in err
 

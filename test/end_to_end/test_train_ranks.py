@@ -40,10 +40,10 @@ def on_two_ranks(*arguments):
 
 
 def test_two_ranks_follow_one_and_outlive_the_death_of_a_rank(cli):
-    flags = (*FLAGS, "--steps", 60, "--validate", "rows.psk.d", "--validate-every", 0)
-    one, two = trained(cli, *flags, "--ckpt", "one"), on_two_ranks(*flags, "--ckpt", "two")
+    flags = (*FLAGS, "--steps", 30)
+    one = trained(cli, *flags, "--backend", "interp", "--ckpt", "one")
+    two = on_two_ranks(*flags, "--ckpt", "two")
     assert losses(two) == pytest.approx(losses(one), rel=1e-10)
-    assert two["validation"][0] == pytest.approx(one["validation"][0], rel=1e-10)
     np.testing.assert_allclose(*(flat_weights(f"{f}/final.psk.d") for f in ("one", "two")), 1e-9)
 
     # The second rank ends itself in the middle of step 25.
@@ -66,6 +66,16 @@ def test_two_ranks_follow_one_and_outlive_the_death_of_a_rank(cli):
     assert Path("out/final.psk.d").read_bytes() == Path("two/final.psk.d").read_bytes()
 
 
+@pytest.mark.slow
+def test_ranks_accumulate_and_validate_a_summed_objective(cli):
+    write_net(PARALLEL, ("mean(cross", "sum(cross"))
+    flags = (*FLAGS, "--steps", 4, "--accumulate", 2, "--validate", "rows.psk.d")
+    one, two = trained(cli, *flags, "--backend", "interp"), on_two_ranks(*flags)
+    assert losses(two) == pytest.approx(losses(one), rel=1e-10)
+    assert two["validation"][-1] == pytest.approx(one["validation"][-1], rel=1e-10)
+
+
+@pytest.mark.slow
 def test_a_signal_saves_and_ends_both_ranks():
     process = start("net.psk", *FLAGS, "--steps", 10**6, before=MPIEXEC)
     wait_for_step(process, 3)

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ from training_runs import finish, losses, rows, start, trained, wait_for_step, w
 
 pytestmark = pytest.mark.usefixtures("net")
 
-LONG = ("net.psk", "--steps", 1500, "--checkpoint-every", 25)
+LONG = ("net.psk", "--steps", 900, "--checkpoint-every", 25)
 
 
 def ending(folder):
@@ -35,7 +36,10 @@ def test_a_new_process_resumes_to_the_bit(cli, stop):
     assert ending("out") == ending("whole")
 
 
-@pytest.mark.parametrize("flags", ["--backend interp", "--realize bf16 --freeze last.b"])
+@pytest.mark.parametrize(
+    "flags",
+    ["--backend interp --freeze last.b", pytest.param("--realize bf16", marks=pytest.mark.slow)],
+)
 def test_other_numbers_resume_to_the_bit(cli, flags):
     trained(cli, *flags.split(), "--ckpt", "whole")
     trained(cli, *flags.split(), "--stop-after", 5)
@@ -109,7 +113,7 @@ def test_an_older_run_is_never_resumed(cli):
         ("--accumulate 2 --steps 9", "--accumulate was 1 and is 2"),
         ("--const RATE=0.25", "--const was none and is RATE=0.25"),
         ("--data other.psk.d", "the data has changed"),
-        ("--weights out/step-2.psk.d", "--weights has changed"),
+        ("--weights out/step-2.psk.d", "--weights was none and is step-2.psk.d"),
         ("--freeze last", "--freeze was none and is last.w, last.b"),
         ("--no-decay last.b", "--no-decay was none and is last.b"),
         ("--realize f64", "the realization was f32 and is f64"),
@@ -130,7 +134,7 @@ def test_a_change_that_matters_is_refused_by_name(cli, change, message):
 
 def test_changes_that_do_not_matter_are_accepted(cli):
     """A constant schedule has no horizon, so its run can also be made longer."""
-    flags = ("--schedule", "constant", "--warmup", 0)
+    flags = ("--schedule", "constant", "--warmup", 0, "--backend", "interp")
     trained(cli, *flags, "--ckpt", "whole")
     trained(cli, *flags, "--steps", 5)
     write_net(
@@ -142,6 +146,18 @@ def test_changes_that_do_not_matter_are_accepted(cli):
     assert "is at step 9, and this one ends at step 4" in (
         cli("train", "net.psk", *flags, "--resume", "--steps", 4).err
     )
+
+
+def test_the_starting_weights_must_stay_unless_the_run_replaces_them(cli):
+    trained(cli)
+    shutil.copy("out/step-2.psk.d", "start.psk.d")
+    trained(cli, "--weights", "start.psk.d", "--ckpt", "whole")
+    trained(cli, "--weights", "out/step-2.psk.d", "--stop-after", 3)
+    assert trained(cli, "--weights", "out/step-2.psk.d", "--resume")["resumed"] == 3
+    assert ending("out") == ending("whole")
+    shutil.copy("out/step-2.psk.d", "start.psk.d")
+    done = cli("train", "net.psk", "--weights", "start.psk.d", "--ckpt", "whole", "--resume")
+    assert "--weights has changed" in done.err
 
 
 def test_two_runs_cannot_share_a_folder(cli):

@@ -41,27 +41,23 @@ def text_loss(network, ids, length):
     return torch.nn.functional.cross_entropy(logits.transpose(1, 2), rows[:, 1:]).item()
 
 
-@pytest.mark.parametrize("family", ["gpt2", pytest.param("llama", marks=pytest.mark.slow)])
-def test_a_tuned_model_is_better_and_loads_in_transformers(cli, family):
+@pytest.mark.parametrize(
+    ("family", "more", "share"),
+    [
+        ("gpt2", "--freeze embedding,position,blocks --lr 0.1", 0.9),
+        pytest.param("gpt2", "--lr 0.01", 0.7, marks=pytest.mark.slow),
+        pytest.param("llama", "--lr 0.01", 0.7, marks=pytest.mark.slow),
+    ],
+)
+def test_a_tuned_model_is_better_and_loads_in_transformers(cli, family, more, share):
     ids = add_byte_tokenizer(random_model(Path("tiny"), family, **SMALL[family])).encode(TEXT).ids
-    flags = (
-        "--data",
-        "text.txt",
-        "--seq",
-        16,
-        "--lr",
-        0.01,
-        "--steps",
-        12,
-        "--checkpoint-every",
-        3,
-    )
-    flags += ("--validate", "text.txt")
+    flags = f"--data text.txt --validate text.txt --seq 16 --steps 12 --checkpoint-every 3 {more}"
+    flags = flags.split()
     trained(cli, *flags, "--stop-after", 10, program="tiny")
     assert sorted(os.listdir("tiny-tuned")) == ["run.json", "step-10.state", "step-9.state"]
     document = trained(cli, *flags, "--resume", program="tiny")
     before, *_, after = (row["loss"] for row in document["validation"])
-    assert document["final"] == "tiny-tuned" and after < 0.7 * before
+    assert document["final"] == "tiny-tuned" and after < share * before
     assert before == pytest.approx(text_loss(oracle("tiny"), ids, 16), rel=1e-5)
     assert after == pytest.approx(text_loss(oracle("tiny-tuned"), ids, 16), rel=1e-5)
     trained(cli, *flags, "--ckpt", "whole", program="tiny")
@@ -169,10 +165,8 @@ def test_distilgpt2_learns_the_stories(cli):
         15,
     )
     before, after = trained(cli, *flags, program="distilbert/distilgpt2")["validation"]
-    print(before, after)
     assert after["loss"] < before["loss"] - 0.5
     ids = some_ids(2, 24, vocab=50257)
     found = gap(presk.load("distilgpt2-tuned")(ids), oracle_logits(oracle("distilgpt2-tuned"), ids))
-    print(found)
     assert found < 1e-5
     assert cli("serve", "distilgpt2-tuned", "--prompt", "Mira took", "--tokens", 8).code == 0
