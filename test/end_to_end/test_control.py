@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from programs import checked, codes
 
 import presk
+from presk.frontend.listing import summary
 from presk.support.diagnostics import PreskError
 
 T, C = 5, 4
@@ -208,3 +210,40 @@ def test_rows_that_look_up_their_matrices_have_the_bits_of_each_row_alone(compil
     np.testing.assert_allclose(found, np.einsum("td,tkdh->tkh", x, w[i]), atol=1e-4)
     for t in (0, 17, 599):
         assert f(x[t : t + 1], w, i[t : t + 1]).tobytes() == found[t].tobytes()
+
+
+def test_the_new_builtins_take_any_leading_axes(compiled):
+    source = """dim T
+    fn f(x : ℝ[..., t: T, c: 3], table : ℝ[e: 3, d: 2]) =
+      let (_, sums) = scan(axis t, x[t: 0], x, λ (h, a). (h + a, h))
+      let (_, best) = top_k(axis c, k: 1, x)
+      let flattened = update(axis c, x, argmax(x), min(axis c, x))
+      (sums, table[e: best[k: 0]], flattened, cumsum(axis t, x))"""
+    x, table = np.sin(np.arange(48.0)).reshape(2, 2, 4, 3), np.arange(6.0).reshape(3, 2)
+    flattened = np.where(x == x.max(-1, keepdims=True), x.min(-1, keepdims=True), x)
+    wanted = x[..., :1, :] + x.cumsum(-2) - x, table[x.argmax(-1)], flattened, x.cumsum(-2)
+    for found, each in zip(compiled(source, backend="interp")(x, table), wanted, strict=True):
+        np.testing.assert_allclose(found, each, atol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("body", "regularity"),
+    [
+        ("max(x)", "C⁰⁺"),
+        ("sum(where(x > real(0), x, real(0)))", "PW"),
+        ("sum(real(x > real(0)))", "PW"),
+        ("x[argmax(x)]", "Disc"),
+        ("x[argmax(stop_grad(x))]", "C∞"),
+        ("sum(cumsum(axis c, x))", "C∞"),
+        ("loop(i: 3, real(0), λ (s, i). relu(s) + x[i] * real(i))", "C⁰⁺"),
+        ("sum(loop(i: 3, x, λ (s, i). s * real(argmax(s))))", "Disc"),
+        ("sum(jvp(λ y. abs(y * real(positions(c: 3))))(x, x))", "C⁰⁺"),
+    ],
+)
+def test_regularity(body, regularity):
+    source = f"fn f(x : ℝ[c: 3]) = {body}\n"
+    assert f"f : [x {regularity}]" in summary(checked(source))
+    for derivative in ("grad(λ y. f(y))(x)", "vjp(λ y. f(y))(x, x[0])", "jvp(λ y. f(y))(x, x)"):
+        assert codes(f"{source}fn g(x : ℝ[c: 3]) = {derivative}") == "E3001" * (
+            regularity == "Disc"
+        )

@@ -99,8 +99,8 @@ def _top_k(op: TensorOp, build: Builder) -> SSAValue:
     lowest = build.op(MaximumOp, [nothing], "a->")  # no constant holds −∞
     x = build.map("where", build.map("eq", x, x), x, lowest, result=tensor_of(x))
     places = build.op(PositionsOp, [], "->a", Tensor("idx", (Axis(None, length),), length))
-    subscripts, mask = f"{axis},{axis}->{whole}", Tensor("mask", tensor_of(x).axes)
-    everything = build.map("eq", places, places, subscripts=subscripts, result=mask)
+    mask, ends = Tensor("mask", tensor_of(x).axes), (build.constant(0), build.constant(1))
+    everything = build.map("lt", *ends, subscripts=f",->{whole}", result=mask)
     inside = Builder(Block(arg_types=[mask.type]), build.origin)
     left = inside.block.args[0]
     index = op.tensor.with_axes(result_axes([x], Subscripts((whole,), rows)))
