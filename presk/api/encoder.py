@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,8 @@ from presk.support.signature import Signature, TensorSpec, TreeSpec
 
 if TYPE_CHECKING:
     from presk.io.tokenizer import Tokenizer
+
+Rows = list[list[int]]
 
 _BATCH_TOKENS = 2048
 """Texts go in batches of about this many tokens, which changes no bit."""
@@ -59,7 +61,14 @@ class Encoder:
         if not is_list:
             return self.embed([texts], None, None, entry)[0]
         entry = entry or self._pooling
-        rows = self._model.sentences.tokenize(texts, self._tokenizer, _note)
+        return self.embed_rows(self.tokenize(texts), entry)
+
+    def tokenize(self, texts: Sequence[str], cut: Callable[[str], None] | None = None) -> Rows:
+        """`cut` is told if a text is too long; by default that is a warning."""
+        return self._model.sentences.tokenize(texts, self._tokenizer, cut or _note)
+
+    def embed_rows(self, rows: Rows, entry: str | None = None) -> np.ndarray:
+        entry = entry or self._pooling
         if not rows:
             return self._run(entry, np.zeros((0, 1), np.int32), None, None)
         results = {}

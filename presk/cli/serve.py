@@ -1,4 +1,4 @@
-"""`presk serve`: generates from one prompt."""
+"""`presk serve`: generates from one prompt, or answers over HTTP."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options
+from presk.cli import serve_http as http
 from presk.cli.budgets import require_machine_numbers, solved
 from presk.runtime.counts import described, total
 from presk.support.diagnostics import Diagnostic, UsageError
 
 if TYPE_CHECKING:
     from presk.serve.server import Generation, Server
-    from presk.serve.source import Source
+    from presk.serve.source import Settings, Source
 
 
 @click.command("serve")
@@ -57,31 +58,27 @@ if TYPE_CHECKING:
 @options.insert_pass
 @options.budgets
 @options.planning
-@options.unimplemented("--port", "--host")
+@http.options
 def command(program: str, **flags: Any) -> None:
     """Generate text or token ids from a model, or from a program's `inference serve` block.
 
-    A model is a Hugging Face id, or a folder with config.json and safetensors.
+    A model is a Hugging Face id, or a folder with config.json and safetensors. With --port, answer
+    requests in OpenAI's protocol instead of one prompt.
     """
     # Nothing here calls NumPy's BLAS, whose threads would spin on the workers' cores as they start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if flags["port"] is not None:
+        return http.serve(program, flags, _settings(flags))
     from presk.models import resolve
     from presk.serve.sampling import Sampling
     from presk.serve.server import Server, Stopping
-    from presk.serve.source import Settings
     from presk.tune.certificate import past_context, stored_in
     from presk.tune.subjects import serving_budget, subject_of
 
     _check_flags(flags)
     sampling = Sampling(flags["temperature"], flags["seed"], flags["top_k"], flags["top_p"])
     stopping = Stopping(flags["tokens"], not flags["no_stop"], flags["stop"])
-    shared = {
-        name: flags[name] for name in ("entry", "dims", "backend", "realize", "bits", "threads")
-    }
-    shared["inserted"] = flags["inserted"]
-    settings = Settings(
-        **shared, chip=flags["chip"], cache=not flags["no_cache"], note=cache(_note), warn=_warn
-    )
+    settings = _settings(flags)
     target = resolve(program, flags["weights"], flags["consts"])
     budget = serving_budget(target, settings, flags)
     server = Server(target, settings, flags["tokenizer"])
@@ -112,13 +109,27 @@ def command(program: str, **flags: Any) -> None:
         _note(described(total(server.source.counts)))
 
 
+def _settings(flags: dict[str, Any]) -> Settings:
+    from presk.serve.source import Settings
+
+    if flags["bits"] is not None and flags["backend"] != "interp":
+        _note("--bits is not used: it is the precision of --backend interp")
+    names = "entry", "dims", "backend", "realize", "chip", "bits", "threads", "inserted"
+    return Settings(
+        **{name: flags[name] for name in names},
+        many_prompts=flags["port"] is not None,
+        cache=not flags["no_cache"],
+        note=cache(_note),
+        warn=_warn,
+    )
+
+
 def _check_flags(flags: dict[str, Any]) -> None:
+    http.refuse_given(http.SERVER_FLAGS, "needs --port")
     if (flags["prompt"] is None) == (flags["ids"] is None):
         raise UsageError("give either --prompt or --ids")
     if flags["chat"] and flags["ids"] is not None:
         raise UsageError("--chat needs the text of a --prompt, not --ids")
-    if flags["bits"] is not None and flags["backend"] != "interp":
-        _note("--bits is not used: it is the precision of --backend interp")
 
 
 def _parse_ids(flags: dict[str, Any]) -> list[int]:

@@ -296,6 +296,8 @@ class _Block:
             links = dict(_construct(self, link, _PARALLEL) for link in _links(item.value, "⊗"))
             if "data_parallel" in links:
                 self.fields["replicas"] = links["data_parallel"].get("replicas", "auto")
+        if name == "batching":
+            self.fields["batches"] = tuple(_construct(self, item.value, _BATCHING)[1].items())
         if name == "precision":
             links = (_construct(self, link, _PRECISIONS) for link in _links(item.value, "|"))
             self.fields["budget"] = tuple(

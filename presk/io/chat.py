@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from presk.support.diagnostics import UsageError
@@ -17,23 +18,30 @@ from presk.support.diagnostics import UsageError
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
-def render_chat(template: str, message: str, special_tokens: Mapping[str, str]) -> str:
-    """The prompt that asks for the answer to the user's `message`."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    source = _GENERATION_TAG.sub(lambda m: f"{m[1]}{'endif' if m[2] else 'if 1'}{m[3]}", template)
+def render_chat(
+    template: str, messages: Sequence[Mapping[str, str]], special_tokens: Mapping[str, str]
+) -> str:
+    """The prompt that asks for the answer to `messages`, each a `role` and its `content`."""
     try:
-        return environment.from_string(source).render(
+        return _compiled(template).render(
             {**special_tokens, "tools": None, "documents": None},
-            messages=[{"role": "user", "content": message}],
+            messages=messages,
             add_generation_prompt=True,
             raise_exception=_raise,
             strftime_now=lambda format: time.strftime(format),
         )
     except Exception as failure:
         raise UsageError(f"the chat template fails: {failure}") from None
+
+
+@lru_cache(maxsize=4)
+def _compiled(template: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    source = _GENERATION_TAG.sub(lambda m: f"{m[1]}{'endif' if m[2] else 'if 1'}{m[3]}", template)
+    return environment.from_string(source)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,11 @@ MAX_TEXT_CHARACTERS = 1 << 20
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 8
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+"""The alphabet of a byte-level tokenizer."""
 
 
 class Tokenizer:
@@ -117,6 +123,16 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=False)
+
+    def bytes_of(self, token: int) -> bytes:
+        """Of one token, which may be a part of a character."""
+        name = self._inner.id_to_token(token) or ""
+        if _UNFINISHED not in (text := self.decode([token])) or _UNFINISHED in name:
+            # Some decoders drop the blank that starts a text.
+            return (self.decode([token, token]).removeprefix(text) or text).encode()
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        return bytes(_BYTE_OF.get(character, ord("?")) for character in name)
 
     def description(self) -> dict[str, Any]:
         """What its `tokenizer.json` holds, with every default written out."""

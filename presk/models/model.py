@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -127,10 +127,10 @@ class Model:
         except UsageError:
             return False
 
-    def chat_prompt(self, message: str) -> str:
+    def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> str:
         from presk.io.chat import render_chat
 
-        return render_chat(self._chat_template, message, self._special_tokens)
+        return render_chat(self._chat_template, messages, self._special_tokens)
 
     @cached_property
     def _tokenizer_config(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,18 @@ import numpy as np
 from presk.driver.options import Options, chip_for
 from presk.driver.parameters import dequantized_values
 from presk.models import Target
-from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
 from presk.serve.sampling import Sampling
-from presk.serve.source import Settings, Source, Standalone, reading_weights
+from presk.serve.source import (
+    CachedStep,
+    Chosen,
+    Drawing,
+    Settings,
+    Source,
+    Standalone,
+    not_finite,
+    reading_weights,
+)
 from presk.support.diagnostics import NotCausalError, PreskError, UsageError, error
 from presk.support.signature import NumberSpec, Signature, TensorSpec, TreeSpec, leaves
 
@@ -23,11 +31,14 @@ Feed = Callable[[list[int]], np.ndarray]
 """Adds tokens to a context, and returns the logits at the last of them."""
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    executable: Executable
-    fixed: dict[str, Any]
-    """Every argument but the ids."""
+class _FromLogits(Drawing):
+    def __init__(self, step: CachedStep, sampling: Sampling) -> None:
+        self.step, self._sampling, self._uniforms = step, sampling, sampling.uniforms()
+
+    def choose(self, results: list[np.ndarray]) -> Chosen:
+        if not np.isfinite(logits := results[0][0]).all():
+            raise not_finite("logits")
+        return Chosen(self._sampling.choose(logits, self._uniforms), logits)
 
 
 class LogitsSource(Source):
@@ -57,12 +68,18 @@ class LogitsSource(Source):
         self._injected = signature.injected(self._numbers)
         with reading_weights():
             self._weights = target.weights(signature.formals[0])
-        self._loaded: dict[bool, _Loaded | NotCausalError] = {}
+        self._loaded: dict[bool, CachedStep | NotCausalError] = {}
         self._lock = threading.Lock()
 
-    def start(self, prompt: list[int], sampling: Sampling) -> Iterator[int]:
+    def steps(self, prompt: list[int], sampling: Sampling) -> Iterator[Chosen]:
         self.greedy = sampling.temperature == 0
         return self._generate(self.context(), prompt, sampling)
+
+    def drawing(self, prompt: list[int], sampling: Sampling) -> Drawing | None:
+        if self.settings.backend == "interp" or not self.settings.cache:
+            return None
+        step = self._load(cached=True)
+        return _FromLogits(step, sampling) if isinstance(step, CachedStep) else None
 
     def standalone(self) -> Standalone:
         options = replace(self._options, weights=self._weights.formats(self._options.realize))
@@ -76,7 +93,7 @@ class LogitsSource(Source):
         """An empty context: cached if that is wanted and proved right, else recomputed."""
         if self.settings.backend == "interp":
             return _recomputing(self._interpreter())
-        if self.settings.cache and isinstance(loaded := self._load(cached=True), _Loaded):
+        if self.settings.cache and isinstance(loaded := self._load(cached=True), CachedStep):
             self.cached = True
             sequence, name = Sequence(loaded.executable, loaded.fixed), self._ids.name
 
@@ -94,10 +111,10 @@ class LogitsSource(Source):
         dims = self._dims(ids)
         self._signature.check_dims(dims)
         loaded = self._load(cached=False)
-        assert isinstance(loaded, _Loaded)
+        assert isinstance(loaded, CachedStep)
         return loaded.executable.run({**loaded.fixed, self._ids.name: ids}, dims)[0]
 
-    def _generate(self, feed: Feed, prompt: list[int], sampling: Sampling) -> Iterator[int]:
+    def _generate(self, feed: Feed, prompt: list[int], sampling: Sampling) -> Iterator[Chosen]:
         context, new, uniforms = list(prompt), prompt, sampling.uniforms()
         while True:
             logits = feed(new)
@@ -105,9 +122,9 @@ class LogitsSource(Source):
                 raise self._not_finite(context)
             new = [sampling.choose(logits, uniforms)]
             context += new
-            yield new[0]
+            yield Chosen(new[0], logits)
 
-    def _load(self, cached: bool) -> _Loaded | NotCausalError:
+    def _load(self, cached: bool) -> CachedStep | NotCausalError:
         with self._lock:
             if cached not in self._loaded:
                 try:
@@ -117,13 +134,13 @@ class LogitsSource(Source):
                     self.settings.note(f"recomputing the context for each token: {refusal}")
             return self._loaded[cached]
 
-    def _compile(self, cached: bool) -> _Loaded:
+    def _compile(self, cached: bool) -> CachedStep:
         options = replace(self._options, weights=self._weights.formats(self._options.realize))
         if cached:
             options = replace(options, cached=True, dims=(*options.dims, (self._batch, 1)))
         executable = self.load(options)
         packed = self._weights.packed(executable.artifact, counts=executable.counts)
-        return _Loaded(executable, {**packed, **self._injected})
+        return CachedStep(executable, {**packed, **self._injected}, self._ids.name)
 
     def _dims(self, ids: np.ndarray) -> dict[str, int]:
         return {self._batch: ids.shape[0], self._time: ids.shape[1]}

@@ -16,7 +16,16 @@ from presk.runtime.weights import Weights, file_identity
 from presk.serve.clauses import honour
 from presk.serve.generator import Generator
 from presk.serve.sampling import Sampling
-from presk.serve.source import Settings, Source, Standalone, reading_weights
+from presk.serve.source import (
+    CachedStep,
+    Chosen,
+    Drawing,
+    Settings,
+    Source,
+    Standalone,
+    not_finite,
+    reading_weights,
+)
 from presk.support import keys
 from presk.support.diagnostics import NotCausalError, PreskError, UsageError, error
 from presk.support.signature import SERVED_ENTRY, Serving, leaves
@@ -25,6 +34,38 @@ Run = Callable[[list[int], Mapping[str, bytes]], list[np.ndarray]]
 """From the context and the key to the token, then the scores that it was chosen by."""
 
 _WEIGHT_SUFFIXES = (".psk.d", ".safetensors", ".npz")
+
+
+class _FromFunction(Drawing):
+    def __init__(
+        self,
+        step: CachedStep,
+        numbers: Mapping[str, Any],
+        key_name: str | None,
+        sampling: Sampling,
+        filters: Sampling | None,
+        is_greedy: bool,
+    ) -> None:
+        self.step, self.numbers, self._key_name, self._filters = step, numbers, key_name, filters
+        self.is_alone = key_name is not None and not is_greedy
+        self._keys = sampling.keys()
+        self._key = next(self._keys)
+
+    def inputs(self) -> Mapping[str, Any]:
+        return {**self.numbers, **({} if self._key_name is None else {self._key_name: self._key})}
+
+    def choose(self, results: list[np.ndarray]) -> Chosen:
+        if not all(np.isfinite(each).all() for each in results[1:]):
+            raise not_finite("scores")
+        key, self._key = self._key, next(self._keys)
+        return _chosen(results, self._filters, key)
+
+
+def _chosen(results: list[np.ndarray], filters: Sampling | None, key: bytes) -> Chosen:
+    scores = results[1].reshape(-1, results[1].shape[-1])[-1] if len(results) > 1 else None
+    if filters is None or scores is None:
+        return Chosen(int(results[0].item()), scores)
+    return Chosen(filters.choose(scores, iter(keys.first_uniforms([key]))), scores)
 
 
 class ProgramSource(Source):
@@ -36,7 +77,7 @@ class ProgramSource(Source):
         if (serving := described.signature.serving) is None:
             raise UsageError("the program has no `inference serve` block")
         self._generator = Generator.of(described.signature)
-        self.tree = self._generator.tree
+        self.tree, self.serving = self._generator.tree, serving
         self._clauses, self._dims = dict(serving.clauses), self._given_dims()
         self.name, self.tokenizer_path = serving.model, serving.tokenizer
         self.weights = target.model.name if target.model else self._weights_file(serving)
@@ -45,6 +86,7 @@ class ProgramSource(Source):
         self._options = replace(self._options, inserted=settings.inserted)
         self._weights: Weights | None = None
         self._recompute: Callable[[], Run]
+        self._step = cache(self._load_step)
         self._by_position: dict[str, np.ndarray] = {}
         bound = self._generator.context.bound
         if not self._dims.keys() >= set(bound.variables):
@@ -133,7 +175,24 @@ class ProgramSource(Source):
             message = f"the prompt has {len(prompt)} tokens, and `{self.name}` reads exactly"
             raise error("E7001", f"{message} {self.window} at once")
 
-    def start(self, prompt: list[int], sampling: Sampling) -> Iterator[int]:
+    def steps(self, prompt: list[int], sampling: Sampling) -> Iterator[Chosen]:
+        filters, options, numbers = self._prepare(prompt, sampling)
+        run = self._runner(options, numbers, len(prompt))
+        return self._generate(run, prompt, sampling, filters, options, numbers)
+
+    def drawing(self, prompt: list[int], sampling: Sampling) -> Drawing | None:
+        filters, options, numbers = self._prepare(prompt, sampling)
+        settings, generator = self.settings, self._generator
+        if settings.backend == "interp" or not settings.cache or generator.time is None:
+            return None
+        if (step := self._step(self._with_formats(options))) is None:
+            return None
+        return _FromFunction(step, numbers, generator.key, sampling, filters, self.greedy)
+
+    def _prepare(
+        self, prompt: list[int], sampling: Sampling
+    ) -> tuple[Sampling | None, Options, dict[str, Any]]:
+        """What chooses in the function's place, if anything; its options; its hyperparameters."""
         self._bind(prompt)
         temperature = self._temperature(sampling)
         self.greedy = temperature == 0
@@ -147,8 +206,7 @@ class ProgramSource(Source):
         numbers = {
             k: np.float64(v) for k, v in self._generator.injected(temperature or 1.0).items()
         }
-        run = self._runner(options, numbers, len(prompt))
-        return self._generate(run, prompt, sampling, filters, options, numbers)
+        return filters, options, numbers
 
     def lengths(self, usual: int) -> range:
         """Of the contexts that can be continued, up to `usual` if the model leaves a choice."""
@@ -221,20 +279,17 @@ class ProgramSource(Source):
         filters: Sampling | None,
         options: Options,
         numbers: dict[str, Any],
-    ) -> Iterator[int]:
+    ) -> Iterator[Chosen]:
         generator, context = self._generator, list(prompt)
         for key in sampling.keys():  # noqa: SIM118
             keyed = {} if generator.key is None else {generator.key: key}
             seen = min(len(context), self.window or len(context))
             generator.signature.check_dims(generator.dims_at(seen))
-            token, *scores = run(context, keyed)
-            if not all(np.isfinite(each).all() for each in scores):
+            results = run(context, keyed)
+            if not all(np.isfinite(each).all() for each in results[1:]):
                 raise self._not_finite(options, context, {**numbers, **keyed})
-            if filters is None:
-                context.append(int(token.item()))
-            else:
-                context.append(filters.choose(scores[0].ravel(), iter(keys.first_uniforms([key]))))
-            yield context[-1]
+            context.append((chosen := _chosen(results, filters, key)).token)
+            yield chosen
 
     def _runner(self, options: Options, numbers: dict[str, Any], length: int) -> Run:
         if self.settings.backend == "interp":
@@ -274,9 +329,7 @@ class ProgramSource(Source):
         artifact = replace(executable.artifact, buffers=buffers)
         return executable, self.open_weights().packed(artifact, counts=executable.counts)
 
-    def _cached(self, options: Options, numbers: dict[str, Any]) -> Run | None:
-        from presk.runtime.sequence import Sequence
-
+    def _load_step(self, options: Options) -> CachedStep | None:
         try:
             executable, packed = self._loaded(replace(options, cached=True))
         except NotCausalError as refusal:
@@ -290,12 +343,19 @@ class ProgramSource(Source):
         positional = packed_for_one_run(
             executable.artifact, self._positional(self._dims), self._dims
         )
-        fixed = {**packed, **positional, **numbers}
-        sequence = Sequence(executable, fixed, self.window, self._dims)
+        ids = self._generator.context.name
+        return CachedStep(executable, {**packed, **positional}, ids, self._dims)
+
+    def _cached(self, options: Options, numbers: dict[str, Any]) -> Run | None:
+        from presk.runtime.sequence import Sequence
+
+        if (step := self._step(options)) is None:
+            return None
+        sequence = Sequence(step.executable, {**step.fixed, **numbers}, self.window, self._dims)
 
         def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:
             new = np.array(context[sequence.length :], np.int32)[:, None]
-            return sequence.feed({self._generator.context.name: new, **key})
+            return sequence.feed({step.ids: new, **key})
 
         return run
 

@@ -54,7 +54,7 @@ class Sampling:
             return int(np.flatnonzero(logits == largest)[-1])
         kept = None
         if self.top_k is not None and self.top_k < len(logits):
-            kept = _highest(logits, self.top_k)
+            kept = highest(logits, self.top_k)
             logits = logits[kept]
         weights = self._weights(logits, largest)
         if self.top_p is not None and self.top_p < 1:
@@ -78,7 +78,7 @@ class Sampling:
         return (keys.children(root, first, _KEYS_AT_ONCE) for first in count(1, _KEYS_AT_ONCE))
 
 
-def _highest(values: np.ndarray, how_many: int) -> np.ndarray:
+def highest(values: np.ndarray, how_many: int) -> np.ndarray:
     """The places of the highest values, in order. Of equal ones the last win, as in `argmax`."""
     least = np.partition(values, -how_many)[-how_many]
     places = np.flatnonzero(values >= least)
@@ -92,7 +92,7 @@ def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
     candidates = np.flatnonzero(weights >= float((1 - share) * total / len(weights)))
     running = np.cumsum(np.sort(weights[candidates])[::-1], dtype=np.float64)
     how_many = min(int(np.searchsorted(running, share * total)) + 1, len(candidates))
-    return candidates[_highest(weights[candidates], how_many)]
+    return candidates[highest(weights[candidates], how_many)]
 
 
 def _draw(weights: np.ndarray, uniform: float) -> tuple[int, float]:

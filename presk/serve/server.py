@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -79,7 +79,7 @@ class Generation:
         from presk.io.tokenizer import TextStream
 
         assert self._tokenizer is not None
-        stream, stops = TextStream(self._tokenizer, self.prompt), _Stops(self._stop_texts)
+        stream, stops = TextStream(self._tokenizer, self.prompt), Stops(self._stop_texts)
         for token in self._timed():
             yield token, "" if token in self._end_tokens else stops.pass_on(stream.push(token))
             if stops.found:
@@ -87,7 +87,7 @@ class Generation:
         yield None, stops.pass_on(stream.finish()) + stops.held
 
 
-class _Stops:
+class Stops:
     """Cuts a text before the first stop text, and holds back what may be the start of one."""
 
     def __init__(self, texts: Sequence[str]) -> None:
@@ -126,12 +126,19 @@ class Server:
             raise UsageError(f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS} characters")
         if not text:
             raise error("E7001", "the prompt is empty")
+        if chat:
+            return self.encode_chat([{"role": "user", "content": text}])
+        return self._require_tokenizer("a prompt of text").encode(text)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         tokenizer = self._require_tokenizer("a prompt of text")
-        if not chat:
-            return tokenizer.encode(text)
         if self._model is None:
             raise UsageError(f"{self.source.name} has no chat template; only a model has one")
-        return tokenizer.encode(self._model.chat_prompt(text), marked=True)
+        return tokenizer.encode(self._model.chat_prompt(messages), marked=True)
+
+    @property
+    def end_tokens(self) -> Collection[int]:
+        return self._model.end_tokens if self._model else ()
 
     def check(self, prompt: list[int], stopping: Stopping) -> None:
         """Refuses what can be refused before compiling. A model's limit is known already."""
@@ -143,7 +150,7 @@ class Server:
     def generate(self, prompt: list[int], sampling: Sampling, stopping: Stopping) -> Generation:
         source = self.source
         self.check(prompt, stopping)
-        ends = self._model.end_tokens if self._model and stopping.at_end_token else ()
+        ends = self.end_tokens if stopping.at_end_token else ()
         tokens = source.start(prompt, sampling)
         _check_length(len(prompt), stopping.tokens, source.limit)
         count = stopping.tokens

@@ -6,14 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from presk.driver.build import Builder, Built, Described
 from presk.driver.executors import load
 from presk.driver.options import Options, Pairs
 from presk.models import Target
 from presk.serve.sampling import Sampling
-from presk.support.diagnostics import Diagnostic, PreskError
+from presk.support.diagnostics import Diagnostic, PreskError, error
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from presk.runtime.weights import Weights
     from presk.support.dims import Dim
     from presk.support.hyperparameters import Number
-    from presk.support.signature import Signature
+    from presk.support.signature import Serving, Signature
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Settings:
     bits: int | None = None
     threads: int | None = None
     inserted: tuple[str, ...] = ()
+    many_prompts: bool = False
     cache: bool = True
     """False recomputes the whole context for each token."""
     note: Callable[[str], None] = lambda text: None
@@ -69,6 +71,44 @@ class Standalone:
     must_cache: bool = False
 
 
+class Chosen(NamedTuple):
+    token: int
+    scores: np.ndarray | None
+    """What it was chosen by, if that is known."""
+
+
+@dataclass(frozen=True, eq=False)
+class CachedStep:
+    """A loaded step, which several sequences can share."""
+
+    executable: Executable
+    fixed: Mapping[str, Any]
+    ids: str
+    dims: Mapping[str, int] = field(default_factory=dict)
+
+
+class Drawing(ABC):
+    """How one sequence takes its tokens from a shared step."""
+
+    step: CachedStep
+    numbers: Mapping[str, Any] = MappingProxyType({})
+    """Inputs that all rows of a run share."""
+    is_alone = False
+    """Whether the step itself draws, from one key for all its rows."""
+
+    def inputs(self) -> Mapping[str, Any]:
+        """All but the ids, for the next token."""
+        return self.numbers
+
+    @abstractmethod
+    def choose(self, results: list[np.ndarray]) -> Chosen:
+        """From the step's results at the sequence's row."""
+
+
+def not_finite(what: str) -> PreskError:
+    return error("E7001", f"the {what} hold inf or nan")
+
+
 @contextmanager
 def reading_weights() -> Iterator[None]:
     """A weight file that is missing or cut short ends `serve` with status 2."""
@@ -88,6 +128,7 @@ class Source(ABC):
     """Where the weights come from, as it is shown."""
     vocab: int
     tokenizer_path: str | None = None
+    serving: Serving | None = None
 
     # Set by `start`:
     window: int | None = None
@@ -103,9 +144,16 @@ class Source(ABC):
         self._executables: dict[Options, Executable] = {}
         self._builder = Builder(target.path)
 
-    @abstractmethod
     def start(self, prompt: list[int], sampling: Sampling) -> Iterator[int]:
+        return (chosen.token for chosen in self.steps(prompt, sampling))
+
+    @abstractmethod
+    def steps(self, prompt: list[int], sampling: Sampling) -> Iterator[Chosen]:
         """Compiles and loads at once; the tokens, without end, are computed as they are taken."""
+
+    @abstractmethod
+    def drawing(self, prompt: list[int], sampling: Sampling) -> Drawing | None:
+        """The same tokens from a shared step, until a window fills. None if nothing is cached."""
 
     @abstractmethod
     def standalone(self) -> Standalone:

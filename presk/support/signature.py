@@ -165,6 +165,8 @@ class Serving:
     """Those given of `precision`, `target`, `batching` and `cache`."""
     budget: tuple[tuple[str, float | str], ...] = ()
     """The values in `precision`: those of its metrics, of `quantize` and of `calibration`."""
+    batches: tuple[tuple[str, int | str], ...] = ()
+    """The values in `batching`."""
 
 
 @dataclass(frozen=True)

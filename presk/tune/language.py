@@ -122,7 +122,8 @@ class LanguageModel(EntrySubject):
         """The tokens before and after a user's message."""
         if self._model is None or self._tokenizer is None or not self._model.has_chat_template:
             return None
-        before, found, after = self._model.chat_prompt(_MESSAGE).partition(_MESSAGE)
+        message = [{"role": "user", "content": _MESSAGE}]
+        before, found, after = self._model.chat_prompt(message).partition(_MESSAGE)
         start, end = (self._tokenizer.encode(text, marked=True) for text in (before, after))
         fits = len(start) + len(end) < min(self._limit, calibration.CONTEXT) // 3
         is_known = max([*start, *end], default=0) < self.vocab

@@ -165,7 +165,7 @@ def test_without_a_tokenizer_the_prompt_is_ids(cli, serve, copy, tokenizer, tmp_
         (["--prompt", "a", "--tokenizer", "absent.json"], 2, "cannot read absent.json"),
         (["--prompt", "a", "--entry", "heads"], 2, "cannot serve `heads`"),
         (["--prompt", "a", "--dim", "T=4"], 2, "no --dim for B or T"),
-        (["--port", "8000"], 2, "--port is not implemented"),
+        (["--host", "localhost"], 2, "--host needs --port"),
         (["--prompt", "a", "--budget-kl", "-1"], 2, "a budget must be a finite number above 0"),
         (["--prompt", "a", "--plan", "@p.json"], 2, "--plan is not implemented"),
     ],

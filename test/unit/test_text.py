@@ -81,7 +81,9 @@ def test_a_template_has_what_transformers_gives_it():
         "{{ bos_token }}{% for m in messages %}\n  {% generation %}{{ m | tojson }}"
         "{% endgeneration %}{% break %}{% endfor %}{% if add_generation_prompt %}>{% endif %}"
     )
-    rendered = render_chat(template, "é <{{ 1 }}>", {"bos_token": "^"})
+    rendered = render_chat(
+        template, [{"role": "user", "content": "é <{{ 1 }}>"}], {"bos_token": "^"}
+    )
     assert rendered == '^{"role": "user", "content": "é <{{ 1 }}>"}>'
 
 
@@ -96,7 +98,7 @@ def test_a_template_has_what_transformers_gives_it():
 )
 def test_a_bad_template_gives_one_message(template, cause):
     with pytest.raises(UsageError, match=f"the chat template fails: .*{cause}"):
-        render_chat(template, "hello", {})
+        render_chat(template, [{"role": "user", "content": "hello"}], {})
 
 
 @pytest.mark.parametrize("extra", range(4))

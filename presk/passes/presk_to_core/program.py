@@ -64,6 +64,7 @@ class Program:
                 fields.get("tokenizer"),
                 tuple((name, fields[name]) for name in clauses if name in fields),
                 tuple(map(tuple, fields.get("budget", ()))),
+                tuple(map(tuple, fields.get("batches", ()))),
             )
         return None
 

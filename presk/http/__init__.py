@@ -1,0 +1,1 @@
+"""OpenAI's protocol over HTTP. It needs the extra `http`."""
