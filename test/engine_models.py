@@ -12,6 +12,8 @@ from presk.driver.options import Options
 from presk.engine.decoding import Host
 from presk.engine.simulator import Simulator
 from presk.interp import run_function
+from presk.models import llama
+from presk.models.config import Config
 from presk.runtime.weights import Weights
 from presk.support.signature import leaves
 from presk.targets.engine import make_folder
@@ -62,3 +64,12 @@ GPT2 = Decoder(FAMILIES / "gpt2.psk", _SHARED | {"H": 2, "HD": 16, "HIDDEN": 72}
 LLAMA = Decoder(
     FAMILIES / "llama.psk", _SHARED | {"D": 32, "H": 4, "KV": 2, "HD": 16, "HIDDEN": 64}
 )
+HYBRID = Decoder(Path(__file__).parents[1] / "examples" / "engine" / "hybrid.psk")
+
+
+def mistral(window=5):
+    """The family's source is written to the disk cache, so this is no constant."""
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"vocab_size": VOCAB, "num_hidden_layers": 2, "intermediate_size": 64}
+    found = llama.mistral(Config("mistral", sizes | {"sliding_window": window}))
+    return Decoder(Path(found.path()), dict(found.constants))
