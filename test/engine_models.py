@@ -1,6 +1,7 @@
 """Tiny decoders for the engine's tests, and their logits on the CPU."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,11 @@ FAMILIES = Path(presk.models.__file__).parent
 VOCAB = 45
 
 
+@cache
+def _checked(path, consts):
+    return Compilation(path, Options("forward", consts=consts))
+
+
 @dataclass(frozen=True)
 class Decoder:
     path: Path
@@ -32,7 +38,7 @@ class Decoder:
         return [self.path, *(f"--const={name}={value}" for name, value in self.consts.items())]
 
     def compilation(self, **options):
-        return Compilation(self.path, Options("forward", consts=(*self.consts.items(),), **options))
+        return _checked(self.path, (*self.consts.items(),)).with_options(**options)
 
     def weights(self, seed=0):
         """By argument name. Every gain and bias matters."""

@@ -32,6 +32,7 @@ from xdsl.utils.exceptions import VerifyException
 from presk.dialects import syntax
 from presk.dialects.syntax import TextAttr
 from presk.engine.build import Build, parse_build
+from presk.engine.layout import MAX_HEAD_WIDTH
 from presk.engine.tables import (
     KNOBS,
     LANES,
@@ -51,8 +52,6 @@ from presk.support.spans import Origin
 
 CODES = "$codes"
 """With `$scales`, ends the name of a parameter's integers and their scales, each in its shape."""
-MAX_WIDTH = 256
-"""Of an attention head."""
 
 
 @irdl_attr_definition
@@ -388,8 +387,8 @@ class BlockOp(EngineOp):
 
     def verify_sizes(self) -> None:
         _require(self["heads"] and self["window"], "a block has heads and a window")
-        is_whole = self["width"] in range(LANES, MAX_WIDTH + 1, LANES)
-        _require(is_whole, f"a head's width is a multiple of {LANES}, up to {MAX_WIDTH}")
+        is_whole = self["width"] in range(LANES, MAX_HEAD_WIDTH + 1, LANES)
+        _require(is_whole, f"a head's width is a multiple of {LANES}, up to {MAX_HEAD_WIDTH}")
 
 
 # Values in the store that no job makes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 
 from presk.chips.engine import EngineShim, chip_name
@@ -19,14 +18,14 @@ from presk.targets.engine import emit_engine
 from presk.tune.budget import budget_of
 from presk.tune.certificate import stored_in
 
-CERTIFICATE = "certificate.json"
-
 
 def export(request: Request) -> Files:
     flags, realize = request.flags, request.flags["realize"] or "f32"
     budget, build = budget_of(flags), load_build(flags["build"] or "small")
     if budget is not None and flags["quantize"]:
         raise UsageError("a budget chooses the formats; give it or --quantize")
+    if budget is None and flags["tokenizer"]:
+        raise UsageError("--tokenizer reads calibration text, and needs a budget")
     chip = chip_name(build.name, int(flags["knobs"] or _knobs_of(realize)))
     options = Options(flags["entry"], flags["dims"], realize=realize, chip=chip)
     compilation, weights = open_decoder(request.target, options, flags["seed"], request.note)
@@ -42,15 +41,15 @@ def export(request: Request) -> Files:
         assert request.solve is not None
         realize = request.solve(subject, replace(budget, seed=flags["seed"]))
         compilation = compilation.with_options(realize=realize)
+    module = compile_engine(compilation, own)
     request.warn(compilation.program.warnings)
     if parse_realization(realize).order != STANDARD:
         request.note("the realization's `order` is not used: the engine adds in its own")
-    files = emit_engine(compile_engine(compilation, own), weights)
     certificate, bits = stored_in(realize), EngineShim(chip).bits()
     if certificate is not None and (flags["quantize"] or certificate.get("chip") != bits):
         request.note("the realization's certificate is for other bits than these, and is left out")
         certificate = None
-    return {CERTIFICATE: json.dumps(certificate, indent=2) + "\n"} | files
+    return emit_engine(module, weights, certificate)
 
 
 def _knobs_of(realize: str) -> int:

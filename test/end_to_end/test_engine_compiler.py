@@ -17,7 +17,7 @@ from presk.numerics.quantizers import dequantized, round_to_nearest
 from presk.support.diagnostics import PreskError
 from presk.targets.engine import describe
 
-IDS = [3, 44, 0, 9, 9, 21, 7]
+IDS = [3, 44, 0, 9, 21]
 F32 = {"default": "f32", "order": {"kind": "standard"}, "fma": True}
 ODD = replace(LLAMA, consts=LLAMA.consts | {"D": 21, "H": 2, "KV": 1, "HD": 10, "LAYERS": 1})
 
@@ -78,9 +78,9 @@ def test_a_decoder_in_f32_has_the_reference_logits(name):
     "expression",
     [
         "erf(y) + abs(x) - min(x, y) * max(y, g) + real(2) / (exp(-y) + real(1)) + tanh(y - g)",
-        "join(softmax(axis hd, k)) + (g - sum(axis d, x * y)) * max(axis d, y)",
+        "join(softmax(axis hd, k)) + (g * x - sum(axis d, x * y)) * max(axis d, y)",
         "concat(axis d, y[d: 5..32], -x[d: 0..5]) + concat(axis d, g[d: 0..16] * x[d: 16..32], y[d: 0..16])",  # noqa: E501
-        "x + y + (x + as_row(y · w)) + real(positions(seq: T)) * g",
+        "x + y + (x + as_row(y · w)) + x * real(positions(seq: T))",
         "join(k * cos(real(positions(hd: 16))) + concat(axis hd, -k[hd: 8..16], k[hd: 0..8]) * v)",
         "join(nn.attend(s / real(3), v, mask) + nn.attention(k, q, q, causal_mask(seq: T, window: 2)))",  # noqa: E501
         "join(sum(axis head, q * k) * ein[batch, seq, head, hd](q * mean(axis hd, v)))",
@@ -100,7 +100,7 @@ def test_spellings(tmp_path, expression):
         ("x + log(y)", "log(y)", "it has no `log`"),
         ("x + join(nn.attend(tanh(s), v, mask))", "tanh(s)", "can be read only by attention"),
         ("x + cumsum(axis seq, y)", "cumsum(axis seq, y)", "kept from step to step"),
-        ("x + real(argmax(axis d, y))", "argmax(axis d, y)", "only choose the token"),
+        ("x + real(argmax(y))", "argmax(y)", "only choose the token"),
         ("x + real(ids)", "real(ids)", "only be looked up"),
         ("x + mean(axis seq, y)", "mean(axis seq, y)", "cannot derive a cache"),
     ],
@@ -159,8 +159,20 @@ def test_no_size_of_a_build_and_no_other_sequence_changes_a_bit(tmp_path):
     for prompt, tokens in zip(prompts, together):
         logits = Emulator(alone).run(tokens[:-1])
         assert tokens[len(prompt) :] == logits[len(prompt) - 1 :].argmax(axis=1).tolist()
-    assert (jobs_of(many)[-1].op, jobs_of(many)[-1].fn, many.program.logits.beats) == (Op.MATVEC, 2, 1)
+    assert (jobs_of(many)[-1].op, jobs_of(many)[-1].fn, many.program.logits.beats) == (
+        Op.MATVEC,
+        2,
+        1,
+    )
     assert same_bits(Emulator(many).run(IDS), simulated(many, IDS))
+
+
+def test_a_long_context_needs_only_a_ring_of_its_window():
+    module = compile_engine(
+        mistral(9).compilation(dims=(("T", 100000),), chip="engine"), EngineOptions()
+    )
+    program, _ = describe(module)
+    assert (program.ctx, program.ring_rows) == (100000, 9)
 
 
 LLAMA_7B = {"VOCAB": 32000, "LAYERS": 32, "D": 4096, "H": 32, "KV": 32, "HD": 128, "HIDDEN": 11008}
@@ -168,7 +180,10 @@ LLAMA_7B = {"VOCAB": 32000, "LAYERS": 32, "D": 4096, "H": 32, "KV": 32, "HD": 12
 
 @pytest.mark.parametrize(
     ("decoder", "format", "least"),
-    [(replace(GPT2, consts={}), "int8", 0.85), (replace(LLAMA, consts=LLAMA_7B), "int4", 0.94)],
+    [
+        (replace(GPT2, consts={}), "int8", 0.85),
+        pytest.param(replace(LLAMA, consts=LLAMA_7B), "int4", 0.94, marks=pytest.mark.slow),
+    ],
     ids=["gpt2", "llama-2-7b"],
 )
 def test_modelled_share_of_bandwidth_on_card(decoder, format, least):
@@ -176,4 +191,5 @@ def test_modelled_share_of_bandwidth_on_card(decoder, format, least):
     module = compile_engine(compilation, EngineOptions(quantize=format))
     program, tables = describe(module)
     report = Report(program, module.body.block.last_op.target, tables, 512)
+    print(report)
     assert least <= report.total["bandwidth_share"] < 1

@@ -14,12 +14,14 @@ from xdsl.ir import SSAValue
 from presk.analysis.formats import VIEWS, reduction_kind
 from presk.dialects import engine
 from presk.dialects.core.base import TensorOp, without
-from presk.dialects.core.elementwise import MapOp
+from presk.dialects.core.elementwise import ConstantOp, LengthOp, MapOp, RealOp
+from presk.dialects.core.indexing import PositionsOp, ShiftOp
 from presk.dialects.core.meaning import Evaluation
 from presk.dialects.core.reductions import ContractOp, ReductionOp
 from presk.dialects.core.types import tensor_of
-from presk.dialects.core.views import SliceOp
+from presk.dialects.core.views import BroadcastOp, SliceOp
 from presk.dialects.realize import RoundOp
+from presk.engine.layout import MAX_HEAD_WIDTH
 from presk.engine.tables import LANES
 from presk.interp.floats import BINARY64, apply
 from presk.passes.engine.chip import refusal
@@ -31,6 +33,7 @@ from presk.support.diagnostics import PreskError
 from presk.support.dims import ZERO
 
 _MASK_ELEMENTS = 1 << 22
+_CHECKED_WHOLE = 4096
 _ONLY_ATTENTION = (
     "earlier positions can be read only by attention: a softmax of scaled products of queries"
     " and keys, which weighs values"
@@ -62,6 +65,15 @@ class Past:
     scores: _Scores | None = None
     scale: float = 1.0
     window: int | None = None
+
+
+def _is_convex(mask: SSAValue) -> bool:
+    """Whether it only compares shifted positions, and wants all the comparisons to hold."""
+    if not isinstance(op := mask.owner, TensorOp):
+        return True
+    compares = isinstance(op, MapOp) and op.function.data in ("and", "le", "lt", "add", "sub")
+    is_affine = isinstance(op, BroadcastOp | ConstantOp | LengthOp | PositionsOp | RealOp | ShiftOp)
+    return (compares or is_affine) and all(map(_is_convex, op.operands))
 
 
 Operand = Past | Ids | SSAValue
@@ -174,7 +186,15 @@ class Attention:
             return np.moveaxis(found, (lengths.index(ROWS), along), (-2, -1))
 
         window = int(kept(times[-1:]).reshape(-1, context)[0].sum())
-        for positions in np.array_split(times, -(-context * context // _MASK_ELEMENTS)):
+        checked = times
+        if context > _CHECKED_WHOLE:
+            if not _is_convex(mask):
+                raise self._refused(f"this mask is checked only up to {_CHECKED_WHOLE} positions")
+            # Straight edges that pass through these points are the window's.
+            checked = np.clip(
+                [0, 1, 2, *range(window - 3, window + 3), context - 1], 0, context - 1
+            )
+        for positions in np.array_split(checked, -(-len(checked) * context // _MASK_ELEMENTS)):
             ages = positions[:, None] - times
             if not window or (kept(positions) != ((ages >= 0) & (ages < window))).any():
                 raise failure
@@ -214,17 +234,15 @@ class Attention:
         assert weights.scores is not None
         rows = self._rows
         queries, keys = weights.scores.queries[heads], weights.scores.keys[heads]
-        _, shared, sharers = np.unique(
-            np.hstack([keys, values]), axis=0, return_inverse=True, return_counts=True
-        )
-        if len(set(sharers)) != 1:
-            shared, sharers = np.arange(len(heads)), [1]
-        # Heads that share keys become neighbours, and otherwise keep their order.
-        order = np.argsort(np.argmax(shared[:, None] == shared, axis=1), kind="stable")
-        kept = order[:: sharers[0]]
+        sharers: dict[bytes, list[int]] = {}
+        for head, cached in enumerate(np.hstack([keys, values])):
+            sharers.setdefault(cached.tobytes(), []).append(head)
+        is_even = len(set(map(len, sharers.values()))) == 1
+        groups = np.array([*sharers.values()]) if is_even else np.arange(len(heads))[:, None]
+        order, kept = groups.reshape(-1), groups[:, 0]
         width = -(-max(keys.shape[1], values.shape[1]) // LANES) * LANES
-        if width > engine.MAX_WIDTH:
-            raise self._refused(f"its heads have {width} values, and at most {engine.MAX_WIDTH}")
+        if width > MAX_HEAD_WIDTH:
+            raise self._refused(f"its heads have {width} values, and at most {MAX_HEAD_WIDTH}")
 
         def row(ids: Ids) -> SSAValue:
             ids = rows.computed(ids.reshape(-1)).reshape(ids.shape)

@@ -8,6 +8,7 @@ and so can see, say, that the two halves of a rotation are one sum of two produc
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -63,13 +64,13 @@ class Elements:
     def __init__(self, constants: Constants) -> None:
         self.constants, self._known = constants, dict[SSAValue, Ids]()
         self._nodes: list[Node] = [Constant(0, 1, constants.number(0))]
-        self._firsts = np.zeros(1, np.int64)
+        self._firsts = [0]
 
     def _add(self, kind: type, size: int, *fields: object) -> Ids:
         last = self._nodes[-1]
         # The gap keeps the ids of two nodes from ever looking like one run.
         self._nodes.append(node := kind(last.first + last.size + 1, size, *fields))
-        self._firsts = np.append(self._firsts, node.first)
+        self._firsts.append(node.first)
         return node.ids
 
     def constant(self, value: SSAValue) -> Ids:
@@ -94,12 +95,12 @@ class Elements:
         flat = tuple(each.reshape(-1) for each in spread)
         return self._add(Pending, flat[0].size, function, flat, origin).reshape(spread[0].shape)
 
-    def owners(self, ids: Ids) -> Ids:
-        """A number for the node of each."""
-        return np.searchsorted(self._firsts, np.abs(ids), "right") - 1
-
     def nodes(self, ids: Ids) -> list[Node]:
-        return [self._nodes[number] for number in np.unique(self.owners(ids))]
+        found, left = [], np.abs(ids).reshape(-1)
+        while len(left):
+            found.append(node := self._nodes[bisect_right(self._firsts, int(left.min())) - 1])
+            left = left[left >= node.first + node.size]
+        return found
 
     def split(self, ids: Ids) -> Iterator[tuple[Node, np.ndarray, np.ndarray]]:
         """Each node, which of `ids` are its own, and their indices in it."""
@@ -141,5 +142,6 @@ class Elements:
             if not isinstance(node, Constant) or not self.constants.is_static(node.value):
                 return None
             found = self.constants.evaluate(node.value).reshape(-1)[indices]
-            values.update(np.unique(np.where(ids[own] < 0, -found, found))[:2].tolist())
+            found = np.where(ids[own] < 0, -found, found)
+            values.update((float(found.min()), float(found.max())))
         return values.pop() if len(values) == 1 else None

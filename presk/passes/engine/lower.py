@@ -40,10 +40,12 @@ from presk.passes.engine.rows import Rows
 from presk.support import step
 from presk.support.diagnostics import PreskError, UsageError
 
+MAX_CONTEXT = 1 << 20
 QUANTIZERS = ("int8", "int4")
 
 _MOVES = (*VIEWS, ConcatOp, PadOp, WindowOp, QuantizeOp)
 _ONE_ROW = (step.ROWS, step.PICKED, step.SEQUENCES, step.CAPACITY, step.PAST)
+_MOST_OPS = 1 << 17
 _MOST_ELEMENTS = 1 << 24
 """Of one token's value. No store holds more."""
 
@@ -112,6 +114,8 @@ class _Lowering:
         made: list[list[Value]] = []
         for number in range(count)[:: 1 if fold.reverse is None else -1]:
             results = self._run(fold.block, [*carried, *(self._layer(s, number) for s in stacks)])
+            if self.rows.count > _MOST_OPS:
+                raise refusal(f"its layers make over {_MOST_OPS} jobs and entries", origin_of(fold))
             carried = results[: len(carried)]
             made.insert(len(made) if fold.reverse is None else 0, results[len(carried) :])
         self.rows.origin = origin_of(fold)
@@ -163,7 +167,7 @@ class _Lowering:
             return self.constants.arranged(operands[0], op.labels.operands[0], op.labels.result)
         value = self.constants.copy(op, operands)
         if isinstance(op, CheckOp) and not self.constants.reads_weights(value):
-            self.constants.evaluate(value, range(self.context))
+            self.constants.evaluate(value, (0, self.context - 1))
         return value
 
     def _of_marks(self, op: TensorOp, operands: list[Value]) -> Value:
@@ -274,7 +278,9 @@ def _dimensions(function: FunctionOp) -> tuple[dict[str, int], int]:
         raise UsageError(
             f"`{function.entry.data}` is no bounded step: use presk-lower{{to=engine}}"
         )
-    return dims, int(past.evaluate(dims))
+    if (context := int(past.evaluate(dims))) > MAX_CONTEXT:
+        raise UsageError(f"a context has at most {MAX_CONTEXT} positions, not {context}")
+    return dims, context
 
 
 @dataclass(frozen=True)

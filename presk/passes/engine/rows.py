@@ -32,6 +32,7 @@ class Rows:
     def __init__(self, elements: Elements, block: Block) -> None:
         self.elements, self._block = elements, block
         self.origin: Origin | None = None
+        self.count = 0
         self._made: dict[Hashable, SSAValue] = {}
 
     def emit(
@@ -49,6 +50,7 @@ class Rows:
 
     def add(self, op: EngineOp) -> EngineOp:
         self._block.add_op(op)
+        self.count += 1
         return op
 
     # Arithmetic
@@ -263,7 +265,7 @@ class Rows:
 
 
 def _distinct(ids: Ids) -> int:
-    return len(np.unique(np.abs(ids)))
+    return 1 + int(np.count_nonzero(np.diff(np.sort(np.abs(ids)))))
 
 
 def _period(ids: Ids) -> int:

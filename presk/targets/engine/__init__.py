@@ -73,13 +73,15 @@ def make_folder(module: ModuleOp, weights: Weights) -> Folder:
     return Folder(program, build, tables, images.channels(), images.embedding())
 
 
-def emit_engine(module: ModuleOp, weights: Weights) -> Files:
-    """`engine.txt` comes last: a folder whose writing was cut short does not look whole."""
+def emit_engine(module: ModuleOp, weights: Weights, certificate: object = None) -> Files:
+    """`engine.txt` comes last, so a new folder whose writing was cut short has none."""
     folder, files = make_folder(module, weights), Files()
     for channel, image in enumerate(folder.images):
         files[f"channel{channel}.bin"] = lambda file, image=image: file.write(image.data)
     files["embed.bin"] = lambda file: file.write(folder.embedding.data)
     files |= {f"table{table.value}.bin": data for table, data in folder.tables.items()}
+    # Even without one, so that none is left over from an earlier program.
+    files["certificate.json"] = json.dumps(certificate, indent=2) + "\n"
     files["jobs.txt"] = _listing(engine.only_program(module))
     return files | {BUILD_FILE: folder.build.to_toml(), "engine.txt": folder.program.to_text()}
 
