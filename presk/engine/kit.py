@@ -42,4 +42,4 @@ def _header(build: Build) -> str:
 
 
 def _text(*path: str) -> str:
-    return resources.files(__package__).joinpath(*path).read_text("utf-8")
+    return resources.files("presk.engine").joinpath(*path).read_text("utf-8")

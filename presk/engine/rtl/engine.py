@@ -71,7 +71,7 @@ def engine_verilog(build: Build) -> str:
     )
     if written.returncode:
         raise UsageError(f"Amaranth's Yosys failed: {written.stderr.strip()[-500:]}")
-    return resources.files(__package__).joinpath("ram.v").read_text("utf-8") + written.stdout
+    return resources.files("presk.engine.rtl").joinpath("ram.v").read_text("utf-8") + written.stdout
 
 
 def _engine(cells: Cells, host: HostPort, channels: list[Channel]) -> Module:
