@@ -82,6 +82,22 @@ REALIZATIONS = {
 }
 
 
+MIXED = {
+    "sums": {
+        "default": "e8m15",
+        "order": {"kind": "standard"},
+        "accum": {"sums/%9": "f64"},
+    },
+    "learn": {
+        "default": "f64",
+        "order": {"kind": "standard"},
+        "fma": True,
+        "functions": {"Layer.apply": "f16"},
+        "params": {"table": "bf16"},
+    },
+}
+
+
 @pytest.mark.parametrize("name", REALIZATIONS)
 def test_every_order_of_a_sum_has_the_bytes_of_machine_code(export, tmp_path, name):
     if not isinstance(realize := REALIZATIONS[name], str):
@@ -99,6 +115,14 @@ def test_random_programs_have_the_bytes_of_machine_code(export, seed):
     program, realize = generate(seed), ("f32", "bf16", "f64")[seed % 3]
     dims = [word for name, value in program.dims.items() for word in ("--dim", f"{name}={value}")]
     check(export("--entry", ENTRY, "--realize", realize, *dims, text=program.source))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", ["sums", "learn"])
+def test_mixed_formats_have_the_bytes_of_machine_code(export, tmp_path, entry):
+    (tmp_path / "r.json").write_text(json.dumps(MIXED[entry]))
+    sizes = ["--dim", "T=5"] * (entry == "learn")
+    check(export("--entry", entry, "--realize", f"@{tmp_path / 'r.json'}", *sizes))
 
 
 def test_the_makefile_checks_and_times_and_notices_another_order(export):
