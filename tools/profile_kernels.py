@@ -62,7 +62,7 @@ def _row(
     return f"{name:12}{calls:6.0f}{spent * 1e3:9.3f}{spent / whole:7.1%}{rates} "
 
 
-def _timed(executable: Executable, run: Callable[[], object]) -> tuple[float, np.ndarray]:
+def timed(executable: Executable, run: Callable[[], object]) -> tuple[float, np.ndarray]:
     executable.counters = np.zeros((len(executable.artifact.launches), 2), np.int64)
     started = time.perf_counter()
     run()
@@ -78,9 +78,9 @@ def _decoder(executable: Executable, packed: dict, options: argparse.Namespace) 
     prefills, steps = [], []
     for _ in range(options.rounds):
         sequence = Sequence(executable, packed)
-        prefills.append(_timed(executable, partial(sequence.feed, prompt)))
+        prefills.append(timed(executable, partial(sequence.feed, prompt)))
         feed = partial(sequence.feed_index, "ids", 0)
-        steps += [_timed(executable, feed) for _ in range(options.steps)]
+        steps += [timed(executable, feed) for _ in range(options.steps)]
         del feed, sequence  # so that the next sequence takes over its memory
 
     def dims(rows: int, mean_past: int) -> dict[str, int]:
@@ -101,7 +101,7 @@ def _encoder(executable: Executable, packed: dict, options: argparse.Namespace) 
     run = partial(
         executable.bind(packed).run, {"ids": ids, "mask": ids >= 0, "types": 0 * ids}, dims
     )
-    rounds = [_timed(executable, run) for _ in range(options.rounds)]
+    rounds = [timed(executable, run) for _ in range(options.rounds)]
     return [(f"Encoding {options.batch} × {options.prompt} tokens", rounds, dims)]
 
 
@@ -109,7 +109,7 @@ def _vision(executable: Executable, packed: dict, options: argparse.Namespace) -
     (pixels,), dims = executable.artifact.with_role("input"), {"B": 1}
     image = np.random.default_rng(0).normal(size=pixels.lengths(dims)).astype(np.float32)
     run = partial(executable.bind(packed).run, {pixels.name: image}, dims)
-    return [("One image", [_timed(executable, run) for _ in range(options.rounds)], dims)]
+    return [("One image", [timed(executable, run) for _ in range(options.rounds)], dims)]
 
 
 def main() -> None:

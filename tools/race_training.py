@@ -13,6 +13,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import math
 import os
 import resource
 import tempfile
@@ -20,6 +21,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -244,6 +246,22 @@ def report(name: str, results: dict[str, dict[str, Any]]) -> None:
         print(f"presk's speed: {median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
+def profile(name: str, threads: int) -> None:
+    """presk's step by kernel, against the machine's peaks."""
+    import peaks
+    from profile_kernels import report, timed
+
+    from presk.support.training import STEP
+
+    shape = MODELS[name]
+    step, batch = presk_step(shape, threads), draw_batch(shape)
+    executable = step.form(STEP).executable
+    run = partial(step.run, batch, bytes(32), 1, 1)
+    rounds = [timed(executable, run) for _ in range(3 * shape.steps)]
+    limits = peaks.flops_per_second(threads), math.inf, peaks.cycles_per_second()
+    report(f"{name}, at a peak of {limits[0] / 1e9:.0f} GFLOP/s", executable, rounds, {}, limits)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -254,9 +272,13 @@ def main() -> None:
     parser.add_argument("--cold", action="store_true", help="start both from an empty cache")
     parser.add_argument("--torch-cache", type=Path, default=caches / "presk-torch-compile")
     parser.add_argument("--json", type=Path, help="also write every round to this file")
+    parser.add_argument("--profile", action="store_true", help="time presk's kernels instead")
     options = parser.parse_args()
     results = {}
     for name in options.models:
+        if options.profile:
+            profile(name, options.threads)
+            continue
         results[name] = race(MODELS[name], options)
         report(name, results[name])
     if options.json:

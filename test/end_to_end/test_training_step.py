@@ -1,5 +1,7 @@
 """The compiled step: against PyTorch, the exact interpreter, and its own other forms."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -154,3 +156,21 @@ def test_a_narrow_default_keeps_the_state_in_its_format(make):
 def test_what_cannot_be_trained_is_refused(make, choices, message):
     with pytest.raises(PreskError, match=message):
         make(step=choices)
+
+
+@pytest.mark.slow
+def test_a_transformer_follows_pytorch_with_the_same_bits_on_any_threads(monkeypatch):
+    import torch
+
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
+    import race_training as race
+
+    shape = race.Shape(layers=2, width=48, heads=2, tokens=150, batch=3, dropout=0.0, steps=3)
+    batches = [race.draw_batch(shape) for _ in range(shape.steps)]
+    steps = [race.presk_step(shape, threads) for threads in (1, 2, 5)]
+    steps.append(race.presk_step(shape, 2, remat="recompute"))
+    losses = [[s.run(b, key(0), t + 1, 3).loss for t, b in enumerate(batches)] for s in steps]
+    assert len({state(step).tobytes() for step in steps}) == 1
+    monkeypatch.setattr(torch, "compile", lambda model: model)
+    train, _ = race.torch_engine(shape, torch.get_num_threads())
+    assert losses[0] == pytest.approx(list(map(train, batches)), 1e-5)

@@ -182,6 +182,21 @@ def test_a_mask_drawn_by_blocks_follows_the_stream_to_the_last_bit():
         np.testing.assert_array_equal(y.ravel(), np.where(drawn < 1 - rate, 1 / (1 - rate), 0))
 
 
+def test_causal_weights_that_are_kept_are_zero_past_the_last_tile_that_computes_them():
+    module = parse("""q: real<N, 3> |
+        %i = positions "->a" : idx<N><N>
+        %m = map le %i, %i "b,a->ab" : mask<N, N>
+        %s = contract %q, %q "td,sd->ts" : real<N, N>
+        %p = softmax %s, %m "ts,ts->tu" : real<N, N>
+        %y = contract %p, %q "ts,sd->td" : real<N, 3>
+        yield %p, %y""")
+    q = draw(85, 3)
+    powers = np.tril(np.exp(q @ q.T))
+    for p, y in on_both_executors(module, {"q": q}, {"N": 85}, chip=LEVELS[0]):
+        np.testing.assert_allclose(p, powers / powers.sum(1, keepdims=True), rtol=1e-5)
+        np.testing.assert_allclose(y, p @ q, atol=1e-5)
+
+
 ATTENTION = """q: real<2, N, 24>, k: real<2, N, 24>, v: real<2, N, 20> |
     %i = positions "->a" : idx<N><N>
     %m = map le %i, %i "b,a->ab" : mask<N, N>

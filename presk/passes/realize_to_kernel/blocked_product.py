@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from presk.analysis.forms import support_bounds
 from presk.analysis.nests import Product, runs_along
 from presk.dialects.realize import Schedule
-from presk.numerics.layouts import ROW_MAJOR
+from presk.numerics.layouts import ROW_MAJOR, Layout
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.lookahead import Lookahead
@@ -43,9 +43,14 @@ class _Terms:
 class _Panels:
     """Scratch for one chain of a factor: by panel, then term, then lane."""
 
-    def __init__(self, point: Point, count: Dim, depth: int, width: int) -> None:
-        shape = [count, Dim.of(depth + -depth % _SQUARE + _PADDING), Dim.of(width)]
-        self.place = point.around.scratch(point.around.format, shape, ROW_MAJOR)
+    def __init__(self, point: Point, lanes: Dim, depth: int, width: int) -> None:
+        around, terms = point.around, depth + -depth % _SQUARE + _PADDING
+        memory = around.scratch(around.format, [lanes, Dim.of(terms)], Layout((0, 1), 0, width))
+        lengths = [
+            around.emit.covering(around.emit.dim(lanes), width),
+            *map(Int.of, (terms, width)),
+        ]
+        self.place = Place(around.emit, memory.pointer, around.format, lengths, ROW_MAJOR)
 
     def _at(self, panel: Int, term: Int, lane: Int) -> list[Coordinate]:
         return [Coordinate(panel), Coordinate(term), Coordinate(lane, Int.of(1))]
@@ -55,11 +60,6 @@ class _Panels:
 
     def store(self, panel: Int, term: Int, lane: Int, value: Number, width: int) -> None:
         self.place.store(self._at(panel, term, lane), value, Lanes("", width))
-
-
-def _covering(length: Dim, step: int) -> Dim:
-    """At least as many steps as cover `length`."""
-    return length + 1 if length.constant is None else Dim.of(-(-length.constant // step))
 
 
 class BlockedProduct:
@@ -87,16 +87,15 @@ class BlockedProduct:
         # Without FMA instructions each term is a call.
         self._unroll = _UNROLL if point.around.cpu.features else 1
         depth = min(self._length.constant or self._depth, self._depth)
-        panels = _covering(most[product.lanes], self._width)
-        self._right, self._left = _Panels(point, panels, depth, self._width), None
-        self._block_width = 1 << (self._tall - 1).bit_length()
+        rows, columns = math.prod(most[v].constant or 0 for v in product.rows), most[product.lanes]
+        blocks, panels = -(-rows // self._tall), -(-(columns.constant or 0) // self._width)
+        self._right, self._left = _Panels(point, columns, depth, self._width), None
+        self._block_width = wide = 1 << (self._tall - 1).bit_length()
         if product.has_columns_for_rows:
-            blocks = _covering(most[product.rows[0]], self._tall)
-            self._left = _Panels(point, blocks, depth, self._block_width)
-
-        rows, self._ahead = math.prod(most[v].constant or 0 for v in product.rows), None
-        if rows and panels.constant and not product.reduction.support:
-            self._ahead = Lookahead(product, schedule, -(-rows // self._tall), panels.constant)
+            lanes = Dim.of(blocks * wide) if blocks else most[product.rows[0]] * 2 + wide
+            self._left = _Panels(point, lanes, depth, wide)
+        looks_ahead = blocks and panels and not product.reduction.support
+        self._ahead = Lookahead(product, schedule, blocks, panels) if looks_ahead else None
 
     def lower(self) -> None:
         each_point(self._point, {v: self._ranges[v] for v in self._product.batch}, self._matrix)

@@ -53,7 +53,7 @@ class GroupKernel:
         self._arguments: dict[SSAValue, SSAValue] = {}
         self._emit = Emitter(self._block, lambda name: self._argument(host.dim(name)))
         self._places: dict[Hashable, Place] = {}
-        self._limits = find_limits(self._nests, self._outputs)
+        self._limits, self._rests = find_limits(self._nests, self._outputs)
         self._ends: dict[Index, Int] = {}
         first = self._nests[0]
         self._axes = [first.domain[label] for label in first.op.schedule.data.tiled]
@@ -232,6 +232,11 @@ class GroupKernel:
                 lower_piece(
                     point, piece, self._ranges(point, nest, piece), tensor, target, schedule.width
                 )
+            if rest := self._rests.get(nest):
+                ranges, whole = self._ranges(point, nest, first), nest.domain[rest.variable]
+                done = ranges[rest.variable].count
+                ranges[rest.variable] = Range(done, self._emit.dim(whole) - done)
+                lower_piece(point, rest.piece, ranges, tensor, target, schedule.width)
             return
         if nest.kind != "contract" or not (product := Product.along(first, schedule.lanes)):
             raise UsageError(f'{op.root.name} cannot have panels along "{schedule.lanes}"')
