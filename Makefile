@@ -38,6 +38,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python tools/race_vision.py
 	$(BIN)/python tools/race_budget.py
 	$(BIN)/python tools/race_encoder.py --budget 0.2
+	$(BIN)/python tools/race_training.py
 	$(BIN)/python tools/startup.py
 
 lock: $(VENV)/.dev $(VENV)/.bench

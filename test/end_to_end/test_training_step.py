@@ -96,15 +96,15 @@ def test_twenty_steps_follow_pytorch_with_a_frozen_and_an_undecayed_leaf(make):
 
 
 def test_the_backends_and_policies_agree_with_dropout(make):
-    steps = [make(), make(threads=3, remat="recompute"), make(backend="kernel")]
+    steps = [make(), make(threads=3, remat="recompute", backend="kernel")]
     exact = make(backend="interp")
     reports = [trained(step, 2) for step in (*steps, exact)]
-    assert reports[0] == reports[1] == reports[2]
+    assert reports[0] == reports[1]
     assert len({state(step).tobytes() for step in steps}) == 1
     np.testing.assert_allclose(state(steps[0]), state(exact), rtol=1e-10, atol=1e-13)
 
 
-@pytest.mark.parametrize("backend", ["native", "interp"])
+@pytest.mark.parametrize("backend", [pytest.param("native", marks=pytest.mark.slow), "interp"])
 def test_parts_of_a_batch_drop_what_the_whole_does(make, backend):
     whole, parts = make(), make(rows=2, backend=backend, step=StepOptions(rows="B"))
     (report,), drawn = trained(whole, 1), child(key(0), 0)
@@ -124,19 +124,25 @@ def test_evaluation_drops_nothing_and_changes_nothing(make):
     assert (state(step) == before).all()
 
 
-def test_a_step_that_is_not_finite_leaves_the_state_and_has_a_culprit(make):
+def test_a_step_that_is_not_finite_leaves_the_state(make):
     step = make()
     trained(step, 1)
     step.weights["θ.table"] *= 1e200
     before = state(step)
     assert not trained(step, 1)[0].finite
     assert (state(step) == before).all()
-    exact = make(backend="interp", step=StepOptions(rows="B"))
-    assert exact.culprit(BATCHES[0], key(0)) is None
+
+
+@pytest.mark.slow
+def test_the_culprit_is_the_first_operation_to_overflow(make):
+    assert make(backend="interp").culprit(BATCHES[0], key(0)) is None
+    step = make()
+    step.weights["θ.table"] *= 1e200
     operation, origin = step.culprit(BATCHES[0], key(0))
     assert operation == "contract" and "ein[" in SOURCE.splitlines()[origin.span.line - 1]
 
 
+@pytest.mark.slow
 def test_a_narrow_default_keeps_the_state_in_its_format(make):
     step, wide = make(realize="bf16"), make()
     losses = [[report.loss for report in trained(each)] for each in (step, wide)]

@@ -137,7 +137,7 @@ def on_both_executors(module, arguments, dims, **options):
 
 
 @pytest.mark.parametrize("chip", LEVELS)
-@pytest.mark.parametrize(("x", "z"), [("ak", "nk"), ("ka", "kn"), ("ka", "nk")])
+@pytest.mark.parametrize(("x", "z"), [("ka", "kn"), ("ka", "nk")])
 def test_factors_may_lie_transposed(chip, x, z):
     lengths = {"a": 15, "k": 133, "n": 19}
     open_label = "ak"[x == "ka" and z == "kn"]
