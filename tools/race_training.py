@@ -216,7 +216,7 @@ def race(shape: Shape, options: argparse.Namespace) -> dict[str, dict[str, Any]]
         environment = {"TORCHINDUCTOR_CACHE_DIR": str(options.torch_cache)}
         if options.cold:
             empty = stack.enter_context(tempfile.TemporaryDirectory())
-            environment = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "PRESK_CACHE", "TMPDIR"), empty)
+            environment = {"TORCHINDUCTOR_CACHE_DIR": empty, "PRESK_CACHE": empty, "TMPDIR": empty}
         processes = {engine: stack.enter_context(new_process()) for engine in results}
         for engine, process in processes.items():
             first = process.submit(_first_step, engine, shape, options.threads, environment)

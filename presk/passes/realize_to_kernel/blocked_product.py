@@ -144,8 +144,8 @@ class BlockedProduct:
             start = number * depth
             is_whole = length.is_multiple(depth) and length.constant
             count = Int.of(depth) if is_whole else emit.least(length - start, depth)
-            ends = (self._row(point, flat) for flat in (NOUGHT, self._count - 1))
-            terms = self._terms(*ends, start, count)
+            first, last = (self._row(point, flat) for flat in (NOUGHT, self._count - 1))
+            terms = self._terms(first, last, start, count)
             needed = Range(terms.first, terms.end - terms.first)
             with emit.fence():
                 self._stage_right(point, start, needed)
