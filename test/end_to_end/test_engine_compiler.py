@@ -41,6 +41,8 @@ module M {{
 fn as_row(x : ℝ[batch: B, seq: T, 32]) -> ℝ[batch: B, seq: T, d: 32] = x
 fn heads(x : ℝ[batch: B, seq: T, d: 32]) -> ℝ[batch: B, seq: T, head: 2, hd: 16] =
   split(axis d, head: 2, hd: 16, x)
+fn eighths(x : ℝ[batch: B, seq: T, d: 32]) -> ℝ[batch: B, seq: T, head: 4, hd: 8] =
+  split(axis d, head: 4, hd: 8, x)
 fn join(x : ℝ[batch: B, seq: T, head: 2, hd: 16]) -> ℝ[batch: B, seq: T, d: 32] =
   merge(axis head, axis hd, x)
 fn forward(θ : params M, ids : idx[45][batch: B, seq: T]) -> ℝ[batch: B, seq: T, vocab: 45] =
@@ -83,6 +85,7 @@ def test_a_decoder_in_f32_has_the_reference_logits(name):
         "x + y + (x + as_row(y · w)) + x * real(positions(seq: T))",
         "join(k * cos(real(positions(hd: 16))) + concat(axis hd, -k[hd: 8..16], k[hd: 0..8]) * v)",
         "join(nn.attend(s / real(3), v, mask) + nn.attention(k, q, q, causal_mask(seq: T, window: 2)))",  # noqa: E501
+        "merge(axis head, axis hd, eighths(x) + real(1) / sum(axis hd, exp(eighths(y))))",
         "join(sum(axis head, q * k) * ein[batch, seq, head, hd](q * mean(axis hd, v)))",
     ],
 )

@@ -13,7 +13,7 @@ from presk.dialects.engine import EngineOp, Run
 from presk.engine.tables import LANES
 from presk.passes.engine.chip import refusal
 from presk.passes.engine.constants import by_position
-from presk.passes.engine.elements import Constant, Elements, Ids, Pending, Stored
+from presk.passes.engine.elements import Constant, Elements, Ids, Node, Pending, Stored
 from presk.support.spans import Origin
 
 MOST_PIECES = 128
@@ -34,6 +34,8 @@ class Rows:
         self.origin: Origin | None = None
         self.count = 0
         self._made: dict[Hashable, SSAValue] = {}
+        self._spaced: set[SSAValue] = set()
+        """Rows whose lanes but the first may hold anything."""
 
     def emit(
         self,
@@ -126,12 +128,13 @@ class Rows:
             each[0] + np.arange(size) if self._is_spaced(each) else each.repeat(LANES)[:size]
             for each in arguments
         ]
-        return elements.stored(self._map(function, *filled))[::LANES]
+        self._spaced.add(result := self._map(function, *filled))
+        return elements.stored(result)[::LANES]
 
     def _is_spaced(self, ids: Ids) -> bool:
         node, *others = self.elements.nodes(ids)
-        is_row = isinstance(node, Stored) and not others and len(ids) > 1 and ids[0] > 0
-        return is_row and bool((np.diff(ids) == LANES).all())
+        is_row = isinstance(node, Stored) and not others and 1 < len(ids) <= MOST_PIECES
+        return is_row and bool((ids == node.first + LANES * np.arange(len(ids))).all())
 
     def _map(self, function: str, a: Ids, b: Ids | None = None) -> SSAValue:
         def job(*inputs: SSAValue, **fields: object) -> SSAValue:
@@ -235,7 +238,7 @@ class Rows:
             if isinstance(node, Constant):
                 continue
             start = int(indices.min()) // LANES * LANES
-            source = self.row(node.ids[start : indices.max() + 1])
+            source = self._defined(node, node.ids[start : indices.max() + 1])
             if len(ids) * (size := engine.size_of(source)) > _MOST_PICKED:
                 raise refusal(f"it shuffles {len(ids)} values within their beats", self.origin)
             columns, rest[own] = np.zeros_like(ids), 0
@@ -247,6 +250,13 @@ class Rows:
         for term in others:
             total = self.emit(engine.MapOp, [total, term], len(ids), kind="add")
         return total
+
+    def _defined(self, node: Node, ids: Ids) -> SSAValue:
+        """With zeros in the lanes that may hold anything, since 0 · ∞ is no zero."""
+        if not isinstance(node, Stored) or node.value not in self._spaced:
+            return self.row(ids)
+        firsts = (self.row(each) for each in ids[::LANES, None])
+        return self.joined([self.emit(engine.MapOp, [each], 1, kind="copy") for each in firsts])
 
     def _loaded(self, ids: Ids) -> SSAValue:
         constants, positions = self.elements.constants, None
