@@ -7,8 +7,8 @@ import struct
 
 import numpy as np
 import pytest
-from exports import execute, export, presk_says, slow
-from fuzz_export import BUILDS, Builds, export_seed
+from exports import Builds, execute, export, need, presk_says, slow
+from fuzz_export import BUILDS, export_seed
 
 import presk
 from presk.io.pskd.header import read_header
@@ -161,6 +161,7 @@ def test_make_checks_and_notices_contraction(source, tmp_path):
     (folder / "conformance/native.psk.d").write_bytes(b"PSKD")
     assert "differs" in execute(*make, "CFLAGS=-O0", cwd=folder, status=2).stderr
     assert "fast-math" in execute(*make, "CFLAGS=-ffast-math", cwd=folder, status=2).stderr
+    need("aarch64-linux-gnu-gcc", "qemu-aarch64")
     arm = "CC=aarch64-linux-gnu-gcc", "LDFLAGS=-static", "RUN=qemu-aarch64"
     fused = execute(*make, *arm, "CFLAGS=-Os -ffp-contract=fast", cwd=folder, status=2)
     assert "compile with -ffp-contract=off" in fused.stderr

@@ -8,8 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import tokenizers
-from exports import execute, export, presk_says, slow
-from fuzz_export import Builds
+from exports import Builds, execute, export, presk_says, slow
 from safetensors.numpy import save_file
 from test_serve_program import CAUSAL, Program
 from tokenizers import pre_tokenizers as splitters
@@ -70,6 +69,8 @@ def model(tmp_path_factory):
     tensors = {f"model.{n}.weight": draw(0, 0.5, s).astype("f4") for n, s in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
     trained(splitters.ByteLevel(add_prefix_space=False)).save(str(folder / "tokenizer.json"))
+    template = '"); */ %n\\<end>{{ messages[0].content }}??/<e'
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     return folder
 
 
@@ -103,7 +104,7 @@ def test_ids_give_the_document_of_serve(model, generate, length, flags):
     assert document(ours, *TIMES, "weights") == document(served, *TIMES, "weights")
 
 
-@pytest.mark.parametrize("flags", [("--seed", 1), ("--seed", 2, "--no-stop", "--tokens", 200)])
+@pytest.mark.parametrize("flags", [("--seed", 1), ("--chat", "--no-stop", "--tokens", 200)])
 def test_text_streams_and_stops_as_in_serve(model, generate, flags):
     text = 'the é字 <end>*/"\\\n#x 12'
     served, _ = presk_says("serve", model, *SMALL, "--prompt", text, *flags)
@@ -230,7 +231,7 @@ def c_encoder(library, tokenizer):
     def encode(text):
         tokens, count, data = ctypes.POINTER(ctypes.c_int32)(), ctypes.c_int64(), text.encode()
         places = ctypes.byref(tokens), ctypes.byref(count)
-        problem = library.presk_text_encode(file, data, ctypes.c_size_t(len(data)), *places)
+        problem = library.presk_text_encode(file, data, ctypes.c_size_t(len(data)), 0, *places)
         return problem.decode() if problem else tokens[: count.value]
 
     return encode

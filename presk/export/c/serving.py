@@ -231,7 +231,22 @@ class ServingExport:
         except UnsupportedError as reason:
             self._request.note(f"`generate` takes token ids only: {reason}")
             return {"no_tokenizer": string(str(reason))}, {}
-        return {"tokenizer": file.finish()}, {"tokenizer.bin": file.write}
+        return {"tokenizer": file.finish(), **self._chat()}, {"tokenizer.bin": file.write}
+
+    def _chat(self) -> dict[str, object]:
+        """The template, if all that it does to a message is to put it between two texts."""
+        model = self._request.target.model or self._request.target.family
+        if model is None or not model.has_chat_template:
+            return {}
+        try:
+            before, _, after = model.chat_prompt("\ue000").partition("\ue000")
+            is_plain = model.chat_prompt(" A\n<b> ") == f"{before} A\n<b> {after}"
+        except PreskError:
+            is_plain = False
+        if not is_plain or "\0" in before + after:
+            self._request.note("`generate` takes no --chat: the template changes the message")
+            return {}
+        return {"chat": f"{{{string(before)}, {string(after)}}}"}
 
     def _description(self, steps: dict[str, list[str]], more: dict[str, object]) -> str:
         name, model, source = self._code.name, self._model, self._server.source
@@ -241,6 +256,7 @@ class ServingExport:
         )
         array, checkpoint = leaf_table(f"psk_{name}_checkpoint", self._checkpoint())
         certificate = stored_in(self._settings.realize)
+        covered = certificate and certificate.get("context")
         fields = {
             "name": string(source.name),
             "vocab": source.vocab,
@@ -264,6 +280,7 @@ class ServingExport:
             "certificate": string(json.dumps(certificate, sort_keys=True))
             if certificate
             else "NULL",
+            "certified": covered if type(covered) is int and 0 < covered < self._longest else 0,
             "is_exact": f"presk_{name}_is_exact",
             **more,
         }

@@ -8,6 +8,7 @@
 
 #define USAGE                                                                                \
   "usage: generate (--prompt \"1 2 3\" | --text TEXT) [options]\n"                           \
+  "  --chat           make the text a message in the model's chat template\n"                \
   "  --tokens N       how many to generate (default: 16; for text, up to the end token)\n"   \
   "  --temperature X  0 is greedy\n"                                                         \
   "  --seed S         fixes every random draw\n"                                             \
@@ -21,7 +22,7 @@ enum { USUAL_TOKENS = 16 };
 
 static struct {
   const char *prompt, *text, *tokens, *temperature, *seed, *threads, *weights, *scores;
-  int json, no_stop;
+  int json, no_stop, chat;
 } flags;
 
 static const void *tokenizer;
@@ -60,12 +61,15 @@ static void parse_flags(int argc, char **argv) {
     while (known[k].name && (strlen(known[k].name) != end || strncmp(known[k].name, flag, end))) k++;
     if (!strcmp(flag, "-h") || !strcmp(flag, "--help")) exit(puts(USAGE) < 0);
     else if (!strcmp(flag, "--json")) flags.json = 1;
+    else if (!strcmp(flag, "--chat")) flags.chat = 1;
     else if (!strcmp(flag, "--no-stop")) flags.no_stop = 1;
     else if (!known[k].name) fail(2, psk_say("`%.40s` is not expected; --help lists the flags", flag));
     else if (!flag[end] && ++n == argc) fail(2, psk_say("%s needs a value", flag));
     else *known[k].value = flag[end] ? flag + end + 1 : argv[n];
   }
   if (!flags.prompt == !flags.text) fail(2, "give either --prompt, with token ids, or --text");
+  if (flags.chat && !flags.text) fail(2, "--chat needs a --text");
+  if (flags.chat && !MODEL.chat[0]) fail(2, "--chat cannot be used: no chat template was exported");
 }
 
 static uint64_t natural(const char *name, const char *text, uint64_t least, uint64_t most) {
@@ -108,10 +112,20 @@ static void parse_ids(const char *at) {
   }
 }
 
+static void parse_text(const char *message) {
+  const char *before = flags.chat ? MODEL.chat[0] : "", *after = flags.chat ? MODEL.chat[1] : "";
+  const size_t bytes = strlen(before) + strlen(message) + strlen(after);
+  char *text = checked(malloc(bytes + 1));
+  snprintf(text, bytes + 1, "%s%s%s", before, message, after);
+  const char *problem = presk_text_encode(tokenizer, text, bytes, flags.chat, &context, &length);
+  free(text);
+  require(problem, 1);
+}
+
 /* Returns how many tokens to generate. The last of them is never fed. */
 static int64_t read_prompt(void) {
   if (flags.prompt) parse_ids(flags.prompt);
-  else if (*flags.text) require(presk_text_encode(tokenizer, flags.text, strlen(flags.text), &context, &length), 1);
+  else if (*flags.text) parse_text(flags.text);
   prompt_length = length;
   if (length == 0) fail(1, "the prompt is empty");
   for (int64_t n = 0; n < length; n++) {
@@ -287,6 +301,11 @@ int main(int argc, char **argv) {
   }
   if (flags.scores) save_scores(&out);
   (flags.json ? print_json : print_summary)(in.temperature == 0, seconds[0], seconds[1]);
+  const int64_t seen = in.length < MODEL.longest ? in.length : MODEL.longest;
+  if (MODEL.certified && seen > MODEL.certified) {
+    fprintf(stderr, "generate: warning: the certificate covers contexts of %lld tokens, not %lld\n",
+            (long long)MODEL.certified, (long long)seen);
+  }
   if (fflush(stdout) || ferror(stdout)) fail(2, "cannot write the output");
   return 0;
 }

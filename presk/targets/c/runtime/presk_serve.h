@@ -46,9 +46,11 @@ typedef struct presk_served {
   presk_file checkpoint; /* has no leaves if only presk can pack them */
   presk_packed tokenizer;
   const char *no_tokenizer; /* the reason, if there is none */
+  const char *chat[2];      /* what stands before and after a message, or NULL */
   const int32_t *end_tokens;
   int end_token_count;
   const char *name, *certificate; /* the second is JSON, or NULL */
+  int64_t certified;              /* the longest context that it was measured on */
   int (*is_exact)(void);
 } presk_served;
 

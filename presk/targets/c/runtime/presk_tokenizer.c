@@ -238,8 +238,8 @@ static void encode_text(encoder *e, const char *start, const char *end) {
   encode_plain(e, start, end);
 }
 
-const char *presk_text_encode(const void *tokenizer, const char *text, size_t bytes, int32_t **tokens,
-                         int64_t *count) {
+const char *presk_text_encode(const void *tokenizer, const char *text, size_t bytes, int is_marked,
+                              int32_t **tokens, int64_t *count) {
   encoder e = {.tokenizer = tokenizer, .settings = table_of(tokenizer, SETTINGS).words};
   const table before = table_of(tokenizer, BEFORE), after = table_of(tokenizer, AFTER);
   if (bytes > 1 << 26) return "the text is over the limit of 64 MiB";
@@ -257,9 +257,9 @@ const char *presk_text_encode(const void *tokenizer, const char *text, size_t by
   e.heap = malloc(sizeof(int64_t) * 3 * (bytes + 1));
   const int has_memory = e.tokens && e.spaced && e.symbols && e.heap;
   if (has_memory) {
-    for (int32_t n = 0; n < before.length; n++) e.tokens[e.count++] = before.words[n];
+    for (int32_t n = 0; n < before.length && !is_marked; n++) e.tokens[e.count++] = before.words[n];
     encode_text(&e, text, text + bytes);
-    for (int32_t n = 0; n < after.length; n++) e.tokens[e.count++] = after.words[n];
+    for (int32_t n = 0; n < after.length && !is_marked; n++) e.tokens[e.count++] = after.words[n];
   }
   free(e.spaced), free(e.symbols), free(e.heap);
   *tokens = e.tokens, *count = e.count;

@@ -8,9 +8,10 @@
 extern "C" {
 #endif
 
-/* Returns NULL and gives tokens that the caller frees, or returns a message. */
-const char *presk_text_encode(const void *tokenizer, const char *text, size_t bytes, int32_t **tokens,
-                         int64_t *count);
+/* Returns NULL and gives tokens that the caller frees, or returns a message. A text that
+   `is_marked` has its special tokens already, as one from a chat template does. */
+const char *presk_text_encode(const void *tokenizer, const char *text, size_t bytes, int is_marked,
+                              int32_t **tokens, int64_t *count);
 
 /* A token's bytes, which may be part of a character. A token that it lacks has none. */
 const char *presk_token_bytes(const void *tokenizer, int32_t token, size_t *bytes);
