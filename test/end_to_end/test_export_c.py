@@ -314,3 +314,17 @@ def test_a_cpu_decides_the_level_and_a_header_is_enough_to_call(source, tmp_path
     call = "presk_arena a; presk_key__out o; presk_key__in i = {0}; presk_key_(&a, &i, &o);"
     (folder / "own.c").write_text(f'#include "model.h"\nint main(void) {{ {call} }}\n')
     execute("gcc", "own.c", "model.o", "-lm", cwd=folder)
+
+
+@pytest.mark.slow
+def test_an_entry_under_a_budget(source, builds, tmp_path):
+    flags = "--entry", "linear", "--dim", "B=9", "--budget", 0.05
+    builds.check(export(source, tmp_path, *flags), "gcc-O3")
+    assert "a realization on" in (tmp_path / "README.md").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_an_encoder_from_the_hub(builds, tmp_path):
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    builds.check(export(model, tmp_path, "--dim", "B=2", "--dim", "T=5"), "clang-O0")
+    assert (tmp_path / "weights.bin").stat().st_size > 4e7

@@ -291,3 +291,34 @@ def test_serve_samples_as_binary64_does_next_to_a_boundary():
         boundary = running[token] / running[-1]
         assert Sampling(0.7).choose(logits, iter([boundary - 1e-11])) == token
         assert Sampling(0.7).choose(logits, iter([boundary + 1e-11])) > token
+
+
+RECURRENT = """
+dim B
+dim T
+
+module M {
+  param table : ℝ[9, c: 4]  init = normal(std = 1.0)
+  param head : ℝ[4, vocab: 9]  init = normal(std = 1.0)
+}
+
+fn draw(θ : params M, k : key, ids : idx[9][batch: B, seq: T]) -> idx[9][batch: B] uses Rand =
+  let x = sin(cumsum(axis seq, embed(θ.table, ids)))
+  let p = softmax(axis seq2, ein[batch, seq, seq2](x * x), where = causal_mask(seq: T, window: 3))
+  sample(k, (ein[batch, seq, c](p * x) · θ.head)[seq: -1])
+
+inference serve {
+  model = M
+  weights = "w"
+}
+"""
+
+
+@pytest.mark.slow
+def test_state_that_is_overwritten(builds, tmp_path):
+    (path := tmp_path / "lm.psk").write_text(RECURRENT, "utf-8")
+    presk_says("run", path, "--entry", "M.init", "-o", tmp_path / "w.psk.d")
+    folder = export(path, tmp_path / "out", "--serve", "--dim", "T=2000", *SMALL)
+    flags = "--prompt", "1 5 2 " * 250, "--tokens", 700, "--seed", 2
+    served, _ = presk_says("serve", path, *SMALL, *flags)
+    assert execute(*builds.program(folder, "sanitized"), *flags).stdout == served

@@ -20,7 +20,6 @@ from presk.numerics.formats import Float
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
 from presk.numerics.realization import parse_realization
 from presk.runtime.arena import padded
-from presk.runtime.sequence import PIECE
 from presk.runtime.threads import MAX_THREADS, default_threads
 from presk.serve.sampling import Sampling
 from presk.serve.server import Server, Stopping, serves_logits
@@ -68,7 +67,7 @@ class ServingExport:
         )
         code.begin(self._compilation.signature.entry)
         self._packed, self._calls, self._parts = PackedFile(), list[Call](), list[str]()
-        self._cache_bytes, self._piece, self._longest_past = 0, PIECE, self._capacity
+        self._cache_bytes, self._piece, self._longest_past = 0, step.PIECE, self._capacity
 
     def _solve(self) -> None:
         request, tokenizer = self._request, self._request.flags["tokenizer"]
@@ -170,7 +169,7 @@ class ServingExport:
     def _extending(self, call: Call, dims: dict[str, str], addresses: dict[str, str]) -> None:
         most = {**self._dims_at(self._longest), step.SEQUENCES: 1, step.CAPACITY: self._capacity}
         bounds = {name: int(bound.evaluate(most)) for name, bound in call.artifact.dims if bound}
-        self._piece = min(PIECE, self._longest, bounds.get(step.ROWS, PIECE))
+        self._piece = min(step.PIECE, self._longest, bounds.get(step.ROWS, step.PIECE))
         self._longest_past = min(self._capacity, bounds.get(step.PAST, self._capacity))
         most |= {step.ROWS: self._piece, step.PICKED: 1, step.PAST: self._longest_past}
         call.place([most, most | {step.ROWS: 1, step.PICKED: 0, step.PAST: 1}])

@@ -6,16 +6,16 @@
 #include "presk_team.h"
 #include "presk_tokenizer.h"
 
-#define USAGE                                                                                \
-  "usage: generate (--prompt \"1 2 3\" | --text TEXT) [options]\n"                           \
-  "  --chat           make the text a message in the model's chat template\n"                \
-  "  --tokens N       how many to generate (default: 16; for text, up to the end token)\n"   \
-  "  --temperature X  0 is greedy\n"                                                         \
-  "  --seed S         fixes every random draw\n"                                             \
-  "  --no-stop        ignore the end token\n"                                                \
-  "  --json           print one JSON document at the end\n"                                  \
-  "  --threads N      how many to use\n"                                                     \
-  "  --weights FILE   in place of weights.bin beside the program\n"                          \
+#define USAGE                                                                              \
+  "usage: generate (--prompt \"1 2 3\" | --text TEXT) [options]\n"                         \
+  "  --chat           make the text a message in the model's chat template\n"              \
+  "  --tokens N       how many to generate (default: 16; for text, up to the end token)\n" \
+  "  --temperature X  0 is greedy\n"                                                       \
+  "  --seed S         fixes every random draw\n"                                           \
+  "  --no-stop        ignore the end token\n"                                              \
+  "  --json           print one JSON document at the end\n"                                \
+  "  --threads N      how many to use\n"                                                   \
+  "  --weights FILE   in place of weights.bin beside the program\n"                        \
   "  --scores FILE    save the last token's scores, as raw floats"
 
 enum { USUAL_TOKENS = 16 };
@@ -58,12 +58,14 @@ static void parse_flags(int argc, char **argv) {
     const char *flag = argv[n];
     const size_t end = strcspn(flag, "=");
     int k = 0;
-    while (known[k].name && (strlen(known[k].name) != end || strncmp(known[k].name, flag, end))) k++;
+    while (known[k].name && (strlen(known[k].name) != end || strncmp(known[k].name, flag, end)))
+      k++;
     if (!strcmp(flag, "-h") || !strcmp(flag, "--help")) exit(puts(USAGE) < 0);
     else if (!strcmp(flag, "--json")) flags.json = 1;
     else if (!strcmp(flag, "--chat")) flags.chat = 1;
     else if (!strcmp(flag, "--no-stop")) flags.no_stop = 1;
-    else if (!known[k].name) fail(2, psk_say("`%.40s` is not expected; --help lists the flags", flag));
+    else if (!known[k].name)
+      fail(2, psk_say("`%.40s` is not expected; --help lists the flags", flag));
     else if (!flag[end] && ++n == argc) fail(2, psk_say("%s needs a value", flag));
     else *known[k].value = flag[end] ? flag + end + 1 : argv[n];
   }
@@ -103,8 +105,9 @@ static void parse_ids(const char *at) {
   context = checked(malloc(sizeof *context * (strlen(at) + 1)));
   for (size_t size; size = strcspn(at += strspn(at, between), between), *at; at += size) {
     if (strspn(at, "0123456789") != size) {
-      fail(2, psk_say("--prompt takes token ids such as \"1 2 3\", and --text takes text; got `%.*s`",
-                      size < 40 ? (int)size : 40, at));
+      fail(2,
+           psk_say("--prompt takes token ids such as \"1 2 3\", and --text takes text; got `%.*s`",
+                   size < 40 ? (int)size : 40, at));
     }
     const unsigned long long token = strtoull(at, NULL, 10);
     if (token >= (unsigned long long)MODEL.vocab) fail_range(token, length);
@@ -139,13 +142,16 @@ static int64_t read_prompt(void) {
   }
   const int64_t room = MODEL.longest - length + 1, filling = room > 1 ? room - 1 : 1;
   if (!flags.tokens) {
-    if (MODEL.slides) return flags.text && MODEL.end_token_count && !flags.no_stop ? INT32_MAX : USUAL_TOKENS;
+    if (MODEL.slides)
+      return flags.text && MODEL.end_token_count && !flags.no_stop ? INT32_MAX : USUAL_TOKENS;
     return flags.text || filling < USUAL_TOKENS ? filling : USUAL_TOKENS;
   }
   const int64_t count = (int64_t)natural("--tokens", flags.tokens, 0, INT32_MAX);
   if (count > room && !MODEL.slides) {
-    fail(1, psk_say("a prompt of %lld tokens and %lld more pass the context of %lld; ask for at most %lld",
-                    (long long)length, (long long)count, (long long)MODEL.longest, (long long)room));
+    fail(1,
+         psk_say(
+             "a prompt of %lld tokens and %lld more pass the context of %lld; ask for at most %lld",
+             (long long)length, (long long)count, (long long)MODEL.longest, (long long)room));
   }
   return count;
 }
@@ -167,7 +173,8 @@ static void print_bytes(const char *bytes, size_t count) {
   while (count--) {
     unfinished[unfinished_bytes++] = *bytes++;
     int32_t code;
-    for (int size; unfinished_bytes && (size = psk_character(unfinished, unfinished_bytes, &code));) {
+    for (int size;
+         unfinished_bytes && (size = psk_character(unfinished, unfinished_bytes, &code));) {
       if (size < 0) fputs("\357\277\275", stdout);
       else if (flags.json && code < 32) printf("\\u%04x", (unsigned)code);
       else if (flags.json && (code == '"' || code == '\\')) printf("\\%c", (char)code);
@@ -198,7 +205,8 @@ static void print_string(const char *text) {
 
 static void print_ids(const char *key, int64_t first, int64_t end) {
   printf("  \"%s\": [", key);
-  for (int64_t n = first; n < end; n++) printf("%s\n    %ld", n > first ? "," : "", (long)context[n]);
+  for (int64_t n = first; n < end; n++)
+    printf("%s\n    %ld", n > first ? "," : "", (long)context[n]);
   printf("%s],\n", end > first ? "\n  " : "");
 }
 
@@ -228,7 +236,8 @@ static void print_summary(int is_greedy, double prefill, double decode) {
   putchar('\n');
   fflush(stdout);
   fprintf(stderr, "generate: prompt of %lld tokens, %lld generated, %s; computed in %.3f s",
-          (long long)prompt_length, (long long)count, is_greedy ? "greedy" : "sampled", prefill + decode);
+          (long long)prompt_length, (long long)count, is_greedy ? "greedy" : "sampled",
+          prefill + decode);
   if (count > 1 && decode > 0) fprintf(stderr, " (%.0f tokens/s)", (double)(count - 1) / decode);
   fputc('\n', stderr);
 }
@@ -251,7 +260,8 @@ static const void *load_weights(void) {
     require(presk_packed_map(flags.weights, &MODEL.weights, &weights), 2);
     return weights;
   }
-  if (!MODEL.checkpoint.count) fail(2, "only presk can pack this model's weights: export it with them");
+  if (!MODEL.checkpoint.count)
+    fail(2, "only presk can pack this model's weights: export it with them");
   char *packed = checked(psk_pages((size_t)MODEL.weights.bytes, 1));
   require(psk_read_packed(flags.weights, &MODEL.checkpoint, packed), 2);
   return packed;
@@ -261,7 +271,8 @@ int main(int argc, char **argv) {
   static char path[4096];
   parse_flags(argc, argv);
   if (!MODEL.is_exact()) fail(1, PSK_CONTRACTED);
-  if (flags.text && MODEL.no_tokenizer) fail(2, psk_say("--text cannot be used: %s", MODEL.no_tokenizer));
+  if (flags.text && MODEL.no_tokenizer)
+    fail(2, psk_say("--text cannot be used: %s", MODEL.no_tokenizer));
   int workers = MODEL.workers;
   if (flags.threads) {
     workers = (int)natural("--threads", flags.threads, 1, 1024);
@@ -273,14 +284,16 @@ int main(int argc, char **argv) {
     psk_beside(argv[0], "tokenizer.bin", path, sizeof path);
     require(presk_packed_map(path, &MODEL.tokenizer, &tokenizer), 2);
   }
-  const presk_key root = presk_key_of(flags.seed ? natural("--seed", flags.seed, 0, UINT64_MAX) : SEED);
+  const presk_key root =
+      presk_key_of(flags.seed ? natural("--seed", flags.seed, 0, UINT64_MAX) : SEED);
   presk_serve_in in = {.temperature = temperature()};
   presk_serve_out out = {0};
   const int64_t count = read_prompt();
   if (!flags.weights) flags.weights = psk_beside(argv[0], "weights.bin", path, sizeof path);
   in.weights = load_weights();
   in.cache = checked(psk_pages(MODEL.cache_bytes, 0));
-  presk_arena arena = {.size = MODEL.shared_bytes + MODEL.worker_bytes * (size_t)psk_team_size(workers)};
+  presk_arena arena = {.size = MODEL.shared_bytes +
+                               MODEL.worker_bytes * (size_t)psk_team_size(workers)};
   arena.base = checked(psk_pages(arena.size, 1));
 
   double seconds[2] = {0, 0};

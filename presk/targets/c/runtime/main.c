@@ -69,7 +69,8 @@ int main(int argc, char **argv) {
   }
   if (count == 0) return complain(USAGE, 2);
   if (count == 3) weights = paths[0], inputs = paths[1];
-  else if (count == 2 && HAS_WEIGHTS && (!INPUTS.count || holds_weights(paths[0]))) weights = paths[0];
+  else if (count == 2 && HAS_WEIGHTS && (!INPUTS.count || holds_weights(paths[0])))
+    weights = paths[0];
   else if (count == 2) inputs = paths[0];
   if (!is_exact()) return complain(PSK_CONTRACTED, 1);
 

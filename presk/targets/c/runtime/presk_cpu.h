@@ -153,8 +153,10 @@ PSK_INLINE int psk_dot_words(void *r, int size, psk_in a, psk_in b) {
 
 PSK_INLINE int psk_dot_quads(void *r, int size, psk_in a, psk_in b, psk_in c) {
 #if defined(__AVX512VNNI__)
-  PSK_AVX512(PSK_IF(size == 64, __m512i, _mm512_dpbusd_epi32(PSK_I512(c), PSK_I512(a), PSK_I512(b))))
-  PSK_AVX512(PSK_IF(size == 32, __m256i, _mm256_dpbusd_epi32(PSK_I256(c), PSK_I256(a), PSK_I256(b))))
+  PSK_AVX512(PSK_IF(size == 64, __m512i,
+                    _mm512_dpbusd_epi32(PSK_I512(c), PSK_I512(a), PSK_I512(b))))
+  PSK_AVX512(PSK_IF(size == 32, __m256i,
+                    _mm256_dpbusd_epi32(PSK_I256(c), PSK_I256(a), PSK_I256(b))))
 #elif defined(__AVXVNNI__)
   PSK_AVX2(PSK_IF(size == 32, __m256i,
                   _mm256_dpbusd_avx_epi32(PSK_I256(c), PSK_I256(a), PSK_I256(b))))

@@ -17,7 +17,7 @@
 #define HAS_POSIX 0
 #endif
 
-enum { PAGE = 4096, HUGE_PAGE = 2 << 20, MOST_AXES = 32, LONGEST_TYPE = 1 << 20 };
+enum { PAGE = 4096, HUGE_PAGE = 2 << 20, LONGEST_TYPE = 1 << 20 };
 enum { PACKED_VERSION = 1, IDENTITY_BYTES = 32 };
 
 const char *psk_say(const char *format, ...) {
@@ -155,95 +155,6 @@ double psk_first_uniform(presk_key key) {
   return (double)(((uint64_t)key.words[1] << 32 | key.words[0]) >> 11) * 0x1p-53;
 }
 
-/* Packing */
-
-static int64_t elements(const presk_leaf *leaf) {
-  int64_t count = 1;
-  for (int axis = 0; axis < leaf->rank; axis++) count *= leaf->shape[axis];
-  return count;
-}
-
-/* Where element n of a row-major tensor of `shape` lies in the leaf's layout. */
-static int64_t place_of(const presk_leaf *leaf, const int64_t *shape, int64_t n) {
-  if (!leaf->order) return n;
-  int64_t index[MOST_AXES], place = 0;
-  for (int axis = leaf->rank - 1; axis >= 0; n /= shape[axis--]) index[axis] = n % shape[axis];
-  for (int k = 0; k < leaf->rank; k++) {
-    const int axis = leaf->order[k], unit = leaf->panel && axis == leaf->blocked ? leaf->panel : 1;
-    place = place * ((shape[axis] + unit - 1) / unit) + index[axis] / unit;
-  }
-  return leaf->panel ? place * leaf->panel + index[leaf->blocked] % leaf->panel : place;
-}
-
-/* Returns whether the storage holds x. */
-static int put_real(psk_storage storage, double x, void *packed, int64_t place) {
-  const float single = (float)x;
-  uint32_t bits;
-  memcpy(&bits, &single, sizeof bits);
-  if (storage == PSK_F64) return ((double *)packed)[place] = x, 1;
-  if (storage == PSK_F32) return ((float *)packed)[place] = single, 1;
-  if (storage == PSK_BF16) {
-    ((uint16_t *)packed)[place] = (uint16_t)(bits >> 16);
-    return isnan(x) || (single == x && !(bits & 0xffff));
-  }
-  int exponent = -13;
-  if (fabs(x) >= 0x1p-14 && fabs(x) <= 65504) frexp(x, &exponent);
-  const double code = (exponent + 13) * 1024 + ldexp(fabs(x), 11 - exponent);
-  const int size = isnan(x) ? 0x7e00 : code < 0x7c00 ? (int)code : 0x7c00;
-  ((uint16_t *)packed)[place] = (uint16_t)((bits >> 16 & 0x8000) | (uint32_t)size);
-  return !isfinite(x) || (size == code && size < 0x7c00);
-}
-
-const char *presk_leaf_pack(const presk_leaf *leaf, const double *values, void *packed) {
-  if (leaf->storage > PSK_F16) return psk_say("`%s` does not hold floats", leaf->name);
-  const psk_format *format = &leaf->format;
-  const int is_bf16 = format->precision == 8 && format->emin == -126 && format->subnormals;
-  memset(packed, 0, leaf->bytes);
-  for (int64_t n = 0, count = elements(leaf); n < count; n++) {
-    const double x = psk_round(is_bf16 ? (float)values[n] : values[n], format);
-    if (format->is_guarded && isinf(x) && isfinite(values[n])) {
-      return psk_say("a finite value at `%s` overflows its format", leaf->name);
-    }
-    if (!put_real(leaf->storage, x, packed, place_of(leaf, leaf->shape, n))) {
-      return psk_say("`%s` was exported for weights that fit 16 bits: export again", leaf->name);
-    }
-  }
-  return NULL;
-}
-
-const char *presk_quantize(const presk_leaf *leaf, const double *values, int8_t *q, float *s) {
-  if (leaf->storage != PSK_CODES) return psk_say("`%s` does not hold integers", leaf->name);
-  const double top = (1 << (leaf->bits - 1)) - 1;
-  const int64_t length = leaf->shape[leaf->over];
-  int64_t shape[MOST_AXES], inner = 1;
-  for (int axis = 0; axis < leaf->rank; axis++) {
-    shape[axis] = axis == leaf->over ? 1 : leaf->shape[axis];
-    inner *= axis > leaf->over ? shape[axis] : 1;
-  }
-  memset(q, 0, leaf->bytes);
-  memset(s, 0, leaf->scales_bytes);
-  for (int64_t run = 0, runs = length ? elements(leaf) / length : 0; run < runs; run++) {
-    const int64_t first = run / inner * length * inner + run % inner, end = first + length * inner;
-    double largest = 0;
-    for (int64_t n = first; n < end; n += inner) {
-      if (fabs(values[n]) > largest || isnan(values[n])) largest = fabs(values[n]);
-    }
-    double exact = largest / top;
-    if (leaf->is_pow2 && isfinite(exact) && largest > 0) {
-      int exponent;
-      frexp(exact, &exponent);
-      exact = ldexp(1, exponent - 1 < -149 ? -149 : exponent - 1);
-      exact *= largest <= exact * top ? 1 : 2;
-    }
-    const float scale = s[place_of(leaf, shape, run)] = (float)exact;
-    for (int64_t n = first; n < end && scale != 0; n += inner) {
-      const double code = rint(values[n] / scale);
-      q[place_of(leaf, leaf->shape, n)] = (int8_t)(isnan(code) ? 0 : fmax(fmin(code, top), -top));
-    }
-  }
-  return NULL;
-}
-
 /* .psk.d files */
 
 typedef struct encoding {
@@ -270,7 +181,8 @@ static uint64_t take(reader *file, int bytes) {
 }
 
 static int take_encoding(reader *file, int number, encoding *e) {
-  static const encoding numbered[] = {{8, 53, -1022, 1, 64}, {4, 24, -126, 1, 32}, {2, 8, -126, 1, 16}};
+  static const encoding numbered[] = {
+      {8, 53, -1022, 1, 64}, {4, 24, -126, 1, 32}, {2, 8, -126, 1, 16}};
   if (number < 3) return *e = numbered[number], 1;
   e->precision = (int)take(file, 1);
   e->emin = (int16_t)take(file, 2);
@@ -306,7 +218,8 @@ static int parse_lengths(const char **text, uint64_t *lengths) {
   if (*at != '[') return 0;
   for (; *at && *at != ']'; at += *at && *at != ']') {
     at += strspn(at, "[ \t\r\n");
-    if (*at >= '0' && *at <= '9' && count <= MOST_AXES) lengths[count++] = strtoull(at, NULL, 10);
+    if (*at >= '0' && *at <= '9' && count <= PSK_MOST_AXES)
+      lengths[count++] = strtoull(at, NULL, 10);
     at += strcspn(at, ":,]");
   }
   *text = at + (*at == ']');
@@ -316,7 +229,7 @@ static int parse_lengths(const char **text, uint64_t *lengths) {
 /* Whether the type's next tensor is the leaf. Of indices, it sets the width. */
 static int parse_leaf(const char **text, const presk_leaf *leaf, encoding *e) {
   static const char *const heads[] = {"\342\204\235", "Real", "idx", "bool"};
-  uint64_t lengths[MOST_AXES + 1] = {2};
+  uint64_t lengths[PSK_MOST_AXES + 1] = {2};
   int head = leaf->storage == PSK_IDX ? 2 : leaf->storage == PSK_MASK ? 3 : 0;
   *text += strspn(*text, "(), \t\r\n");
   head += head == 0 && **text == 'R';
@@ -340,7 +253,8 @@ static const char *read_header(reader *in, const presk_file *file) {
   const char *path = in->path;
   if (take(in, 4) != 0x444b5350 && !in->is_cut) return psk_say("%s is not a .psk.d file", path);
   const uint64_t version = take(in, 2), length = take(in, 4);
-  if (in->is_cut || length > in->left) return psk_say("%s is cut short: it ends in its header", path);
+  if (in->is_cut || length > in->left)
+    return psk_say("%s is cut short: it ends in its header", path);
   if (version < 1 || version > 3 || length > LONGEST_TYPE) {
     return psk_say("%s has a header that is not one of versions 1 to 3", path);
   }
@@ -366,7 +280,7 @@ static const char *read_header(reader *in, const presk_file *file) {
     if (is_tree ? leaf->storage > PSK_CODES : !parse_leaf(&type, leaf, &in->encodings[n])) {
       return psk_say("%s has no tensor of the type of `%s` in its place", path, leaf->name);
     }
-    size += (uint64_t)elements(leaf) * (uint64_t)in->encodings[n].bytes;
+    size += (uint64_t)psk_elements(leaf) * (uint64_t)in->encodings[n].bytes;
   }
   if (in->is_cut) return psk_say("%s is cut short: it ends in its header", path);
   if (!is_tree && type[strspn(type, "(), \t\r\n")]) {
@@ -391,7 +305,7 @@ static const char *read_leaves(reader *in, const presk_file *file, void *target,
   const char *problem = read_header(in, file);
   for (int n = 0; n < file->count && !problem; n++) {
     const presk_leaf *leaf = &file->leaves[n];
-    const int64_t count = elements(leaf);
+    const int64_t count = psk_elements(leaf);
     if (!repeats(file, n)) {
       free(in->values);
       if (!(in->values = calloc((size_t)count + 1, sizeof(double)))) return "out of memory";
@@ -425,7 +339,8 @@ static const char *read_leaves(reader *in, const presk_file *file, void *target,
   return problem;
 }
 
-static const char *read_file(const char *path, const presk_file *file, void *target, int is_packed) {
+static const char *read_file(const char *path, const presk_file *file, void *target,
+                             int is_packed) {
   reader in = {.path = path};
   const char *problem = open_file(path, &in.stream, &in.left);
   if (problem) return problem;
@@ -463,7 +378,7 @@ const char *psk_read_packed(const char *path, const presk_file *file, char *weig
 
 /* CPUs differ in the bits of a NaN, so every NaN is written alike. */
 static void write_leaf(FILE *stream, const presk_leaf *leaf, const void *data) {
-  for (int64_t n = 0, count = elements(leaf); n < count; n++) {
+  for (int64_t n = 0, count = psk_elements(leaf); n < count; n++) {
     uint64_t code = 0;
     int bytes = leaf->storage == PSK_F64 ? 8 : leaf->storage == PSK_F32 ? 4 : 1;
     if (leaf->storage == PSK_IDX) {

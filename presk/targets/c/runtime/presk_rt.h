@@ -60,7 +60,9 @@ typedef struct presk_q8 {
 } presk_q8;
 typedef presk_q8 presk_q4;
 
-typedef enum { PSK_F64, PSK_F32, PSK_BF16, PSK_F16, PSK_CODES, PSK_IDX, PSK_MASK, PSK_KEY } psk_storage;
+typedef enum {
+  PSK_F64, PSK_F32, PSK_BF16, PSK_F16, PSK_CODES, PSK_IDX, PSK_MASK, PSK_KEY
+} psk_storage;
 
 typedef struct psk_format {
   int precision, emin, subnormals, plus_zero, is_guarded;
@@ -127,6 +129,13 @@ double psk_first_uniform(presk_key key);
 double psk_round(double x, const psk_format *format);
 void psk_exp_block(double *values);
 #define PSK_BLOCK 256
+#define PSK_MOST_AXES 32
+
+static inline int64_t psk_elements(const presk_leaf *leaf) {
+  int64_t count = 1;
+  for (int axis = 0; axis < leaf->rank; axis++) count *= leaf->shape[axis];
+  return count;
+}
 
 static inline int psk_fail(presk_arena *arena, int status, const char *message) {
   arena->error = message;

@@ -88,8 +88,14 @@ static int extend(const presk_served *model, psk_step *step, presk_arena *arena,
     const int64_t past = (end + PAST_STEP - 1) / PAST_STEP * PAST_STEP;
     const int32_t last = (int32_t)(end - first - 1);
     for (int64_t n = first; n < end; n++) positions[n - first] = (int32_t)n;
-    const psk_rows rows = {in, in->tokens + first, positions, slots, &last, end - first,
-                           end == in->length, past < model->longest_past ? past : model->longest_past};
+    const psk_rows rows = {in,
+                           in->tokens + first,
+                           positions,
+                           slots,
+                           &last,
+                           end - first,
+                           end == in->length,
+                           past < model->longest_past ? past : model->longest_past};
     status = step(arena, &rows, out);
   }
   return status;
@@ -105,14 +111,17 @@ int psk_next_token(const presk_served *model, int is_greedy, presk_arena *arena,
   const int64_t first = has_slid ? in.length - model->longest : is_whole ? 0 : in.seen;
   const char *problem = NULL;
   if (!model->is_exact()) problem = PSK_CONTRACTED;
-  else if (!(in.temperature > 0) || isinf(in.temperature)) problem = "the temperature must be a finite number, 0 or more";
+  else if (!(in.temperature > 0) || isinf(in.temperature))
+    problem = "the temperature must be a finite number, 0 or more";
   else if (in.length < model->shortest) problem = "the context is too short";
   else if (has_slid && !model->slides) problem = "the context is full";
   else if (in.seen < 0 || in.seen >= in.length) problem = "there is no new token";
-  else if (!psk_all_below(in.tokens + first, in.length - first, model->vocab)) problem = "a token is out of range";
+  else if (!psk_all_below(in.tokens + first, in.length - first, model->vocab))
+    problem = "a token is out of range";
   if (problem) return psk_fail(arena, PRESK_INVALID, problem);
 
-  const psk_rows all = {.in = &in, .ids = in.tokens + first, .count = in.length - first, .picked = 1};
+  const psk_rows all = {
+      .in = &in, .ids = in.tokens + first, .count = in.length - first, .picked = 1};
   const int status = is_whole ? model->whole[is_greedy](arena, &all, out)
                               : extend(model, model->cached[is_greedy], arena, &in, out);
   if (status != PRESK_OK) return status;
@@ -120,7 +129,8 @@ int psk_next_token(const presk_served *model, int is_greedy, presk_arena *arena,
   if (isnan(largest)) return psk_fail(arena, PRESK_INVALID, "the scores hold inf or nan");
   if (model->has_own_sampler) return PRESK_OK;
   if (is_greedy) {
-    for (out->token = (int32_t)out->score_count - 1; score(out, out->token) != largest;) out->token--;
+    for (out->token = (int32_t)out->score_count - 1; score(out, out->token) != largest;)
+      out->token--;
   } else {
     out->token = draw(out, largest, in.temperature, in.key);
   }

@@ -29,7 +29,12 @@ const char *presk_token_bytes(const void *tokenizer, int32_t token, size_t *byte
 
 int psk_character(const char *text, size_t bytes, int32_t *code) {
   const unsigned char *at = (const unsigned char *)text, lead = at[0];
-  const int length = lead < 0x80 ? 1 : lead < 0xc2 ? 0 : lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : lead < 0xf5 ? 4 : 0;
+  const int length = lead < 0x80   ? 1
+                     : lead < 0xc2 ? 0
+                     : lead < 0xe0 ? 2
+                     : lead < 0xf0 ? 3
+                     : lead < 0xf5 ? 4
+                                   : 0;
   if (!length) return -1;
   *code = length == 1 ? lead : lead & 0xff >> (length + 1);
   for (int n = 1; n < length; n++) {
@@ -72,7 +77,8 @@ static int class_at(const encoder *e, const char *at, const char *end, const cha
   return runs.words[2 * low + 1];
 }
 
-static const char *skip(const encoder *e, const char *at, const char *end, int class, int64_t most) {
+static const char *skip(const encoder *e, const char *at, const char *end, int class,
+                        int64_t most) {
   const char *next;
   while (most-- && class_at(e, at, end, &next) == class) at = next;
   return at;
@@ -97,7 +103,8 @@ static void offer(encoder *e, int32_t place) {
   if (!merge) return;
   const int64_t entry = (int64_t)merge[2] << 32 | place;
   size_t at = e->pending++;
-  for (; at && e->heap[(at - 1) / 2] > entry; at = (at - 1) / 2) e->heap[at] = e->heap[(at - 1) / 2];
+  for (; at && e->heap[(at - 1) / 2] > entry; at = (at - 1) / 2)
+    e->heap[at] = e->heap[(at - 1) / 2];
   e->heap[at] = entry;
 }
 
@@ -178,7 +185,8 @@ static const char *word_end(const encoder *e, const char *at, const char *end) {
   const int first = class_at(e, at, end, &second), then = class_at(e, second, end, &third);
   if (by_lines) {
     if (first == NUMBER) return skip(e, at, end, NUMBER, e->settings[NUMBER_RUN]);
-    if (first == LETTER || (then == LETTER && !is_line_end(*at))) return skip(e, second, end, LETTER, -1);
+    if (first == LETTER || (then == LETTER && !is_line_end(*at)))
+      return skip(e, second, end, LETTER, -1);
     if (first == OTHER || (*at == ' ' && then == OTHER)) {
       for (next = skip(e, second, end, OTHER, -1); next < end && is_line_end(*next);) next++;
       return next;
@@ -224,7 +232,8 @@ static void encode_text(encoder *e, const char *start, const char *end) {
     int32_t found = -1;
     for (int32_t n = 0; n < added.length; n++) {
       const char *text = presk_token_bytes(e->tokenizer, added.words[n], &bytes);
-      if (bytes > longest && bytes <= (size_t)(end - at) && *text == *at && !memcmp(text, at, bytes)) {
+      if (bytes > longest && bytes <= (size_t)(end - at) && *text == *at &&
+          !memcmp(text, at, bytes)) {
         longest = bytes, found = added.words[n];
       }
     }
@@ -245,10 +254,12 @@ const char *presk_text_encode(const void *tokenizer, const char *text, size_t by
   if (bytes > 1 << 26) return "the text is over the limit of 64 MiB";
   for (const char *at = text, *next; at < text + bytes; at = next) {
     int32_t code;
-    if (psk_character(at, (size_t)(text + bytes - at), &code) < 1) return "the text is not valid UTF-8";
+    if (psk_character(at, (size_t)(text + bytes - at), &code) < 1)
+      return "the text is not valid UTF-8";
     if (class_at(&e, at, text + bytes, &next) == MAY_CHANGE) {
-      return psk_say("the tokenizer may normalise U+%04X, which this program cannot: give token ids",
-                     (unsigned)code);
+      return psk_say(
+          "the tokenizer may normalise U+%04X, which this program cannot: give token ids",
+          (unsigned)code);
     }
   }
   e.tokens = malloc(sizeof(int32_t) * (2 * bytes + 1 + (size_t)(before.length + after.length)));

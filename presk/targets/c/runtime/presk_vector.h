@@ -44,7 +44,8 @@
 #include "presk_cpu.h"
 
 /* Returns what the CPU's own instruction gives, if it has one. */
-#define PSK_TRY(V, name, ...) { V made; if (name(&made, (int)sizeof made, __VA_ARGS__)) return made; }
+#define PSK_TRY(V, name, ...) \
+  { V made; if (name(&made, (int)sizeof made, __VA_ARGS__)) return made; }
 
 #define PSK_BINARY(name, V, T, whole) \
   PSK_INLINE V name##_##V(V a, V b) { PSK_EITHER(V, whole, name##_##T(LANE(a, i), LANE(b, i))) }
