@@ -34,6 +34,7 @@ from presk.tune.certificate import stored_in, summary
 from presk.tune.subjects import serving_budget, subject_of
 
 _RUNTIME = ("presk_serve.h", "presk_serve.c", "presk_tokenizer.h", "presk_tokenizer.c")
+_MESSAGES = ("\ue000", " A\n<b> ")
 _CHECKED_TOKENS = 8
 _PAST_STEP = 64
 
@@ -238,11 +239,13 @@ class ServingExport:
         if model is None or not model.has_chat_template:
             return {}
         try:
-            before, _, after = model.chat_prompt("\ue000").partition("\ue000")
-            is_plain = model.chat_prompt(" A\n<b> ") == f"{before} A\n<b> {after}"
+            marked, other = (
+                model.chat_prompt([{"role": "user", "content": text}]) for text in _MESSAGES
+            )
         except PreskError:
-            is_plain = False
-        if not is_plain or "\0" in before + after:
+            marked = other = ""
+        before, _, after = marked.partition(_MESSAGES[0])
+        if other != before + _MESSAGES[1] + after or "\0" in marked:
             self._request.note("`generate` takes no --chat: the template changes the message")
             return {}
         return {"chat": f"{{{string(before)}, {string(after)}}}"}

@@ -41,7 +41,7 @@ class Printer:
         cpu = CPUS[host.cpu.data]
         self._vectors.register_bytes = cpu.vector_bytes
         for kernel in (op for op in module.ops if isinstance(op, FunctionOp)):
-            table = {
+            table: dict[SSAValue, str] = {
                 value: f"{'a' if type_of(value).format == 'ptr' else 'd'}{n}"
                 for n, value in enumerate(kernel.block.args[2:])
             }
