@@ -24,7 +24,7 @@ class VisionModel(Function):
         assert target.vision is not None
         super().__init__(target, options, threads, 0, None)
         self._model, self._spec = target.vision, pixels_formal(self.signature)
-        self.name, self.has_many_rows, self.gives_logits = self._model.name, True, True
+        self.name, self.has_many_rows = self._model.name, True
         self.speed_unit = "images a second"
 
     def identity(self) -> object:

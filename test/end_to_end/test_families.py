@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from hub_models import (
     CONTEXT,
     gap,
@@ -18,7 +19,13 @@ from hub_models import (
 )
 
 import presk
+from presk.dialects.core.structure import only_function
+from presk.dialects.core.types import tensor_of
+from presk.driver.compilation import Compilation
+from presk.driver.options import Options
+from presk.models import resolve
 from presk.runtime.cache import DiskCache
+from presk.support.step import CAPACITY
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -86,6 +93,38 @@ def test_logits_and_greedy_tokens_are_those_of_transformers(folders, variant):
     assert gap(model(ids), oracle_logits(network, ids)) < 1e-4
     prompt = ids[0, :5].tolist()
     assert model.generate(prompt, tokens=20, temperature=0) == oracle_greedy(network, prompt, 20)
+
+
+def test_a_sliding_window_decodes_from_a_ring_with_the_bits_of_the_whole_run(folders):
+    model, ids = presk.load(folders["mistral"], threads=1), some_ids(CONTEXT)
+    sequence, expected = model.sequence(), model([ids])[0]
+    for start in range(0, CONTEXT, 3):
+        logits = sequence.feed(ids[start : start + 3])
+        assert logits.tobytes() == expected[len(sequence) - 1].tobytes()
+    target = resolve(str(folders["mistral"]))
+    options = Options(target.entry, (("B", 1),), consts=target.consts, cached=True)
+    step = only_function(Compilation(target.path, options).realize)
+    states = [tensor_of(value) for value, each in step.arguments.items() if each.role == "state"]
+    assert states
+    assert all(CAPACITY not in map(str, state.lengths) for state in states)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "window"),
+    [
+        ("mistral", {"max_position_embeddings": 8192}, 4096),
+        ("mistral", {"sliding_window": None}, None),
+        ("qwen2", {"sliding_window": 9, "max_window_layers": 0}, None),
+        ("qwen2", {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 32}, None),
+        ("qwen2", {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 0}, 9),
+    ],
+)
+def test_a_config_has_a_window_where_transformers_sees_one(family, fields, window, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **fields}))
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    slides = family == "mistral" or "sliding_attention" in theirs.layer_types
+    assert (theirs.sliding_window if slides else None) == window
+    assert dict(resolve(str(tmp_path)).consts).get("WINDOW") == window
 
 
 def test_f64_is_within_rounding_of_transformers_in_f64(folders):

@@ -16,6 +16,7 @@ from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
 from presk.support.diagnostics import PreskError
 from presk.support.seeded import draw_inputs
+from presk.support.step import CAPACITY
 
 torch.set_num_threads(1)
 
@@ -256,6 +257,10 @@ module Causal {{
     let batch = ein[batch, seq, c](x * (real(positions(batch: 1)) + real(1)))
     second.apply(tanh(first.apply(batch)))[batch: 0]
 }}
+fn last_mean(ids : idx[16][batch: 2, seq: T], keep : bool[batch: 2, seq: T]) =
+  let mask = nn.padded_causal_mask(keep)
+  let shares = softmax(axis seq2, zeros(batch: 2, seq: T, seq2: T), where = mask)
+  ein[batch, seq](shares * (real(ids) + nn.kept_positions(keep)))
 fn padded(x : ℝ[a: T]) = pad(axis a, before: 1, after: 2, x)
 fn halved(x : ℝ[a: T]) -> ℝ = sum(window(axis a, k: 2, stride: 2, x))
 fn counted(x : ℝ[a: T], like : ℝ[a: U]) -> ℝ[a: U] =
@@ -293,10 +298,23 @@ def test_a_causal_convolution_decodes_with_the_bits_of_the_whole_run(run_time):
     rows = weights.pop("x")
     (expected,) = Executable(whole.artifact, 1).run({**weights, "x": rows}, {"T": 11})
     step = Executable(whole.with_options(cached=True).artifact, 1)
+    assert all(CAPACITY not in map(str, each.shape) for each in step.artifact.with_role("state"))
     for size in (1, 4):
         feed = Sequence(step, weights).feed
         pieces = [feed({"x": rows[n : n + size]}, every=True)[0] for n in range(0, 11, size)]
         assert np.concatenate(pieces).tobytes() == expected.tobytes()
+
+
+def test_a_batch_padded_on_either_side_goes_on_alike_with_and_without_the_cache(run_time):
+    whole = Compilation(run_time, Options("last_mean"))
+    uncached, step = (Executable(c.artifact, 1) for c in (whole, whole.with_options(cached=True)))
+    for short in ([0, 0, 3], [3, 0, 0]):
+        ids = np.array([[3, 6, 9, 12], [*short, 12]])
+        assert uncached.run({"ids": ids, "keep": ids > 0}, {"T": 4})[0][:, -1].tolist() == [9, 8]
+        sequence = Sequence(step, {})
+        for piece in (ids.T[:3], ids.T[3:]):
+            (last,) = sequence.feed({"ids": piece, "keep": piece > 0})
+        assert last.tolist() == [[9, 8]]
 
 
 def test_a_pooling_has_the_bits_of_the_same_sums_along_rows(tmp_path):
