@@ -66,7 +66,7 @@ VARIANTS = {
         },
     ),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
-    "mistral": ("mistral", {"sliding_window": 9}),
+    "mistral": ("mistral", {"sliding_window": 9, "max_position_embeddings": 2048}),
 }
 
 
@@ -96,10 +96,10 @@ def test_logits_and_greedy_tokens_are_those_of_transformers(folders, variant):
 
 
 def test_a_sliding_window_decodes_from_a_ring_with_the_bits_of_the_whole_run(folders):
-    model, ids = presk.load(folders["mistral"], threads=1), some_ids(CONTEXT)
+    model, ids = presk.load(folders["mistral"], threads=1), some_ids(900)
     sequence, expected = model.sequence(), model([ids])[0]
-    for start in range(0, CONTEXT, 3):
-        logits = sequence.feed(ids[start : start + 3])
+    for start in range(0, len(ids), 23):
+        logits = sequence.feed(ids[start : start + 23])
         assert logits.tobytes() == expected[len(sequence) - 1].tobytes()
     target = resolve(str(folders["mistral"]))
     options = Options(target.entry, (("B", 1),), consts=target.consts, cached=True)
