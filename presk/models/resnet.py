@@ -30,7 +30,9 @@ def architecture(config: Config) -> Architecture:
     classes, stride = len(config.labels()), 1 + config.flag("downsample_in_first_stage", False)
     is_early = config.flag("downsample_in_bottleneck", False)
     edits = list(_BASIC if is_basic else _EARLY_STRIDE if is_early else [])
-    edits += activation(config, "hidden_act", "relu")
+    # Within a branch transformers has `relu`, whatever the config says.
+    for old, new in activation(config, "hidden_act", "relu"):
+        edits += [(old + place, new + place) for place in ("stem", "shortcut", "x + ")]
     config.finish("out_features", "out_indices", "stage_names")
 
     constants = {"CLASSES": classes, "COLOURS": colours, "STEM": width, "STRIDE1": stride}
