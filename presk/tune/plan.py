@@ -120,7 +120,7 @@ def _factored(group: Group, weights: Weights, logits: bool, size: int, rotate: i
         for reader, matrix, loss in zip(group.readers, matrices, losses):
             folded = change.weights(matrix)
             variance = costs @ np.square(folded, out=folded)
-            loss[number] = reader.sensitivity[number] / max(group.rows, 1) * variance / 2
+            loss[number] = reader.sensitivity[number] / max(group.positions, 1) * variance / 2
         layers.append(_Layer(change, feedback))
     readers = [_Reader(r.name, r.over, r.is_stack, r.lookup is not None) for r in group.readers]
     return _Input(readers, losses, layers, is_centred)

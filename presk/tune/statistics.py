@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -85,7 +86,8 @@ class Group:
     readers: list[Reader]
     moments: list[Moments] = field(repr=False)
     """For each layer."""
-    rows: int = 0
+    positions: int = 0
+    """Of the result, over which the loss is a mean. An image is one, and has many rows."""
     weighed: int = 0
     """The rows that reach the result. Of a head that scores the last position, few do."""
 
@@ -133,7 +135,7 @@ def collect(
     make_probe(module, found, logits)
     progress("compiling the gradient")
     executable = load(compilation.artifact, threads)
-    random = np.random.default_rng(0)
+    random, positions = np.random.default_rng(0), 1
     for number, (arguments, dims) in enumerate(batches, 1):
         progress(f"collecting statistics, batch {number} of {len(batches)}")
         given = packed_for_one_run(executable.artifact, arguments, dims)
@@ -143,11 +145,12 @@ def collect(
                 given[buffer.name] = np.zeros(buffer.lengths(dims), np.float32)
             elif buffer.name == SIGNS:
                 signs = random.integers(0, 2, buffer.lengths(dims), np.int8) * 2 - 1
-                given[SIGNS] = signs.astype(np.float32)
+                given[SIGNS], positions = signs.astype(np.float32), math.prod(signs.shape[:-1])
         results = executable.run(given, dims)
         cotangents = iter(results[len(groups) :])
         for group, orders, x in zip(groups, axes, results):
             _add(group, orders, x, cotangents)
+            group.positions += positions
     return groups
 
 
@@ -187,7 +190,6 @@ def _add(group: Group, axes: list[_Axes], x: np.ndarray, cotangents: Iterator[np
     if not (np.isfinite(squares).all() and np.isfinite(x).all()):
         name = group.readers[0].name
         raise error("E7001", f"on the calibration data, inf or nan reaches the product of `{name}`")
-    group.rows += x.shape[1]
     group.weighed += int(np.count_nonzero(squares.any(axis=0)))
     for moments, layer, weights in zip(group.moments, x, np.sqrt(squares)):
         moments.add(layer, weights)

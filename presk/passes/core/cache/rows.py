@@ -256,14 +256,16 @@ class Rows:
         spread = Subscripts((own.replace(op.labels.consumed, row),), result)
         first, second = islice(fresh_labels(op.labels.labels), 2)
         both = Subscripts((result.replace(inner, first), result.replace(inner, second)), result)
-        joined, step = None, int(op.dilation.data.offset)
-        for n in range(size):
-            rows = self.at(op.operands[0], source, offset + n * step)
-            part = build.op(BroadcastOp, [rows], spread, new={inner: Axis(None, ONE)})
-            longer = {inner: Axis(None, Dim.of(n + 1))}
-            joined = build.op(ConcatOp, [joined, part], both, new=longer) if joined else part
-        assert joined is not None
-        return joined
+
+        def joined(start: int, count: int) -> SSAValue:
+            axes, half = {inner: Axis(None, Dim.of(count))}, count // 2
+            if half:
+                halves = [joined(start, half), joined(start + half, count - half)]
+                return build.op(ConcatOp, halves, both, new=axes)
+            rows = self.at(op.operands[0], source, offset + start * int(op.dilation.data.offset))
+            return build.op(BroadcastOp, [rows], spread, new=axes)
+
+        return joined(0, size)
 
     def _part(self, op: TensorOp, operand: int, offset: int) -> SSAValue:
         """An operand of a slice or concatenation along time, in the result's order of axes."""
