@@ -12,7 +12,10 @@ from PIL import Image
 from transformers.image_utils import load_image
 
 import presk
+from presk.driver.options import Options
+from presk.runtime.weights import Weights
 from presk.support.diagnostics import PreskError, UsageError
+from presk.tune.statistics import collect
 
 RESNET, VIT = "microsoft/resnet-50", "google/vit-base-patch16-224"
 SIZE, CLASSES = 29, 7
@@ -240,3 +243,12 @@ def test_a_budget_is_measured_on_a_folder_of_photographs(family, tmp_path):
         for each in (oracle_logits(folder, pixels), model(pixels))
     )
     assert 0 < (exact.exp() * (exact - found)).sum(-1).mean() < 0.02
+
+
+def test_a_solve_counts_an_image_as_one_position_however_many_rows_it_has(tmp_path):
+    (path := tmp_path / "pooled.psk").write_text(
+        "fn f(w : ℝ[4, 3], x : ℝ[batch: 2, pixel: 5, 4]) = mean(axis pixel, x · w)", "utf-8"
+    )
+    batches = [({"x": np.ones((2, 5, 4), np.float32)}, {})] * 3
+    (group,) = collect(str(path), Options("f"), Weights({"w": np.ones((4, 3))}), batches, True)
+    assert group.positions == 6
