@@ -8,14 +8,17 @@ from agreement import Reference, runnable_cpus
 from core_cases import CASES, parse
 from fuzz import check_round_trip, check_seed
 from native_core import lowered
-from random_programs import generate
+from random_programs import CONTROL_FROM, generate
 
 from presk.dialects.core.structure import only_function
 
 SEEDS = [*range(16), 27, 33, 43]  # the last three have both a stack and a gradient
+SEEDS += range(CONTROL_FROM, CONTROL_FROM + 3)
 BUILTINS = """exp log sqrt sin cos tanh sigmoid gelu relu abs max min clamp sum mean softmax matmul
     real embed one_hot cross_entropy argmax sample positions causal_mask split merge concat
-    split_heads merge_heads dropout split_key grad ein stack window pad pad_edges"""
+    split_heads merge_heads dropout split_key grad ein stack window pad pad_edges
+    and or not any all where gather update next top_k zeros scan scan_back cumsum loop vjp jvp
+    stop_grad"""
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -27,7 +30,7 @@ def test_native_agrees_with_the_reference(seed, tmp_path, monkeypatch):
 
 
 def test_the_generator_uses_every_builtin_and_repeats_itself():
-    sources = "".join(generate(seed).source for seed in range(200))
+    sources = "".join(generate(seed).source for seed in range(CONTROL_FROM, CONTROL_FROM + 200))
     assert set(BUILTINS.split()) <= set(re.findall(r"\w+(?=[(\[{])", sources))
     assert generate(3) == generate(3) != generate(4)
 
