@@ -128,8 +128,11 @@ def _row(row):
             %m = map lt %s, %x "ab,ab->ab" : mask<N, 3>
             %y = map where %m, %s, %x "ab,ab,ab->ab" : real<N, 3>"""
     if row.operands[-1] == "mask":
-        masks, labels = ("%m", "ab") if row.name == "not" else ("%m, %n", "ab,b")
-        return f"""x: real<N, 3>, z: real<3>, m: mask<N, 3>, n: mask<3> |
+        masks, labels = ("%m", "ab") if row.name == "not" else ("%m, %n", "ab,ab")
+        return f"""x: real<N, 3>, z: real<3> |
+            %s = map neg %x "ab->ab" : real<N, 3>
+            %m = map lt %x, %z "ab,b->ab" : mask<N, 3>
+            %n = map lt %s, %z "ab,b->ab" : mask<N, 3>
             %k = map {row.name} {masks} "{labels}->ab" : mask<N, 3>
             %y = map where %k, %x, %z "ab,ab,b->ab" : real<N, 3>"""
     if row.operands == ("real",):
@@ -223,6 +226,9 @@ CASES = {f"map-{name}": _row(row) for name, row in SCALARS.items()} | {
         %j = block_range %i "a->ab" block<4> : idx<59><N, 19>
         %k = wrap %j "ab->ab" : idx<3><N, 19>
         %y = gather %x, %k "v,ab->ab" : real<N, 19>""",
+    "running_sum": """x: real<N, 19> |
+        %s = running_sum %x "ab->cb" step<1> : real<N, 19>
+        %y = running_sum %s "ab->ac" step<-1> : real<N, 19>""",
     "top_k": """x: real<7, N> |
         %i = top_k %x "eb->kb" : idx<7><3, N>
         %y = gather %x, %i "eb,kb->kb" : real<3, N>""",

@@ -21,7 +21,7 @@ from presk.numerics.pipeline import Pipeline
 
 VIEWS = (BroadcastOp, ReshapeOp, SliceOp, WindowOp)
 
-SUMS = ("sum", "contract", "scatter")
+SUMS = ("sum", "contract", "scatter", "running")
 
 
 def is_real(value: SSAValue) -> bool:

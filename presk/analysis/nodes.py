@@ -17,7 +17,13 @@ QUANTIZES = "quantizes"
 """Marks the last op of a quantizer's nests, with its format."""
 
 _TOP_WEIGHT = 127
-_REDUCTIONS = {"contract": "linear", "max": "maximum", "greatest": "maximum", "draw": "sample"}
+_REDUCTIONS = {
+    "contract": "linear",
+    "max": "maximum",
+    "greatest": "maximum",
+    "draw": "sample",
+    "running": "sum",
+}
 
 
 def _role(value: SSAValue) -> str | None:

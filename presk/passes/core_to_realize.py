@@ -56,6 +56,7 @@ from presk.numerics.pipeline import CHAIN, SEQUENTIAL, STANDARD, Order, Pipeline
 from presk.numerics.realization import GroupedQuantizer, Quantizer, Realization, parse_realization
 from presk.numerics.storage import FLOATS
 from presk.passes.core.round import given_format
+from presk.passes.core.running_sums import join_running_sums
 from presk.passes.integer_factors import quantize_factors
 from presk.support.diagnostics import UsageError, error
 from presk.support.dims import ONE
@@ -220,7 +221,7 @@ def _repeats(reader: TensorOp, operand: int) -> bool:
 def _order(op: TensorOp, order: Order) -> Order:
     """What the realization's order means for this sum."""
     summed = op.labels.consumed
-    if order == STANDARD or reduction_kind(op) == "scatter":
+    if order == STANDARD or reduction_kind(op) in ("scatter", "running"):
         return STANDARD
     if reduction_kind(op) == "sum" or (order.kind == "interleaved" and len(summed) != 1):
         return SEQUENTIAL
@@ -275,6 +276,8 @@ def _realize(
     for op in function.body.walk():
         if not isinstance(op, TensorOp | FoldOp | YieldOp):
             raise UsageError(f"{op.name} cannot be realized: core-differentiate comes first, once")
+    if realization.is_uniform:
+        join_running_sums(function.block)
     storage, given, exact = _store_arguments(function, realization, weights)
     arith = realization.arith_of("", realization.default)
     drop_exact_rounds(function.block, exact, arith)

@@ -247,3 +247,15 @@ def test_regularity(body, regularity):
         assert codes(f"{source}fn g(x : ℝ[c: 3]) = {derivative}") == "E3001" * (
             regularity == "Disc"
         )
+
+
+def test_running_sums_add_in_order(compiled):
+    source = """dim A
+    dim B
+    fn f(x : ℝ[a: A, b: B]) =
+      let (_, back) = scan_back(axis a, zeros(b: B), x, λ (h, row). (row + h, row + h))
+      (cumsum(axis a, x), cumsum(axis b, x), back)"""
+    f = compiled(source, realize="f32")
+    for shape in ((70, 131), (1, 1), (0, 3)):
+        x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+        np.testing.assert_array_equal(f(x), (x.cumsum(0), x.cumsum(1), x[::-1].cumsum(0)[::-1]))

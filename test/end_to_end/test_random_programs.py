@@ -13,7 +13,7 @@ from random_programs import CONTROL_FROM, generate
 from presk.dialects.core.structure import only_function
 
 SEEDS = [*range(16), 27, 33, 43]  # the last three have both a stack and a gradient
-SEEDS += range(CONTROL_FROM, CONTROL_FROM + 3)
+SEEDS += [CONTROL_FROM + n for n in (0, 1, 8)]
 BUILTINS = """exp log sqrt sin cos tanh sigmoid gelu relu abs max min clamp sum mean softmax matmul
     real embed one_hot cross_entropy argmax sample positions causal_mask split merge concat
     split_heads merge_heads dropout split_key grad ein stack window pad pad_edges

@@ -107,7 +107,7 @@ class Reduction:
     """Combines a piece's values over the variables `over`, wherever `support` holds.
 
     `kind` is `sum`, `max`, `greatest` (a `max` that a NaN wins), `any`, `argmax`,
-    `contract` (a sum of products, in its own order),
+    `contract` (a sum of products, in its own order), `running` (writes each partial sum),
     `draw` (the index at which the softmax's running sum passes `seed`'s uniform) or
     `scatter` (adds each value to the element that it is written to, in order).
     """

@@ -81,6 +81,8 @@ class NestPrinter:
         def element(point: Point) -> Lines:
             if reduction is None:
                 return point.store(self._result, piece.write, point.exact(piece.value))
+            if reduction.kind == "running":
+                return self._running(point, piece, reduction)
             others = {"contract": self._contract, "argmax": self._argmax, "draw": self._draw}
             lines, value = others.get(reduction.kind, self._fold)(point, piece, reduction)
             return lines + point.store(self._result, piece.write, value)
@@ -90,6 +92,15 @@ class NestPrinter:
     def _variable(self, point: Point, name: str, start: float, format: str) -> tuple[Lines, Number]:
         lines = point.assign(f"{TYPES[format]} {name}", self._scalars.literal(start, format))
         return lines, self._scalars.text(name, format)
+
+    def _running(self, point: Point, piece: Piece, reduction: Reduction) -> Lines:
+        start, total = self._variable(point, "total", 0, self._accum)
+
+        def add(at: Point) -> Lines:
+            lines = at.assign("total", total + at.value(piece.value).convert(self._accum))
+            return lines + at.store(self._result, piece.write, total)
+
+        return start + _loops(point, reduction.over, "k", add)
 
     def _contract(self, point: Point, piece: Piece, reduction: Reduction) -> tuple[Lines, Number]:
         order, count, accum = self._pipeline.order, _count(reduction), self._accum

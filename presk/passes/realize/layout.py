@@ -253,7 +253,7 @@ def _plain_tiles(nests: list[Nest]) -> dict[int, int]:
 
     budget = max(_TILE_ELEMENTS // max(map(elements_per_point, nests)), 1)
     tiled, tiles = nests[0].op.schedule.data.tiled, {}
-    maps_only = all(nest.kind in ("map", "scatter") for nest in nests)
+    maps_only = all(nest.kind in ("map", "scatter", "running") for nest in nests)
     for axis, label in reversed(list(enumerate(tiled))):
         extent = nests[0].domain[label]
         if not tiles and any(nest.sums_columns for nest in nests):

@@ -37,7 +37,7 @@ def _reduces_rows(nest: Nest) -> bool:
     """The dot product of two rows counts. Columns down several axes cannot be turned into rows."""
     if nest.sums_columns and nest.reduction and len(nest.reduction.over) > 1:
         return False
-    return nest.kind not in ("map", "scatter") and not nest.is_product
+    return nest.kind not in ("map", "scatter", "running") and not nest.is_product
 
 
 def _calls(nest: Nest, *functions: str) -> list[Call]:

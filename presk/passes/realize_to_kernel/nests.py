@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from presk.analysis.nests import sums_columns
 from presk.dialects.core.index_form import Index, Piece
 from presk.dialects.core.types import Tensor
@@ -25,6 +27,8 @@ def lower_piece(
     kind = piece.reduction and piece.reduction.kind
     if kind == "scatter":
         _scatter(point, piece, ranges, result, target, width)
+    elif kind == "running":
+        each_element(point, ranges, target, piece.write, width, partial(_running, piece, target))
     elif has_whole_blocks(piece, ranges, target):
         draw_mask(point, piece, ranges, target)
     elif kind in (None, "contract"):
@@ -55,6 +59,19 @@ def lower_check(point: Point, piece: Piece, flag: Place) -> None:
     """The flag stays set, since a loop may come here again."""
     failed = reduce_row(point, piece)
     point.around.emit.when(point.around.emit.integer(failed), lambda: flag.store([], failed))
+
+
+def _running(piece: Piece, target: Place, point: Point) -> None:
+    assert piece.reduction is not None
+    sums = Sums(point.around.emit, point.around.pipeline, point.live)
+
+    def add(at: Point, total: Number) -> list[Number]:
+        total = sums.add(total, sums.term(at.value(piece.value)))
+        at.write(target, piece.write, sums.real(total))
+        return [total]
+
+    zero = sums.zero(point.lanes.width if point.lanes else 1)
+    each_point(point, whole_ranges(point, piece.reduction), add, [zero])
 
 
 def _scatter(
