@@ -260,7 +260,7 @@ class ProgramOp(EngineOp):
     """A step. The fields after `ctx` are filled in by passes, or are for `presk-translate`."""
 
     name = "engine.program"
-    build = prop_def(TextAttr)
+    build_ = prop_def(TextAttr, prop_name="build")
     knobs = prop_def(IntAttr)
     sequences = prop_def(IntAttr)
     ctx = prop_def(IntAttr)

@@ -80,7 +80,7 @@ def require_token(token: int, program: EngineProgram) -> None:
 def read_tables(path: PathName, program: EngineProgram) -> dict[Table, bytes]:
     """A table ends with the last entry that a job names, so a cut one is always noticed."""
     jobs = _mapped(Path(path, "table0.bin"), LINE * program.job_words).tobytes()
-    sizes = dict.fromkeys(STORED_TABLES[1:], 0)
+    sizes: dict[Table, int] = dict.fromkeys(STORED_TABLES[1:], 0)
     for job in decode(Job, jobs):
         sizes[Table.SLOTS] = max(sizes[Table.SLOTS], max(job.operands) // OFFSETS + 1)
         if (table := ENTRY_TABLES.get(job.op)) is not None:

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 from xdsl.ir import BlockArgument, SSAValue
 
-from presk.analysis.formats import VIEWS
 from presk.dialects.core.base import TensorOp
 from presk.dialects.core.meaning import Evaluation
 from presk.dialects.core.types import tensor_of
-from presk.dialects.core.views import BroadcastOp, SliceOp
+from presk.dialects.core.views import BroadcastOp, ReshapeOp, SliceOp
 from presk.dialects.realize import RoundOp
 from presk.numerics.conversions import round_to
 from presk.numerics.reals import Array
@@ -74,7 +73,7 @@ class ConstantFolder:
             return self._argument(*layer)
         op = value.owner
         assert isinstance(op, TensorOp)
-        if isinstance(op, VIEWS):
+        if isinstance(op, BroadcastOp | ReshapeOp | SliceOp):
             return apply(op, [self(op.operands[0])], self._dims)
         if value not in self._known:
             with np.errstate(all="ignore"):

@@ -19,6 +19,8 @@ from presk.engine.layout import GROUP
 from presk.engine.tables import PER_BLOCK, TWO_WORDS
 from presk.numerics.formats import F32
 
+DECLARATIONS = Path(__file__).with_name("KERNEL_FAMILIES.toml")
+
 _WORDS = ("one_word", "two_words")
 _LACKING = {
     "scatter": "no job writes where a value says",
@@ -42,7 +44,7 @@ class EngineShim(Shim):
         **dict.fromkeys(("epilogue", "rotation", "head_argmax", "quantizing"), Decompose()),
         "attention": Native(),
     }
-    FAMILIES: ClassVar = Path(__file__).with_name("KERNEL_FAMILIES.toml")
+    FAMILIES: ClassVar = DECLARATIONS
 
     def __init__(self, name: str = "engine") -> None:
         build, _, words = name.partition(":")[2].rpartition(":")
@@ -64,7 +66,7 @@ class EngineShim(Shim):
 
     def weight_formats(self) -> list[str]:
         """The integers that a product is declared for, with these activations."""
-        matvec = next(each for each in load_families(self.FAMILIES) if each.implements("linear"))
+        matvec = next(each for each in load_families(DECLARATIONS) if each.implements("linear"))
         x = f"int{8 * self.activations.words}"
         return [point.values["w"] for point in matvec.points if point.agrees({"x": x})]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 from llvmlite import ir
 
@@ -155,7 +155,7 @@ class Writer:
         """Nothing in it needs a flush: a subnormal product is lost in the sum that follows."""
         b = self.ir
 
-        def number(value: float) -> Value:
+        def number(value: SupportsFloat) -> Value:
             return self.like(x, float(value))
 
         k = self.rounded(b.fmul(x, number(fp.LOG2_E)))

@@ -15,6 +15,7 @@ from presk.dialects.engine import EngineOp, JobOp, JoinOp, MapOp, MatvecOp, Part
 from presk.dialects.syntax import origin_of
 from presk.engine.program import require_room
 from presk.engine.tables import beats
+from presk.passes.engine.fold_jobs import ends_at
 
 
 @dataclass(eq=False)
@@ -51,20 +52,11 @@ def _insert_copies(program: engine.ProgramOp) -> None:
             joined.add(op.operands[n])
     order: dict[Operation, int] = {op: n for n, op in enumerate(program.ops)}
     for op in filter(_accumulates, program.ops):
-        total = op.operands[2]
-        readers = [use.operation for use in total.uses]
-        is_shared = any(isinstance(each, PartOp | JoinOp) for each in (total.owner, *readers))
-        if (
-            is_shared
-            or total is op.operands[1]
-            or any(order.get(r, 0) > order[op] for r in readers)
-        ):
+        if op.operands[2] is op.operands[1] or not ends_at(op.operands[2], op, order):
             _copy(op, 2)
-    if (
-        not isinstance(program.ops[-1].operands[0].owner, JobOp)
-        or program.ops[-1].operands[0] in joined
-    ):
-        _copy(program.ops[-1], 0)
+    output = program.ops[-1]
+    if not isinstance(output.operands[0].owner, JobOp) or output.operands[0] in joined:
+        _copy(output, 0)
 
 
 class _Slots:

@@ -53,8 +53,8 @@ class Form:
         tensors = [s for s in others if not isinstance(s, NumberSpec) and not _is_key(s)]
         reals = [leaf for leaf in leaves(signature.result) if leaf.kind == "real"]
         match tree, tensors, reals:
-            case TreeSpec(), [TensorSpec(kind="idx", axes=[*batch, (_, time)])], [logits]:
-                lengths = [length for _, length in batch if length.constant != 1]
+            case TreeSpec(), [TensorSpec(kind="idx", axes=axes)], [logits] if axes:
+                time, lengths = axes[-1][1], [n for _, n in axes[:-1] if n.constant != 1]
                 are_names = all(
                     n.variables and n == Dim.of(n.variables[0]) for n in [*lengths, time]
                 )

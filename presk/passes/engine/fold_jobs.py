@@ -26,7 +26,7 @@ def _fold(op: engine.EngineOp, product: MatvecOp, kind: str, *others: SSAValue) 
     Rewriter.erase_op(product)
 
 
-def _ends_at(value: SSAValue, reader: Operation, order: dict[Operation, int]) -> bool:
+def ends_at(value: SSAValue, reader: Operation, order: dict[Operation, int]) -> bool:
     """Whether nothing later reads it, so that the sum can take its place."""
     readers = [use.operation for use in value.uses]
     is_shared = any(isinstance(op, engine.PartOp | engine.JoinOp) for op in (value.owner, *readers))
@@ -56,6 +56,6 @@ class FoldJobsPass(ModulePass):
                 for value, other in (each.operands, each.operands[::-1]):
                     product, is_whole = _plain_product(value), value.type == other.type
                     is_free = product and other not in product.operands
-                    if product and is_whole and is_free and _ends_at(other, each, order):
+                    if product and is_whole and is_free and ends_at(other, each, order):
                         _fold(each, product, "add", other)
                         break

@@ -312,8 +312,6 @@ class RealizeToEnginePass(ModulePass):
         rows, result, vocab = lowering.rows, lowering.logits, engine.size_of(lowering.logits)
         if self.greedy:
             result = rows.emit(engine.ReduceOp, [result], 2, kind="greedy")
-        elif not isinstance(result.owner, engine.JobOp):
-            result = rows.emit(engine.MapOp, [result], vocab, kind="copy")
         rows.add(engine.OutputOp([result], kind="greedy" if self.greedy else "logits", vocab=vocab))
         signature = function.attributes.get(SIGNATURE)
         realize = read_realization(self.realize)

@@ -67,7 +67,7 @@ class Products:
             y = rows.elements.pending("mul", rows.origin, y, factors.reshape(-1, 1, n))
         return at.arranged(y, shared + free + outputs)
 
-    def _stored(self, matrices: SSAValue, k: int) -> tuple[dict[str, object], Ids | None]:
+    def _stored(self, matrices: SSAValue, k: int) -> tuple[Mapping[str, object], Ids | None]:
         """The fields of their tensors, and what each output must then be multiplied by."""
         constants, integers = self._constants, self._integers(matrices)
         shape = shape_of(matrices)

@@ -95,7 +95,7 @@ RECIPES: dict[str, Callable[..., Term]] = {
     "mul": Term.__mul__,
     "div": Term.__truediv__,
     "neg": Term.__neg__,
-    "abs": abs,
+    "abs": Term.__abs__,
     "stop_grad": lambda x: x,
     "max": lambda x, y: x.call("max", y),
     "min": lambda x, y: -(-x).call("max", -y),

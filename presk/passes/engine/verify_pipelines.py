@@ -10,7 +10,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from presk.chips.engine import EngineShim
+from presk.chips.engine import DECLARATIONS
 from presk.chips.families import Family, Key, Unresolved, load_families
 from presk.chips.families.steps import parse_value
 from presk.dialects import engine
@@ -86,7 +86,7 @@ class VerifyPipelinesPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         program = engine.only_program(op)
-        families, found = load_families(Path(self.families or EngineShim.FAMILIES)), []
+        families, found = load_families(Path(self.families or DECLARATIONS)), []
         for job in program.all(engine.JobOp):
             origin = origin_of(job)
             labels = (Label(origin.span, origin.site),) if origin else ()
