@@ -50,7 +50,7 @@ def likeliest(logits: np.ndarray, names: Sequence[str], count: int, exclusive: b
     with np.errstate(all="ignore"):
         powers = np.exp(scores - scores.max())
         chances = powers / powers.sum() if exclusive else 1 / (1 + np.exp(-scores))
-    best = np.argsort(-scores, kind="stable")[:count].tolist()
+    best = map(int, np.argsort(-scores, kind="stable")[:count])
     return [Label(names[n], float(chances[n]), n) for n in best]
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
 
 from presk.support.dims import Dim
 
 
-class Windows(NamedTuple):
+@dataclass(frozen=True)
+class Windows:
     """`count` windows of `size` elements, in an axis of `length`."""
 
     count: Dim
@@ -18,6 +19,9 @@ class Windows(NamedTuple):
     size: Dim
     stride: Dim
     dilation: Dim
+
+    def __iter__(self) -> Iterator[Dim]:
+        return iter((self.count, self.length, self.size, self.stride, self.dilation))
 
     def mapped(self, rewrite: Callable[[Dim], Dim]) -> Windows:
         return Windows(*map(rewrite, self))
