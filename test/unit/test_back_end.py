@@ -175,8 +175,8 @@ def test_columns_are_summed_in_the_order_of_rows():
 
 def test_a_mask_drawn_by_blocks_follows_the_stream_to_the_last_bit():
     module = parse("""k: key<>, r: real<> |
-        %y = dropout_mask %k, %r ",->ab" : real<N, 88>""")
-    run, drawn = executable(module, realize="f64"), keys.uniforms(keys.key(1), 3 * 88)
+        %y = dropout_mask %k, %r ",->ab" : real<N, 83>""")
+    run, drawn = executable(module, realize="f64"), keys.uniforms(keys.key(1), 3 * 83)
     for rate in (0.0, 0.3, 1 - drawn[70], 1 - drawn[70] - 2.0**-53):
         (y,) = run.run({"k": keys.key(1), "r": rate}, {"N": 3})
         np.testing.assert_array_equal(y.ravel(), np.where(drawn < 1 - rate, 1 / (1 - rate), 0))

@@ -13,7 +13,7 @@ from presk.passes.realize_to_kernel.contraction import contract_at
 from presk.passes.realize_to_kernel.conversions import widened
 from presk.passes.realize_to_kernel.integers import NOUGHT
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element, each_point
-from presk.passes.realize_to_kernel.masks import draw_mask, has_whole_blocks
+from presk.passes.realize_to_kernel.masks import draw_mask, is_mask
 from presk.passes.realize_to_kernel.places import Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import reduce_row, whole_ranges
@@ -29,8 +29,8 @@ def lower_piece(
         _scatter(point, piece, ranges, result, target, width)
     elif kind == "running":
         each_element(point, ranges, target, piece.write, width, partial(_running, piece, target))
-    elif has_whole_blocks(piece, ranges, target):
-        draw_mask(point, piece, ranges, target)
+    elif is_mask(piece):
+        draw_mask(point, piece, ranges, target, width)
     elif kind in (None, "contract"):
 
         def element(at: Point) -> None:
