@@ -149,6 +149,8 @@ def test_ties_infinities_nans_and_empty_axes(compiled, backend):
         f(np.array([1, 3, -inf, 3, nan])),
         ([3, 1, 0, 4, 2], nan, nan, [0, 0, 0, 0, 1], False, True, nan, [1, 4, -inf, -inf, nan]),
     )
+    x = np.random.default_rng(0).choice([-inf, nan, 0, 1, 2, inf], 53)
+    assert f(x)[0].tolist() == np.argsort(np.fmax(x, -inf), kind="stable")[::-1].tolist()
     np.testing.assert_equal(f(np.array([2.0])), ([0], 2, 2, [False], True, True, 2, [2]))
 
 

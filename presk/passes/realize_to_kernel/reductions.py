@@ -12,7 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from presk.analysis.forms import support_bounds
-from presk.dialects.core.index_form import Index, Piece, Reduction
+from presk.analysis.nests import runs_along
+from presk.dialects.core.index_form import Index, Piece, Position, Reduction, variables
 from presk.numerics import elementary
 from presk.numerics.layouts import ROW_MAJOR
 from presk.numerics.machine import Number
@@ -145,10 +146,32 @@ def _argmax(point: Point, piece: Piece, reduction: Reduction) -> Number:
         wins = best <= (value := at.value(piece.value))
         if reduction.support is not None:
             wins &= at.value(reduction.support)
-        return [wins.select(value, best), wins.select(_place_in_row(at, reduction), place)]
+        for live in at.live:
+            wins &= emit.number(live)
+        here = at.value(Position(sum(map(Index.of, reduction.over), Index())))
+        return [wins.select(value, best), wins.select(here, place)]
 
     start = [emit.literal(-math.inf, point.around.format), emit.literal(0, "i32")]
-    return each_point(point, whole_ranges(point, reduction), step, start)[1]
+    ranges = whole_ranges(point, reduction)
+    if not _is_long_and_contiguous(piece, reduction):
+        return each_point(point, ranges, step, start)[1]
+    ((variable, span),), start = ranges.items(), [emit.spread(each, LANES) for each in start]
+    best, place = each_vector(point, variable, span, LANES, step, start)
+    while half := lanes_of(best) // 2:
+        low, high, first, second = (
+            emit.shuffle(range(n, n + half), each) for each in (best, place) for n in (0, half)
+        )
+        wins = (low < high) | (low.equals(high) & (first < second))
+        best, place = wins.select(high, low), wins.select(second, first)
+    return place
+
+
+def _is_long_and_contiguous(piece: Piece, reduction: Reduction) -> bool:
+    return any(
+        (length.constant or 2 * LANES) >= 2 * LANES
+        and all(runs_along(read, variable) for read in piece.reads() if variable in variables(read))
+        for variable, length in reduction.over.items()
+    )
 
 
 def _draw(point: Point, piece: Piece, reduction: Reduction) -> Number:
