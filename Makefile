@@ -39,6 +39,8 @@ bench: $(VENV)/.bench
 	$(BIN)/python tools/race_budget.py
 	$(BIN)/python tools/race_encoder.py --budget 0.2
 	$(BIN)/python tools/race_training.py
+	$(BIN)/python tools/race_examples.py
+	$(BIN)/python tools/long_decode.py
 	$(BIN)/python tools/startup.py
 
 lock: $(VENV)/.dev $(VENV)/.bench

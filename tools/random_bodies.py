@@ -10,8 +10,9 @@ import itertools
 import math
 import random
 import string
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from presk.support.dims import Dim
 
@@ -21,6 +22,7 @@ HEADS, HEAD_SIZE = 2, 3
 MAX_ELEMENTS = 700
 """Of one tensor, at the dimensions that the program comes with. A product may do 12 times that."""
 
+T = TypeVar("T")
 Axis = tuple[str, Dim]
 Axes = tuple[Axis, ...]
 
@@ -162,9 +164,9 @@ class Body:
         require(len(axes) >= least)
         return tuple(self.random.sample(axes, self.random.randint(least, len(axes))))
 
-    def one(self, axes: Axes) -> Axis:
-        require(axes)
-        return self.random.choice(axes)
+    def one(self, choices: Sequence[T]) -> T:
+        require(choices)
+        return self.random.choice(choices)
 
     def grow(self, steps: int) -> Value:
         moves = self.file.moves

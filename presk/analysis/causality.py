@@ -138,8 +138,9 @@ def reach_of(function: FunctionOp, time: Time) -> int | None:
         (piece,) = compose(op, lambda producer: is_structural(producer.result))
         own = time.births(op.tensor.lengths, piece.write)
         start = support_bounds(_support(piece), summed[0]).start
-        span = start and own and own[0] + start * -ONE + ONE
-        if len(op.labels.consumed) > 1 or len(own) != 1 or not span or span.terms:
+        if start is None or len(op.labels.consumed) > 1 or len(own) != 1:
+            return None
+        if (span := own[0] + start * -ONE + ONE).terms:
             return None
         reach = max(reach, span.offset.constant or 0)
     return reach
