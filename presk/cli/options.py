@@ -134,12 +134,12 @@ insert_pass = click.option(
 
 
 def unimplemented(*flags: str) -> Decorator:
-    return _refusing(flags, "is not implemented yet")
+    return refusing(flags, "is not implemented yet")
 
 
 def only_with(mode: str, *flags: str) -> Decorator:
     """For the flags of another mode of the command."""
-    return _refusing(flags, f"goes with {mode}")
+    return refusing(flags, f"goes with {mode}")
 
 
 def handing_over(modes: Mapping[str, str]) -> type[click.Command]:
@@ -162,7 +162,7 @@ def handing_over(modes: Mapping[str, str]) -> type[click.Command]:
     return HandingOver
 
 
-def _refusing(flags: Sequence[str], why: str) -> Decorator:
+def refusing(flags: Sequence[str], why: str) -> Decorator:
     """Refuses each of `flags` by name, with or without a value."""
 
     def refuse(_context: Any, parameter: click.Parameter, value: str | None) -> None:

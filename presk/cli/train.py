@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _TUNING_CHECKPOINTS = 100
 _OF_THE_OPTIMIZER = ("lr", "weight_decay", "schedule", "warmup")
+_OF_RESULTS = ("--budget-abs", "--budget-kl", "--budget-top1", "--calibration", "--minimize")
 _MAX_STEPS = 2**31 - 1
 
 
@@ -63,11 +64,12 @@ def _real(flag: str, help: str) -> options.Decorator:
 @click.option("--no-decay", multiple=True, metavar="PATH", help="Exempt from decay, as '*.b'.")
 @click.option("--validate", metavar="FILE", help="Held-out data whose loss is reported.")
 @_count("--validate-every", 0, "Steps between validations (default: an epoch; 0: at the end).")
-@_count("--log-every", 0, "Steps between lines of the log (default 1); 0 for none.", 1)
+@_count("--log-every", 0, "Steps between lines of the log (default 1; 0: only the last).", 1)
 @click.option("--plot", metavar="F.svg", help="Draw the loss curve, and keep it up to date.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document at the end.")
 @click.option("--host-profile", is_flag=True, help="Print where the time went.")
 @click.option("--budget", type=float, metavar="ε", help="Bound an update's relative error.")
+@options.refusing(_OF_RESULTS, "is for a function's result; a step has only --budget")
 @options.consts
 @options.seed
 @options.backend

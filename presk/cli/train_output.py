@@ -114,11 +114,10 @@ class Output:
 
     def stepped(self, taken: Taken) -> None:
         self._log.append(taken)
-        if every := self._flags["log_every"]:
-            if taken.step % every == 0:
-                self._print(_line(taken))
-            elif taken.step == self._job.last:
-                self._print(_line(taken, f"/{self._job.total}"))
+        if (every := self._flags["log_every"]) and taken.step % every == 0:
+            self._print(_line(taken))
+        elif taken.step == self._job.last:
+            self._print(_line(taken, f"/{self._job.total}"))
         if self._bar is not None:
             self._bar.advance(taken)
         if self._flags["plot"] and time.monotonic() - self._plotted > _PLOTTING_SECONDS:

@@ -230,6 +230,7 @@ def test_a_terminal_gets_a_progress_bar():
         ("--host-profile --backend interp", 2, "compiled backend"),
         ("--realize @quant.json", 1, "no `params` or `quant`"),
         ("--budget 0", 2, "above 0"),
+        ("--budget-kl 0.1", 2, "a step has only --budget"),
         ("--dim B=2", 2, "--dim"),
     ],
 )
