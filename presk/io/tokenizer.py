@@ -6,6 +6,7 @@ import codecs
 import json
 import os
 import re
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ class Tokenizer:
             raise UsageError(f"cannot read {os.fspath(path)}: {failure.strerror}") from None
         if len(data) > MAX_JSON_BYTES:
             raise UsageError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
-        if data.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b'["'):
+        if re.match(rb'\s*\[\s*"', data.removeprefix(codecs.BOM_UTF8)):
             return Tokenizer._from_characters(os.fspath(path))
         try:
             return Tokenizer(tokenizers.Tokenizer.from_str(data.decode("utf-8-sig")))
