@@ -6,7 +6,6 @@ import codecs
 import json
 import os
 import re
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
