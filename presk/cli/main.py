@@ -24,6 +24,7 @@ COMMANDS = {
     "verify": "presk.cli.verify:command",
     "export": "presk.cli.export:command",
     "engine": "presk.cli.engine:command",
+    "memory": "presk.cli.memory:command",
     "dump": "presk.cli.dump:command",
     "calibrate": "presk.cli.calibrate:command",
     "scales": "presk.cli.scales:command",
@@ -36,7 +37,7 @@ COMMANDS = {
 }
 """Each command is imported only when it is asked for."""
 
-UNIMPLEMENTED = ("autotune", "bench", "explain", "memory", "plan", "rank")
+UNIMPLEMENTED = ("autotune", "bench", "explain", "plan", "rank")
 
 INTERRUPTED, CLOSED_PIPE = 130, 141
 

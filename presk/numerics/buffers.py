@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from presk.numerics.grouped import Grouping
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
@@ -51,6 +51,8 @@ class Buffer:
     have a `Grouping` here, and are one run of bytes, in panels of the layout's width. Quantized
     activations are as `int8/g32`.
     """
+    maker: Origin | None = field(default=None, compare=False, repr=False)
+    """The op that writes a temporary or a result. Only reports read it, and it is not stored."""
 
     @property
     def has_groups(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from presk.numerics.buffers import Buffer, Launch
@@ -44,8 +44,8 @@ class Artifact:
         text, _, code = data.partition(b"\n")
         header = json.loads(text)
         signature = header.pop("signature")
-        fields = {name: _decode(value) for name, value in header.items()}
-        return Artifact(**{**fields, "code": code, "signature": signature})
+        decoded = {name: _decode(value) for name, value in header.items()}
+        return Artifact(**{**decoded, "code": code, "signature": signature})
 
 
 _RECORDS = {record.__name__: record for record in (Buffer, Launch, Layout, Origin, Span)}
@@ -54,7 +54,7 @@ _RECORDS = {record.__name__: record for record in (Buffer, Launch, Layout, Origi
 def _encode(value: Any) -> Any:
     if isinstance(value, Dim):
         return {"Dim": value.to_json()}
-    return {type(value).__name__: [getattr(value, name) for name in value.__dataclass_fields__]}
+    return {type(value).__name__: [getattr(value, f.name) for f in fields(value) if f.compare]}
 
 
 def _decode(value: Any) -> Any:
@@ -62,5 +62,5 @@ def _decode(value: Any) -> Any:
         return tuple(map(_decode, value))
     if not isinstance(value, dict):
         return value
-    ((record, fields),) = value.items()
-    return Dim.from_json(fields) if record == "Dim" else _RECORDS[record](*_decode(fields))
+    ((record, items),) = value.items()
+    return Dim.from_json(items) if record == "Dim" else _RECORDS[record](*_decode(items))

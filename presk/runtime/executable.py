@@ -106,11 +106,7 @@ class Executable:
             if size > MAX_LENGTH:
                 raise error("E7001", f"the length {size:,} is over the limit of {MAX_LENGTH:,}")
         sizes = [buffer.size(dims) for buffer in buffers]
-        own = [
-            arena.padded(sizes[n]) * (self.threads if buffers[n].role == "scratch" else 1)
-            for n in self._own
-        ]
-        offsets, total = arena.place(own, [buffers[n].lifetime for n in self._own])
+        offsets, total = arena.place_for_run([buffers[n] for n in self._own], dims, self.threads)
         counted = self._with_role("parameter", "input", "result")
         require_memory(total + sum(sizes[n] for n in counted), f"`{self.artifact.entry}`")
         shapes = [buffer.stored_shape(dims) for buffer in buffers]

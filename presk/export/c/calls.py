@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from presk.dialects.kernel.program import artifact_fields
+from presk.dialects.kernel.program import artifact_fields, only_host
 from presk.driver.compilation import Compilation
 from presk.export.c.code import Code
 from presk.numerics.buffers import SCRATCH_ALIGNMENT, Buffer
 from presk.numerics.realization import parse_realization
+from presk.passes.kernel.lifetimes import live_buffers
 from presk.runtime import arena
 from presk.runtime.artifact import Artifact
 from presk.runtime.executable import MAX_LENGTH
@@ -38,6 +39,17 @@ def largest_size(buffer: Buffer, extremes: Sequence[Dims]) -> int:
     return replace(buffer, shape=tuple(map(Dim.of, lengths))).size({})
 
 
+def placed(
+    buffers: Sequence[Buffer], roles: tuple[str, ...], extremes: Sequence[Dims]
+) -> tuple[dict[int, int], int]:
+    """The offsets of those with these roles, by their numbers, and the bytes that they take."""
+    own = {n: buffer for n, buffer in enumerate(buffers) if buffer.role in roles}
+    sizes = [largest_size(buffer, extremes) for buffer in own.values()]
+    alignment = SCRATCH_ALIGNMENT if "scratch" in roles else arena.LINE
+    offsets, total = arena.place(sizes, [buffer.lifetime for buffer in own.values()], alignment)
+    return dict(zip(own, offsets)), arena.padded(total)
+
+
 class Call:
     """`extremes` bound the dimensions that it will be run at."""
 
@@ -49,24 +61,17 @@ class Call:
         if parse_realization(realize).codes:
             self.artifact = replace(self.artifact, realize=realize)
         self.symbol, self.definition = code.host(compilation.kernel)
+        self._live = live_buffers(only_host(compilation.kernel))
         self.shared = self.each = 0
         self._places: dict[int, str] = {}
 
     def place(self, extremes: Sequence[Dims]) -> None:
         """Results and temporaries start the arena. Each worker's scratch follows them."""
-        shared, self.shared = self._placed(("temporary", "result"), extremes)
-        scratch, self.each = self._placed(("scratch",), extremes)
+        shared, self.shared = placed(self._live, ("temporary", "result"), extremes)
+        scratch, self.each = placed(self._live, ("scratch",), extremes)
         self._places = {n: f"arena->base + {offset}" for n, offset in shared.items()}
         for n, offset in scratch.items():
             self._places[n] = f"arena->base + {self.shared} + {offset} * workers"
-
-    def _placed(
-        self, roles: tuple[str, ...], extremes: Sequence[Dims]
-    ) -> tuple[dict[int, int], int]:
-        own = {n: b for n, b in enumerate(self.artifact.buffers) if b.role in roles}
-        sizes = [largest_size(buffer, extremes) for buffer in own.values()]
-        offsets, total = arena.place(sizes, [buffer.lifetime for buffer in own.values()])
-        return dict(zip(own, offsets)), total
 
     @property
     def results(self) -> list[tuple[Buffer, str]]:

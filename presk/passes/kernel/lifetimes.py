@@ -11,7 +11,8 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from presk.dialects.kernel.instructions import OffsetOp
-from presk.dialects.kernel.program import BufferAttr, BufferOp, ForOp, LaunchOp, only_host
+from presk.dialects.kernel.program import BufferAttr, BufferOp, ForOp, HostOp, LaunchOp, only_host
+from presk.numerics.buffers import Buffer
 
 
 class _Uses:
@@ -46,6 +47,22 @@ class _Uses:
         for buffer, launches in self.launches.items():
             if launches[-1] >= first and (launches[0] < first or buffer in lasting):
                 launches[:] = min(launches[0], first), self._count - 1
+
+
+def launches_using(host: HostOp) -> list[list[int]]:
+    """For each buffer, in order, launches that use it: at least the first and the last."""
+    uses = _Uses()
+    uses.visit(host.block)
+    return [uses.launches.get(declaration.result, []) for declaration in host.buffers]
+
+
+def live_buffers(host: HostOp) -> list[Buffer]:
+    """The buffers, where a result also has a lifetime: from its first write to the end."""
+    last, buffers = max(len(host.launches) - 1, 0), [op.buffer.data for op in host.buffers]
+    return [
+        replace(buffer, lifetime=(used[0], last)) if buffer.role == "result" and used else buffer
+        for buffer, used in zip(buffers, launches_using(host))
+    ]
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from presk.dialects.presk import expressions as presk
 from presk.dialects.presk.declarations import FunctionDefinitionOp
 from presk.dialects.presk.types import NumberType
 from presk.dialects.syntax import set_within, span_of
+from presk.passes.presk_to_core.calls import inlined, within
 from presk.passes.presk_to_core.derivatives import gradient, jvp, vjp
 from presk.passes.presk_to_core.dimensions import Frame
 from presk.passes.presk_to_core.numbers import Numbers
@@ -45,6 +46,7 @@ from presk.passes.presk_to_core.values import (
 )
 from presk.support.diagnostics import PreskError, error
 from presk.support.dims import Dim
+from presk.support.spans import Inlined
 
 MAX_OPS = 500_000
 MAX_CALL_DEPTH = 5_000
@@ -66,6 +68,7 @@ class Inliner:
         self._program, self._entry, self._numbers = program, entry, numbers
         self._mode, self._ops = mode, 0
         self._sites = cache(lambda block: Sites(block, mode.training))
+        self._inside: Inlined | None = None
 
     def run(self, function: FunctionDefinitionOp, arguments: Sequence[Value], into: Block) -> Value:
         size, depth = self._program.inlined_size(function)
@@ -101,7 +104,7 @@ class Inliner:
             self._ops += 1
             if self._ops > MAX_OPS:
                 raise self._too_large(op)
-            build = Builder(into, sites.origin(op))
+            build = Builder(into, within(sites.origin(op), self._inside))
             if isinstance(op, TensorOp):
                 greedy = self._mode.greedy and frame is self._entry
                 scope[op.result] = made = instantiate(op, operands, frame, build, greedy)
@@ -115,10 +118,16 @@ class Inliner:
         self, op: Operation, operands: list[Any], frame: Frame, scope: Scope, build: Builder
     ) -> Value:
         match op:
-            case presk.CallOp():
-                return self._call(op, operands, frame, build)
-            case presk.StackCallOp():
-                return self._fold(op, operands[0], operands[1], operands[2:], frame, build)
+            case presk.CallingOp():
+                outside, callee = self._inside, self._program.function(op.callee.data.symbol)
+                self._inside = inlined(op, callee, operands, frame, build.origin) or outside
+                if isinstance(op, presk.StackCallOp):
+                    build = build.at(within(build.origin, self._inside))
+                    result = self._fold(op, operands[0], operands[1], operands[2:], frame, build)
+                else:
+                    result = self._call(op, operands, frame, build)
+                self._inside = outside
+                return result
             case presk.TupleOp():
                 return tuple(operands)
             case presk.ProjectOp():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from xdsl.ir import Block, Operation
 
 from presk.dialects.presk.expressions import DropoutOp
@@ -37,4 +39,4 @@ def later(origin: Origin | None, count: int) -> Origin | None:
     function, mark, number = origin.site.rpartition("/%")
     if not (mark and number.isdecimal()):
         return origin
-    return Origin(f"{function}{mark}{int(number) + count}", origin.span)
+    return replace(origin, site=f"{function}{mark}{int(number) + count}")

@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass
 from presk.dialects.core.structure import FoldOp, YieldOp, only_function, yielded
 from presk.dialects.kernel.program import HostOp
 from presk.dialects.realize import GroupOp, updated
-from presk.dialects.syntax import TextAttr
+from presk.dialects.syntax import TextAttr, origin_of
 from presk.numerics.cpus import CPUS
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.emitter import remove_unused
@@ -43,7 +43,7 @@ def _lower_fold(host: Host, fold: FoldOp, kernels: list[Operation]) -> None:
         host.stored[carry] = host.stored[result] = host.stored[value]
     initial, turning = [host.stored[fold.initial[n]] for n in swapped], len(swapped)
     spares = [
-        host.allocate(fold.initial[n], format=like.format)
+        host.allocate(fold.initial[n], like.format, origin_of(fold))
         for n, like in zip(swapped * 2, initial * 2)
     ]
     stacks = [host.destination(value) for value in fold.results[carried:]]

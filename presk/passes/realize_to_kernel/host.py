@@ -20,6 +20,7 @@ from presk.dialects.realize import (
     storage_of,
     updated,
 )
+from presk.dialects.syntax import origin_of
 from presk.numerics.buffers import KEY_WORDS, SCALES, Buffer
 from presk.numerics.cpus import Cpu
 from presk.numerics.formats import carrier
@@ -30,6 +31,7 @@ from presk.passes.realize_to_kernel.grouped import directory_strides
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.places import strides_of
 from presk.support.dims import ONE, Dim
+from presk.support.spans import Origin
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ def stored_shape(tensor: Tensor) -> tuple[Dim, ...]:
 
 def _buffer(tensor: Tensor, name: str, role: str, format: str) -> Buffer:
     return Buffer(name, role, tensor.kind, format, stored_shape(tensor), bound=tensor.bound)
+
+
+def _maker(value: SSAValue) -> Origin | None:
+    return origin_of(nest.root) if isinstance(nest := maker_of(value), NestOp) else None
 
 
 class Host:
@@ -92,7 +98,7 @@ class Host:
             values = nest.pipeline.data.storage
             format = carrier(values)
             buffer = replace(buffer, format=format, values=str(values) * (str(values) != format))
-        return self.declare(buffer)
+        return self.declare(replace(buffer, maker=_maker(value)))
 
     def _first(self, op: DimOp | BufferOp) -> SSAValue:
         """Declarations stand before everything else, in order."""
@@ -114,16 +120,18 @@ class Host:
         pointer = self._first(BufferOp.make(buffer))
         return Stored(pointer, buffer.role, buffer.format, buffer.shape, buffer.layout)
 
-    def allocate(self, value: SSAValue, format: str | None = None) -> Stored:
+    def allocate(
+        self, value: SSAValue, format: str | None = None, maker: Origin | None = None
+    ) -> Stored:
         if quantizer := quantizer_of(value):
             *rows, length = tensor_of(value).lengths
             groups = Dim.of((length.constant or 0) // quantizer.group)
             size = Quantized(quantizer.bits, quantizer.group, self.cpu.sums_quads).size
             shape = groups, *rows, Dim.of(size)
-            return self.declare(
-                Buffer("", "temporary", "real", "i8", shape, values=quantizer.format)
-            )
-        return self.declare(_buffer(tensor_of(value), "", "temporary", format or format_of(value)))
+            buffer = Buffer("", "temporary", "real", "i8", shape, values=quantizer.format)
+        else:
+            buffer = _buffer(tensor_of(value), "", "temporary", format or format_of(value))
+        return self.declare(replace(buffer, maker=maker or _maker(value)))
 
     def destination(self, value: SSAValue) -> Stored:
         if value not in self.stored:

@@ -32,6 +32,8 @@ class Printer:
     def __init__(self, prefix: str) -> None:
         self._prefix, self._vectors, self._names = prefix, Vectors(), Names()
         self._kernels: dict[str, str] = {}
+        self.functions: dict[str, tuple[str, str]] = {}
+        """The C name and body of each kernel of the last host function."""
         self.probe = f"{prefix}_fuses"
         """A function that tells whether the kernels were compiled with contraction."""
 
@@ -50,6 +52,7 @@ class Printer:
             if body not in self._kernels:
                 self._kernels[body] = f"{self._prefix}_{self._names.new(kernel.kernel.data)}"
             symbols[kernel.kernel.data] = self._kernels[body]
+            self.functions[kernel.kernel.data] = self._kernels[body], body
         writer = FunctionWriter(self._vectors, cpu, symbols)
         body = writer.body(host.block, ("table", "team"), _host_names(host))
         return f"{head}(psk_team *team, const psk_word *table) {{\n{body}}}\n"

@@ -131,14 +131,17 @@ class FunctionWriter:
 
     def _block(self, block: Block) -> None:
         for op in block.ops:
-            if isinstance(op, ForOp):
-                self._loop(op)
-            elif isinstance(op, LaunchOp):
-                self._launch(op)
-            elif isinstance(op, ops.StoreOp | ops.PrefetchOp):
-                self._lines.append(f"  {self._effect(op)}")
-            elif op.results and not isinstance(op, DimOp | BufferOp):
-                self._names[op.results[0]] = self._value(op, type_of(op.results[0]))
+            self._op(op)
+
+    def _op(self, op: Operation) -> None:
+        if isinstance(op, ForOp):
+            self._loop(op)
+        elif isinstance(op, LaunchOp):
+            self._launch(op)
+        elif isinstance(op, ops.StoreOp | ops.PrefetchOp):
+            self._lines.append(f"  {self._effect(op)}")
+        elif op.results and not isinstance(op, DimOp | BufferOp):
+            self._names[op.results[0]] = self._value(op, type_of(op.results[0]))
 
     def _value(self, op: Operation, result: Value) -> str:
         assert isinstance(op, ops.Instruction)

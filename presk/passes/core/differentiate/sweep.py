@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -23,7 +24,7 @@ def _adjoint_origin(op: Operation) -> Origin | None:
     if (origin := origin_of(op)) is None:
         return None
     function, slash, number = origin.site.rpartition("/")
-    return Origin(f"{function}.vjp/{number}" if slash else f"{number}.vjp", origin.span)
+    return replace(origin, site=f"{function}.vjp/{number}" if slash else f"{number}.vjp")
 
 
 class Sweep:

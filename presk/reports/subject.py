@@ -1,0 +1,114 @@
+"""The entry that a report describes, with every dimension bound."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from presk.driver.compilation import Compilation
+from presk.driver.options import Options
+from presk.io.values import is_tree
+from presk.models import Target
+from presk.support import training
+from presk.support.diagnostics import UsageError, error
+from presk.support.signature import TRAINED_ENTRY, Signature, leaves
+from presk.support.training import StepOptions
+
+if TYPE_CHECKING:
+    from presk.runtime.weights import Weights
+
+MODEL_LENGTH = 128
+"""Tokens, where a model is given no `--dim`."""
+
+
+@dataclass(frozen=True)
+class Reported:
+    target: Target
+    compilation: Compilation
+    """With its dimensions fixed, as `presk run` and `presk export` compile it."""
+    is_bound: bool = True
+
+    @property
+    def options(self) -> Options:
+        return self.compilation.options
+
+    @property
+    def is_step(self) -> bool:
+        return self.options.entry == training.STEP
+
+    @cached_property
+    def weights(self) -> Weights | None:
+        """Those of a model, which are packed once."""
+        formals = self.compilation.signature.formals
+        if self.is_step or not (self.target.model and formals and is_tree(formals[0].spec)):
+            return None
+        return self.target.model.weights(formals[0])
+
+    def with_options(self, **changes: Any) -> Reported:
+        changed = replace(self, compilation=self.compilation.with_options(**changes))
+        if changed.is_step == self.is_step:
+            vars(changed)["weights"] = self.weights
+        return changed
+
+    def packed(self) -> Reported:
+        """With the floats that a model's weights are stored in under this realization."""
+        if self.weights is None:
+            return self
+        return self.with_options(weights=self.weights.formats(self.options.realize))
+
+
+def open_entry(
+    target: Target, options: Options, step: bool = False, needs_dims: bool = True
+) -> Reported:
+    """Dimensions that are not given come from the weights, the training run or a model's usual."""
+    options = replace(options, consts=target.consts, entry=options.entry or target.entry)
+    if step or options.entry == training.STEP:
+        how = StepOptions(target.entry, next_token=True) if target.is_family else StepOptions()
+        options = replace(options, entry=training.STEP, training=True, step=how)
+    if options.entry is None:
+        raise UsageError("name a function with --entry, or give --step")
+    compilation = Compilation(target.path, options)
+    if compilation.signature.kind == "initializer":
+        raise UsageError(f"`{options.entry}` only draws numbers, and has no kernels")
+    if found := _implied_dims(target, compilation):
+        compilation = compilation.with_options(dims=(*options.dims, *found.items()))
+    is_bound = not compilation.signature.run_time_dims
+    if needs_dims or is_bound:
+        compilation.signature.check_dims({})
+    return Reported(target, compilation, is_bound)
+
+
+def _implied_dims(target: Target, compilation: Compilation) -> dict[str, int]:
+    signature, found = compilation.signature, dict[str, int]()
+    if target.weights_file is not None:
+        from presk.io.weights import read_weights
+
+        if not signature.formals:
+            raise error("E7001", f"`{signature.entry}` takes no argument for --weights to fill")
+        found |= read_weights(target.weights_file, signature.formals[0].spec, {})[1]
+    if target.is_family:
+        for dim in (dim for dim in signature.dims if dim.used):
+            bound = dim.bound and dim.bound.constant
+            found.setdefault(dim.name, min(bound, MODEL_LENGTH) if bound else 1)
+    elif compilation.options.entry == training.STEP:
+        run = compilation.with_options(entry=TRAINED_ENTRY, dims=()).signature.training
+        if run is not None and run.batch is not None:
+            found = dict.fromkeys(batch_dims(signature), run.batch) | found
+    return {name: n for name, n in found.items() if name in signature.run_time_dims}
+
+
+def batch_dims(signature: Signature) -> list[str]:
+    axes = (axis for formal in signature.formals for x in leaves(formal.spec) for axis in x.axes)
+    names = (dim for name, length in axes if name == "batch" for dim in length.variables)
+    return list(dict.fromkeys(names))
+
+
+def unbound(reported: Reported) -> tuple[Compilation, dict[str, int]]:
+    """The entry with run-time dimensions, and the values that were given for them."""
+    given = dict(reported.options.dims)
+    prefix = [dim.name for dim in reported.compilation.signature.dims if dim.role == "prefix"]
+    compilation = reported.compilation.with_options(dims=(), prefix_rank=len(prefix) or None)
+    names = [dim.name for dim in compilation.signature.dims if dim.role == "prefix"]
+    given |= {new: given[old] for new, old in zip(names, prefix) if old in given}
+    return compilation, {n: given[n] for n in compilation.signature.run_time_dims if n in given}
