@@ -239,7 +239,7 @@ def test_a_changed_copy_of_the_source_runs_on_the_models_weights(cli, folder, tm
 
 def test_a_copy_that_looks_ahead_is_recomputed_with_a_note(cli, folder, tmp_path):
     copy, source = tmp_path / "copy.psk", cli("dump", folder, "--stage", "source").out
-    copy.write_text(source.replace(", where = mask", ""), "utf-8")
+    copy.write_text(source.replace("norm.apply(x,", "norm.apply(x - sum(axis seq, x),"), "utf-8")
     prompt = some_ids(4).tolist()
     expected = int(presk.load(copy, weights=folder)([prompt])[0, -1].argmax())
     flags = ("--ids", " ".join(map(str, prompt)), "--tokens", 1, "--temperature", 0, "--json")
