@@ -28,7 +28,8 @@ _ROWS = 32
 """Of a head, that share a width."""
 _POOLED = 0.1
 """The share of a row's estimate that is its matrix's mean: other text has other words."""
-_ACTIVATION_NOISE = {8: 5e-5, 16: 0.0}
+_ACTIVATION_NOISE = {8: 3e-5, 16: 0.0}
+"""Beside `rounding.NOISE`. It is less than the true noise, as the weights' estimates are."""
 _ARITHMETIC = {2: 1.0, 3: 1.0, 4: 1.0, 5: 1.0, 6: 1.1, 7: 1.4, 8: 1.9}
 """The time of a product of many rows, by the weights' bits."""
 _PROMPT_SHARE = 0.1
