@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +40,19 @@ _NOTICEABLE = 0.2
 class Candidate:
     name: str
     record: Record
+
+
+def aimed_loss(tried: Sequence[tuple[float, float]], power: int) -> float:
+    """The estimate to ask for next, from the estimates and strains so far.
+
+    Errors have a floor, so a line between two that enclose the aim beats a proportion.
+    """
+    points = [(loss, (min(max(strain, 1e-3), 1e3) / _AIM) ** power) for loss, strain in tried]
+    below = max((point for point in points if point[1] <= 1), default=None)
+    above = min((point for point in points if point[1] > 1), default=None)
+    if below is None or above is None or above[0] <= below[0]:
+        return points[-1][0] / points[-1][1]
+    return below[0] + (above[0] - below[0]) * (1 - below[1]) / (above[1] - below[1])
 
 
 class Solver:
@@ -124,8 +137,8 @@ class Solver:
             has_fit = any(each <= _NEAR[1] for each, _ in tried.values())
             if _NEAR[0] <= strain <= _NEAR[1] or (has_fit and len(tried) >= _ROUNDS):
                 break
-            change = (_AIM / min(max(strain, 1e-3), 1e3)) ** self._power
-            allowed = loss_of(items, picks) * change
+            points = [(loss_of(items, each), strain) for each, (strain, _) in tried.items()]
+            allowed = aimed_loss(points, self._power)
         if not (fitting := [picks for picks, (strain, _) in tried.items() if strain <= 1]):
             return
         best = min(fitting, key=lambda picks: cost_of(items, picks))

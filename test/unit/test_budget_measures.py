@@ -9,6 +9,7 @@ import pytest
 from presk.tune.confidence import limit_of_largest, limit_of_mean
 from presk.tune.knapsack import Choice, cheapest, cost_of, loss_of
 from presk.tune.metrics import Losses, compare
+from presk.tune.solver import aimed_loss
 
 
 @pytest.mark.parametrize(("noise", "tolerance"), [(1e-5, 1e-3), (0.1, 1e-4), (300, 1e-4)])
@@ -58,3 +59,13 @@ def test_the_knapsack_fits_and_is_within_a_step_of_the_best(seed):
     picks = cheapest(items, allowed)
     assert loss_of(items, picks) <= allowed and cost_of(items, picks) <= best + 4
     assert cheapest(items, 0) == (3,) * 6 and cheapest(items, math.inf) == (0,) * 6
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_the_search_aims_past_a_floor_of_error(power):
+    def strain(loss):
+        return (0.5 + loss) ** (1 / power)
+
+    tried = [(loss, strain(loss)) for loss in (0.05, 0.9)]
+    assert strain(aimed_loss(tried, power)) == pytest.approx(0.88)
+    assert 0.05 < aimed_loss(tried[:1], power) < aimed_loss(tried, power)
