@@ -31,6 +31,8 @@ _BAND = 144
 """Rows that meet each group of weights once it is unpacked."""
 _AHEAD = 576
 """Bytes between the weights in use and those asked for."""
+_ROWS_AHEAD = 2048
+"""Likewise for the activations of many rows, which outgrow a core's own cache."""
 _CACHE_LINE = 64
 
 
@@ -54,6 +56,7 @@ class IntegerProduct:
         )
         self._panel, self._vector, self._tall = schedule.width, schedule.width // 2, schedule.rows
         self._groups = self._emit.quotient(weights.lengths[self._how.over], self._how.group)
+        self._quantized = Quantized(self._how.activations, self._how.group, self._cpu.sums_quads)
         self._sweep = schedule.sweep
         shape = [Dim.of(max(_BAND + self._tall, self._sweep)), Dim.of(self._panel)]
         self._totals = around.scratch("f32", shape, ROW_MAJOR)
@@ -158,6 +161,9 @@ class IntegerProduct:
             def block(n: Int) -> None:
                 first = n * tall
                 rows = [row(emit.least(first + i, count - 1) if i else first) for i in range(tall)]
+                header = self._header(rows[0], number)
+                for line in range(0, tall * self._quantized.size, _CACHE_LINE):
+                    self._prefetch(header + (_ROWS_AHEAD + line), self._codes)
                 self._update(
                     first, self._add_group(rows, number, at, bits, self._kept(first, tall))
                 )
@@ -175,8 +181,8 @@ class IntegerProduct:
             lanes = Lanes(variable, self._vector)
             Point(point.around, at, lanes).write(self._target, self._product.piece.write, total)
 
-    def _prefetch(self, offset: Int) -> None:
-        pointer, displacement = self._emit.address(self._weights.pointer, offset)
+    def _prefetch(self, offset: Int, place: Place | None = None) -> None:
+        pointer, displacement = self._emit.address((place or self._weights).pointer, offset)
         self._emit.effect(PrefetchOp.make((displacement,), [pointer], None))
 
     def _reach(self, start: Int, group: Int, bits: int) -> Int:
@@ -186,17 +192,16 @@ class IntegerProduct:
             self._prefetch(start + group * size + (_AHEAD + line))
         return start + group * size
 
+    def _header(self, row: Point, group: Int) -> Int:
+        places = row.coordinates(self._left.indices[:-1])
+        return self._codes.offset([group, *(each.first for each in places)])
+
     def _add_group(
         self, rows: Sequence[Point], number: Int, at: Int, bits: int, totals: Sequence[Number]
     ) -> list[Number]:
         """`at` is the group's place among the weights. There are two totals for each row."""
         emit, vector = self._emit, self._vector
-        headers = [
-            self._codes.offset(
-                [number, *(c.first for c in row.coordinates(self._left.indices[:-1]))]
-            )
-            for row in rows
-        ]
+        headers = [self._header(row, number) for row in rows]
         halves = [load(emit, self._weights.pointer, at + 2 * n, "f16", vector) for n in (0, vector)]
         columns = [widened(each, "f16", self._cpu) for each in halves]
         sums = self._sums(headers, at + 2 * self._panel, bits)
@@ -235,7 +240,7 @@ class IntegerProduct:
             words = [repeated(header + how.starts(bits) + 4 * number) for header in headers]
             return [emit.reinterpret(word, "i16", 2 * vector) for word in words for _ in range(2)]
 
-        how = Quantized(unit, self._how.group, self._cpu.sums_quads)
+        how = self._quantized
         steps, ones = range(how.steps), emit.literal(1, "i16", 2 * vector)
         count = how.chains.get(bits, 0)
         sums: list[Number] = [
