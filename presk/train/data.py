@@ -187,21 +187,29 @@ class Windows(Samples):
         self, path: str, specs: Sequence[TensorSpec], tokenizer: Tokenizer, length: int
     ) -> None:
         self.length, self.tokens = length, 0
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         digest, bound = hashlib.sha256(), 0
         for piece in _cut_between_words(read_pieces(path, _TEXT_PIECE)):
             ids = np.array(tokenizer.encode_piece(piece, path), "<u4")
-            self._file.write(ids.data)
+            self._append(ids.tobytes(), path)
             digest.update(ids.data)
             self.tokens, bound = self.tokens + len(ids), max(bound, int(ids.max(initial=0)) + 1)
-        self._file.flush()
         self.digest = digest.hexdigest()
         if bound > (vocabulary := specs[0].bound.constant or bound):
             message = f"the tokenizer makes the id {bound - 1} of {path}"
             raise error("E9005", f"{message}, and the model knows {vocabulary} tokens")
         count = max(self.tokens - 1, 0) // length
         super().__init__(path, specs, count, [_Stored(False, (length,))] * 2)
+
+    def _append(self, data: bytes, path: str) -> None:
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as failure:
+            place = f"{tempfile.gettempdir()} (TMPDIR names another folder)"
+            message = f"cannot keep the tokens of {path} in {place}"
+            raise UsageError(f"{message}: {failure.strerror}") from None
 
     def _rows(self, numbers: Sequence[int]) -> Batch:
         file, size = self._file.fileno(), 4 * self.length
