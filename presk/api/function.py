@@ -81,7 +81,8 @@ def compile(
     realize = realization("f32" if realize is None else realize)
     choose("remat", remat, "store", "recompute")
     threads = thread_count(threads)
-    target = resolve(os.fspath(program), weights and os.fspath(weights), constants(consts or {}))
+    weights = None if weights is None else os.fspath(weights)
+    target = resolve(os.fspath(program), weights, constants(consts or {}))
     if (entry := entry or target.entry) is None:
         raise UsageError(f"name a function of {target.path} with entry=")
     options = Options(

@@ -92,7 +92,7 @@ def _unrotated(
         return value, 1
     source, size = split.operands[0], int(tensor_of(turn.operands[1]).lengths[0].offset)
     is_in_place = (
-        blocks.replace(*square) == turn.labels.result
+        blocks.replace(square[0], square[1]) == turn.labels.result
         and blocks.index(square[0]) == axis + 1
         and tensor_of(source).lengths == tensor_of(value).lengths
         and split.labels.result.replace(split.labels.produced, split.labels.consumed)

@@ -151,7 +151,7 @@ class Executable:
                 table[self._own_slots] = plan.offsets + self._arena_address
                 self._placed = table, self._arena_address
             counters = 0 if self.counters is None else self.counters.ctypes.data
-            pool.run(self._library, addressof(c_char.from_buffer(table)), counters)
+            pool.run(self._library, addressof(c_char.from_buffer(table.data)), counters)
 
 
 class Bound:
@@ -242,7 +242,7 @@ class Repeated:
         results = []
         for slot, shape, dtype in self._results:
             results.append(result := np.empty(shape, dtype))
-            self._table[slot] = addressof(c_char.from_buffer(result)) if result.size else 0
+            self._table[slot] = addressof(c_char.from_buffer(result.data)) if result.size else 0
         self._executable.execute(self._plan, self._table)
         if (flags := self._flags.tobytes()) != self._passed:
             self._flags.fill(False)

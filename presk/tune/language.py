@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Generator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -78,24 +79,23 @@ class LanguageModel(EntrySubject):
     ) -> list[np.ndarray]:
         """Past the `fitting` ones the logits are kept: they have the bits of the reference."""
         writers = [self._writer(np.random.default_rng([seed, n]), n) for n in range(len(lengths))]
-        rows, stepper = list[np.ndarray](), self._stepper("f32")
+        rows, stepper, total = list[np.ndarray](), self._stepper("f32"), sum(lengths)
+
+        def report(tokens: int) -> None:
+            progress(f"sampling the model: {sum(map(len, rows)) + tokens} of {total} tokens")
+
         while (done := len(rows)) < len(lengths):
-            length, most = lengths[done], min(_AT_ONCE, max(fitting - done, 0) or _AT_ONCE)
-            if done >= fitting:
-                most = min(max(_HELD_LOGITS // (length * self.vocab), 1), most)
-                most = -(-(left := len(lengths) - done) // -(-left // most))
-            group = writers[done : done + lengths[done : done + most].count(length)]
-            logits = np.empty((len(group), 1, length * (done >= fitting), self.vocab), np.float32)
-            text = (
-                f"sampling the model: sequences {done + 1} to {done + len(group)} of {len(lengths)}"
+            length, kept = lengths[done], lengths[done] * (done >= fitting)
+            left = (len(lengths) if kept else fitting) - done
+            most = min(max(_HELD_LOGITS // max(kept * self.vocab, 1), 1), _AT_ONCE)
+            count = math.ceil(left / math.ceil(left / most))
+            logits = np.empty((count, 1, kept, self.vocab), np.float32)
+            group = _written(
+                writers[done : done + count], length, stepper(count, length), logits, report
             )
-            rows += list(
-                _written(
-                    group, length, stepper(len(group), length), logits, partial(progress, text)
-                )
-            )
-            for n in range(len(group) * (done >= fitting)):
-                name = calibration.name_of_results("f32", self._sample(rows[done + n]))
+            rows.extend(group)
+            for n in range(count if kept else 0):
+                name = calibration.name_of_results("f32", self._sample(group[n]))
                 self.memo.put([logits[n]], name)
             del logits
         return rows
@@ -194,13 +194,13 @@ def _written(
     length: int,
     advance: Callable[[np.ndarray], np.ndarray],
     kept: np.ndarray,
-    progress: Callable[[], None],
+    report: Callable[[int], None],
 ) -> np.ndarray:
     """The tokens. `kept` gets the logits at as many positions as it has."""
     rows = np.zeros((len(writers), length), np.int32)
     rows[:, 0] = [next(writer) for writer in writers]
     for at in range(1, max(length, kept.shape[2] + 1)):
-        progress()
+        report(at * len(writers))
         logits = advance(rows[:, :at])
         if at <= kept.shape[2]:
             kept[:, 0, at - 1] = logits
