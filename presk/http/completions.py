@@ -170,7 +170,10 @@ class TextCompletion(Completion):
     def _limits(self, fields: Fields) -> tuple[int | None, int | None]:
         if fields.take("best_of") not in (None, 1, self._copies):
             fields.refuse("best_of", "is not supported, except as `n`")
-        alternatives = fields.integer("logprobs", 0, MOST_ALTERNATIVES)
+        # `false` is a chat's way to ask for none.
+        if (given := fields.take("logprobs")) is False:
+            given = None
+        alternatives = Fields({"logprobs": given}).integer("logprobs", 0, MOST_ALTERNATIVES)
         return fields.integer("max_tokens", 1, _MOST_TOKENS), alternatives
 
     def _prompts(self, given: Any) -> list[list[int]]:

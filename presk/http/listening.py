@@ -39,6 +39,7 @@ def server_of(service: Service, key: str | None) -> uvicorn.Server:
     import uvicorn
 
     from presk.http.app import App
+    from presk.http.connections import DroppingServer
 
     config = uvicorn.Config(
         App(service, key),
@@ -51,7 +52,7 @@ def server_of(service: Service, key: str | None) -> uvicorn.Server:
         access_log=False,
         server_header=False,
     )
-    return uvicorn.Server(config)
+    return DroppingServer(config)
 
 
 def run(service: Service, listener: socket.socket, key: str | None) -> None:

@@ -161,7 +161,8 @@ class ProgramSource(Source):
             self.limit = generator.longest
             return
         generator.signature.check_dims(self._dims)
-        if generator.positional_leaves:
+        # Once only: afterwards the realization no longer says how they are quantized.
+        if generator.positional_leaves and not self._by_position:
             arrays = self.open_weights().arrays()
             # A short context takes a part of these, which must have the scales of the whole.
             arrays = {leaf.name: arrays[leaf.name] for leaf in generator.positional_leaves}
@@ -249,6 +250,7 @@ class ProgramSource(Source):
             by_position=self._by_position,
             shortest=1 if generator.has_rows_by_position else self.window or 1,
             must_cache="cache" in self._clauses,
+            draws_from_scores=generator.draws_from_scores,
         )
 
     def _with_formats(self, options: Options) -> Options:

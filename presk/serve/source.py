@@ -69,6 +69,8 @@ class Standalone:
     """Parameters of which a context that is shorter than the window takes the first rows."""
     shortest: int = 1
     must_cache: bool = False
+    draws_from_scores: bool = True
+    """Whether top-k and top-p can choose in the function's place."""
 
 
 class Chosen(NamedTuple):

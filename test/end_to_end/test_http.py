@@ -188,6 +188,7 @@ def test_neutral_fields_pass(server):
     habits = {"frequency_penalty": 0.0, "presence_penalty": 0, "logit_bias": {}, "n": 1, "top_p": 1}
     habits |= {
         "best_of": 1,
+        "logprobs": False,
         "echo": False,
         "suffix": None,
         "user": "u",

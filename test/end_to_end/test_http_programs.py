@@ -1,21 +1,23 @@
 """`presk serve --port` on programs with an `inference serve` block."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pytest
 from http_servers import held_batches, served
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
+from presk.http import replies
 from presk.serve.clauses import Batching
 
 SOURCE = """
 const V = 11
 const MANY = 3
 dim B
-dim T <= 40
+dim T <= {longest}
 
 module Model {{
   param table : ℝ[V, c: 4]
@@ -43,11 +45,14 @@ ATTENTION = (
 SCAN = "tanh(cumsum(axis seq, x))"
 
 
-def program(folder, mixed=ATTENTION, window=None, batching="dynamic(max_batch = MANY + 1)"):
-    random, shapes = np.random.default_rng(0), {"table": 11, "place": window or 40, "head": 4}
+def program(
+    folder, mixed=ATTENTION, window=None, batching="dynamic(max_batch = MANY + 1)", longest=40
+):
+    random, shapes = np.random.default_rng(0), {"table": 11, "place": window or longest, "head": 4}
     weights = {k: random.normal(size=(n, 11 if k == "head" else 4)) for k, n in shapes.items()}
     save_file({k: w.astype(np.float32) for k, w in weights.items()}, folder / "w.safetensors")
-    source = SOURCE.format(places="T" if window else 40, mixed=mixed, batching=batching)
+    places = "T" if window else longest
+    source = SOURCE.format(places=places, mixed=mixed, batching=batching, longest=longest)
     (folder / "lm.psk").write_text(source)
     return folder / "lm.psk"
 
@@ -82,6 +87,89 @@ def test_requests_together_get_the_command_lines_tokens(cli, tmp_path, form):
     # A scan keeps only its newest state, so it cannot go back to a prefix.
     assert (other.usage.prompt_tokens_details.cached_tokens == 0) == ("mixed" in form)
     assert other.choices[0].token_ids == wanted(f"1 2 3 {texts[0][:3]} 9 9", 0, 0, 2)
+
+
+def realization(folder, **record):
+    record = {"default": "f32", "order": {"kind": "standard"}, "fma": True, **record}
+    (folder / "r.json").write_text(json.dumps(record))
+    return "--realize", f"@{folder / 'r.json'}"
+
+
+def greedy(server, ids, tokens=4):
+    """The tokens with their probabilities, and how much of the prompt was reused."""
+    whole = server.complete(ids, temperature=0, max_tokens=tokens, logprobs=2)
+    return whole.choices[0], whole.usage.prompt_tokens_details.cached_tokens
+
+
+def test_a_windows_quantized_parameters_stay_so_for_every_request(cli, tmp_path):
+    path = program(tmp_path, window=12)
+    flags = realization(tmp_path, quant={"place": {"bits": 4, "over": 1}})
+    weights = load_file(tmp_path / "w.safetensors")
+    weights["place"][-1] *= 9
+    save_file(weights, tmp_path / "w.safetensors")
+    said = cli("serve", path, *flags, "--ids=1", "--tokens=30", "--temperature=0", "--json").out
+    with served(path, *flags) as server:
+        for tokens in (10, 30):
+            assert (
+                greedy(server, [1], tokens)[0].token_ids == json.loads(said)["generated"][:tokens]
+            )
+
+
+def test_an_overflow_of_a_narrow_cache_fails_one_request_of_a_batch(tmp_path):
+    path, flags = program(tmp_path), realization(tmp_path, cache="f16")
+    weights = load_file(tmp_path / "w.safetensors")
+    weights["place"][30] = 1e6
+    save_file(weights, tmp_path / "w.safetensors")
+    prompts = [[1, 2], [n % 7 for n in range(19)], [3] * 35]
+    with served(path, *flags, "--max-batch=3") as server, ThreadPoolExecutor(3) as pool:
+        alone = [greedy(server, ids)[0] for ids in prompts[:2]]
+        with held_batches():
+            *good, bad = (pool.submit(greedy, server, ids) for ids in prompts)
+            server.wait_for(requests_running=3)
+        with pytest.raises(openai.UnprocessableEntityError, match="f16"):
+            bad.result()
+        assert [each.result()[0] for each in good] == alone
+        # Each slot gets a copy of a prefix, the one that holds the overflow too.
+        for _ in range(3):
+            assert greedy(server, prompts[1]) == (alone[1], 18)
+
+
+def test_a_ring_is_continued_and_copied_after_it_wraps(tmp_path):
+    mixed = ATTENTION.replace("seq: T", "seq: T, window: 5")
+    path, opening = program(tmp_path, mixed, longest=900), [n * n % 11 for n in range(700)]
+    with served(path, "--max-batch=2") as server, ThreadPoolExecutor(2) as pool:
+        prompts = [[*opening, 1, 2], [*opening, 3]]
+        (first, _), (second, reused) = (greedy(server, ids) for ids in prompts)
+        assert reused == 0
+        greedy(server, opening, 1)
+        with held_batches():
+            both = [pool.submit(greedy, server, ids) for ids in prompts]
+            server.wait_for(requests_running=2)
+        assert [each.result() for each in both] == [(first, 700), (second, 700)]
+
+
+def test_the_entry_has_the_budgets_certificate(cli, tmp_path):
+    path, budget = program(tmp_path, SCAN), ("--budget-kl", 0.05)
+    with served(path, *budget) as server:
+        (entry,) = server.client.models.list()
+        tokens = server.complete([1, 2], seed=3).choices[0].token_ids
+    said = json.loads(cli("serve", path, *budget, "--ids=1 2", "--seed=3", "--json").out)
+    assert (entry.certificate, tokens) == (said["certificate"], said["generated"])
+    assert entry.certificate["budget"] == 0.05
+
+
+def test_clients_that_read_nothing_do_not_keep_the_server_from_exiting(tmp_path, monkeypatch):
+    monkeypatch.setattr(replies, "PATIENCE", 0.2)
+    with served(program(tmp_path)) as server:
+        server.wait_for(requests_open=0)
+        (listener,) = server.server.servers[0].sockets
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        asked = {"prompt": "1", "n": 30, "max_tokens": 40, "logprobs": 11, "temperature": 0}
+        with server.open(asked), server.open(asked | {"stream": True}):
+            server.wait_for(**{"responses_total /v1/completions 200": 2})
+            server.server.should_exit = True
+            server.thread.join(30)
+            assert not server.thread.is_alive()
 
 
 def test_a_static_batch_ends_before_the_next_starts(tmp_path):
