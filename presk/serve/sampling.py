@@ -56,11 +56,13 @@ class Sampling:
         if self.top_k is not None and self.top_k < len(logits):
             kept = highest(logits, self.top_k)
             logits = logits[kept]
-        weights = self._weights(logits, largest)
         if self.top_p is not None and self.top_p < 1:
+            # NumPy's `exp` differs between CPUs, and in `f32` that can move the nucleus's edge.
+            weights = self._weights(logits.astype(np.float64), largest)
             nucleus = _nucleus(weights, self.top_p)
             weights, kept = weights[nucleus], nucleus if kept is None else kept[nucleus]
-            logits = logits[nucleus]
+        else:
+            weights = self._weights(logits, largest)
         index, margin = _draw(weights, uniform := next(uniforms))
         # The token is that of binary64, which no CPU and no exported program will disagree with.
         if margin < _DOUBT and weights.dtype != np.float64:

@@ -93,6 +93,10 @@ def document(text, *ignored):
     [
         (3, ("--temperature", 0)),
         (3, ("--temperature", 0.7, "--seed", 2**64 - 1, "--tokens", 150)),
+        (3, ("--temperature", 3, "--top-k", 9, "--tokens", 60)),
+        (3, ("--temperature", 3, "--top-p", 0.8, "--tokens", 60)),
+        (3, ("--temperature", 9, "--top-k", 40, "--top-p", 0.5, "--tokens", 60)),
+        (3, ("--top-k", 10**6, "--top-p", 1e-300)),
         (CONTEXT - 2, ("--tokens", 3)),
     ],
 )
@@ -112,6 +116,19 @@ def test_text_streams_and_stops_as_in_serve(model, generate, flags):
     assert ours.stdout == served.replace("\r\n", "\n").replace("\r", "\n")
     count = int(ours.stderr.split(" generated")[0].split()[-1])
     assert count == 200 if "--no-stop" in flags else 1 < count < 100
+
+
+def test_a_stop_text_cuts_where_serve_cuts(model, generate):
+    flags = "--no-stop", "--tokens", 200, "--temperature", 5
+    text = json.loads(execute(*generate, "--text", "a", "--json", *flags).stdout)["text"]
+    stops = "--stop", text[9:12] + "never", "--stop", text[40:47], "--stop", text[41:43] + "never"
+    served = presk_says("serve", model, *SMALL, "--prompt", "a", "--json", *flags, *stops)[0]
+    ours = execute(*generate, "--text", "a", "--json", *flags, *stops).stdout
+    assert document(ours, *TIMES, "weights") == document(served, *TIMES, "weights")
+    assert json.loads(ours)["text"] == text[:40]
+    for stop, shown in (text[40:47], text[:40]), (text[-4:] + "never", text):
+        streamed = execute(*generate, "--text", "a", *flags, "--stop", stop).stdout
+        assert streamed == f"{shown}\n".replace("\r\n", "\n").replace("\r", "\n")
 
 
 def test_the_check_compares_tokens_and_scores(folder, generate):
@@ -142,6 +159,10 @@ def test_make_check_with_threads(folder):
         (("--text", b"a\xff"), 1, "not valid UTF-8"),
         (("--prompt", "1", "--temperature", "nan"), 1, "finite"),
         (("--prompt", "1", "--seed", "-1"), 2, "--seed takes"),
+        (("--prompt", "1", "--top-k", "0"), 2, "--top-k takes"),
+        (("--prompt", "1", "--top-p", "nan"), 2, "--top-p takes"),
+        (("--prompt", "1", "--stop="), 2, "cannot be empty"),
+        (("--prompt", "1", "--stop", b"\xc3"), 2, "not valid UTF-8"),
         (("--prompt", "1", "--tokens"), 2, "needs a value"),
         (("--prompt", "1", "--weights", "w.psk.d"), 2, "only presk can pack"),
         ((), 2, "give either"),
@@ -190,6 +211,7 @@ def test_a_program_draws_its_own_tokens(cli, builds, tmp_path, window, mask, tar
         ("--seed", 5): lm.expected(10, seed=5),
         ("--temperature", 0): lm.expected(10, 0),
         ("--temperature", 4): lm.expected(10, 4),
+        ("--temperature", 4, "--top-k", 3): lm.expected(10, 4, top=3),
     }.items():
         said = execute(*generate, "--prompt", "1 2 3", "--tokens", 10, "--json", *flags).stdout
         report = json.loads(said)
@@ -291,6 +313,15 @@ def test_serve_samples_as_binary64_does_next_to_a_boundary():
         boundary = running[token] / running[-1]
         assert Sampling(0.7).choose(logits, iter([boundary - 1e-11])) == token
         assert Sampling(0.7).choose(logits, iter([boundary + 1e-11])) > token
+
+
+def test_the_nucleus_ends_where_it_does_in_binary64():
+    logits = np.sort(np.random.default_rng(0).normal(0, 2, 5000).astype(np.float32))[::-1]
+    running = np.cumsum(np.exp(logits.astype(np.float64) / 0.7))
+    for last in range(50):
+        for change, token in (-1e-11, last), (1e-11, last + 1):
+            sampling = Sampling(0.7, top_p=running[last] / running[-1] + change)
+            assert sampling.choose(logits, iter([1 - 1e-9])) == token
 
 
 RECURRENT = """

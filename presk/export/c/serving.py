@@ -269,6 +269,7 @@ class ServingExport:
             "longest_past": self._longest_past,
             "has_own_sampler": int(model.chooses),
             "takes_temperature": int(not model.chooses or model.temperature is not None),
+            "takes_filters": int(model.draws_from_scores),
             "temperature": real(float(model.numbers.get(model.temperature or "", 1))),
             **{kind: f"{{{', '.join(names)}}}" for kind, names in steps.items()},
             "cache_bytes": f"PRESK_{name.upper()}_CACHE",

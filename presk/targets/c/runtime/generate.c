@@ -11,7 +11,10 @@
   "  --chat           make the text a message in the model's chat template\n"              \
   "  --tokens N       how many to generate (default: 16; for text, up to the end token)\n" \
   "  --temperature X  0 is greedy\n"                                                       \
+  "  --top-k K        sample among the K likeliest tokens\n"                               \
+  "  --top-p P        sample among the likeliest that sum to P\n"                          \
   "  --seed S         fixes every random draw\n"                                           \
+  "  --stop TEXT      end before this text; repeats\n"                                     \
   "  --no-stop        ignore the end token\n"                                              \
   "  --json           print one JSON document at the end\n"                                \
   "  --threads N      how many to use\n"                                                   \
@@ -22,7 +25,8 @@ enum { USUAL_TOKENS = 16 };
 
 static struct {
   const char *prompt, *text, *tokens, *temperature, *seed, *threads, *weights, *scores;
-  int json, no_stop, chat;
+  const char *top_k, *top_p, *stop, **stops;
+  int json, no_stop, chat, stop_count;
 } flags;
 
 static const void *tokenizer;
@@ -46,6 +50,18 @@ static void *checked(void *memory) {
 
 /* Flags */
 
+static void add_stop(const char *stop) {
+  if (!*stop) fail(2, "a stop text cannot be empty");
+  int32_t code;
+  for (const char *at = stop; *at;) {
+    const int size = psk_character(at, strlen(at), &code);
+    if (size <= 0) fail(2, "a stop text is not valid UTF-8");
+    at += size;
+  }
+  flags.stops = checked(realloc(flags.stops, sizeof stop * (size_t)(flags.stop_count + 1)));
+  flags.stops[flags.stop_count++] = stop;
+}
+
 static void parse_flags(int argc, char **argv) {
   const struct {
     const char *name, **value;
@@ -53,7 +69,9 @@ static void parse_flags(int argc, char **argv) {
                {"--text", &flags.text},       {"--tokens", &flags.tokens},
                {"--seed", &flags.seed},       {"--temperature", &flags.temperature},
                {"--threads", &flags.threads}, {"--weights", &flags.weights},
-               {"--scores", &flags.scores},   {NULL, NULL}};
+               {"--scores", &flags.scores},   {"--top-k", &flags.top_k},
+               {"--top-p", &flags.top_p},     {"--stop", &flags.stop},
+               {NULL, NULL}};
   for (int n = 1; n < argc; n++) {
     const char *flag = argv[n];
     const size_t end = strcspn(flag, "=");
@@ -68,6 +86,7 @@ static void parse_flags(int argc, char **argv) {
       fail(2, psk_say("`%.40s` is not expected; --help lists the flags", flag));
     else if (!flag[end] && ++n == argc) fail(2, psk_say("%s needs a value", flag));
     else *known[k].value = flag[end] ? flag + end + 1 : argv[n];
+    if (known[k].value == &flags.stop) add_stop(flags.stop);
   }
   if (!flags.prompt == !flags.text) fail(2, "give either --prompt, with token ids, or --text");
   if (flags.chat && !flags.text) fail(2, "--chat needs a --text");
@@ -91,6 +110,87 @@ static double temperature(void) {
     fputs("generate: --temperature is not used: the program has no `f64` formal for it\n", stderr);
   }
   return x;
+}
+
+/* Top-k and top-p */
+
+typedef struct candidate {
+  double score, weight;
+  int32_t token;
+} candidate;
+
+static int64_t top_k = INT32_MAX;
+static double top_p = 1;
+static candidate *candidates;
+
+/* Returns whether the tokens are drawn here. */
+static int read_filters(int is_greedy) {
+  if (flags.top_k) top_k = (int64_t)natural("--top-k", flags.top_k, 1, INT64_MAX);
+  char *end;
+  if (flags.top_p && (top_p = strtod(flags.top_p, &end), *end || !(top_p > 0 && top_p <= 1)))
+    fail(2, "--top-p takes a number above 0 and at most 1");
+  if (is_greedy || !(flags.top_k || flags.top_p)) return 0;
+  if (!MODEL.takes_filters) {
+    fail(2, psk_say("%s needs a generation function that ends with `sample`",
+                    flags.top_k ? "--top-k" : "--top-p"));
+  }
+  candidates = checked(malloc(sizeof *candidates * (size_t)MODEL.vocab));
+  return 1;
+}
+
+/* Of equal scores the last wins, as in `argmax`. */
+static int is_likelier(const candidate *a, const candidate *b) {
+  return a->score != b->score ? a->score > b->score : a->token > b->token;
+}
+
+static void sift_down(candidate *heap, int64_t count, int64_t place) {
+  const candidate moved = heap[place];
+  for (int64_t child; (child = 2 * place + 1) < count; place = child) {
+    child += child + 1 < count && is_likelier(heap + child + 1, heap + child);
+    if (!is_likelier(heap + child, &moved)) break;
+    heap[place] = heap[child];
+  }
+  heap[place] = moved;
+}
+
+/* Moves the likeliest to the end, until there are `most` or they weigh `enough`. Returns the
+   first of them. */
+static candidate *likeliest(candidate *heap, int64_t count, int64_t most, double enough) {
+  for (int64_t place = count / 2; place--;) sift_down(heap, count, place);
+  for (double total = 0; count && most-- && total < enough;) {
+    const candidate best = heap[0];
+    heap[0] = heap[--count];
+    sift_down(heap, count, 0);
+    heap[count] = best, total += best.weight;
+  }
+  return heap + count;
+}
+
+static int by_token(const void *a, const void *b) {
+  return ((const candidate *)a)->token - ((const candidate *)b)->token;
+}
+
+static int32_t draw_filtered(const presk_serve_in *in, const presk_serve_out *out) {
+  const int64_t count = out->score_count < MODEL.vocab ? out->score_count : MODEL.vocab;
+  /* A program's scores are divided by the temperature already. */
+  const double scale = MODEL.has_own_sampler ? 1 : fmin(1 / in->temperature, 0x1p1023);
+  candidate *kept = candidates, *const end = candidates + count, *each;
+  double largest = -INFINITY, total = 0;
+  for (int64_t n = 0, at = out->score_count - count; n < count; n++, at++) {
+    const double score = out->score_bytes == 4 ? ((const float *)out->scores)[at]
+                                               : ((const double *)out->scores)[at];
+    kept[n] = (candidate){score, 0, (int32_t)n};
+    largest = score > largest ? score : largest;
+  }
+  if (top_k < count) kept = likeliest(kept, count, top_k, INFINITY);
+  for (each = kept; each < end; each++)
+    total += each->weight = exp((each->score - largest) * scale);
+  if (top_p < 1) kept = likeliest(kept, end - kept, count, top_p * total);
+  qsort(kept, (size_t)(end - kept), sizeof *kept, by_token);
+  for (each = kept, total = 0; each < end; each++) total += each->weight;
+  const double target = psk_first_uniform(in->key) * total;
+  for (each = kept, total = 0; each < end - 1 && (total += each->weight) <= target;) each++;
+  return each->token;
 }
 
 /* The prompt */
@@ -165,41 +265,87 @@ static int is_end(int32_t token) {
 
 /* Output */
 
-static char unfinished[4];
-static size_t unfinished_bytes;
+#define REPLACEMENT "\357\277\275"
 
-/* Prints whole characters, and keeps the start of one until its end comes. */
-static void print_bytes(const char *bytes, size_t count) {
-  while (count--) {
-    unfinished[unfinished_bytes++] = *bytes++;
-    int32_t code;
-    for (int size;
-         unfinished_bytes && (size = psk_character(unfinished, unfinished_bytes, &code));) {
-      if (size < 0) fputs("\357\277\275", stdout);
-      else if (flags.json && code < 32) printf("\\u%04x", (unsigned)code);
-      else if (flags.json && (code == '"' || code == '\\')) printf("\\%c", (char)code);
-      else fwrite(unfinished, 1, (size_t)size, stdout);
-      unfinished_bytes -= (size_t)abs(size);
-      memmove(unfinished, unfinished + abs(size), unfinished_bytes);
+/* The answer's text. Bytes before `whole` are valid characters, and those before `shown` can be
+   part of no stop text. */
+static struct {
+  char *bytes;
+  size_t size, room, whole, shown;
+  int has_stopped;
+} answer;
+
+static void reserve(size_t more) {
+  if (answer.size + more >= answer.room)
+    answer.bytes = checked(realloc(answer.bytes, answer.room = 2 * (answer.size + more) + 64));
+}
+
+/* Replaces what is no UTF-8. The start of a character waits for its end, unless none can come. */
+static void mend_answer(int is_last) {
+  int32_t code;
+  while (answer.whole < answer.size) {
+    reserve(3);
+    char *at = answer.bytes + answer.whole;
+    const size_t left = answer.size - answer.whole;
+    const int size = psk_character(at, left, &code);
+    if (!size && !is_last) return;
+    if (size <= 0) {
+      const size_t bad = size ? (size_t)-size : left;
+      memmove(at + 3, at + bad, left - bad);
+      memcpy(at, REPLACEMENT, 3);
+      answer.size = answer.size + 3 - bad;
     }
+    answer.whole += size > 0 ? (size_t)size : 3;
   }
 }
 
-static void finish_text(void) {
-  if (unfinished_bytes) fputs("\357\277\275", stdout);
-  unfinished_bytes = 0;
+/* The first place of a stop text, or with `partly` of the start of one at the text's end. */
+static size_t find_stop(int partly) {
+  for (size_t at = answer.shown; at < answer.size; at++) {
+    for (int n = 0; n < flags.stop_count; n++) {
+      const size_t size = strlen(flags.stops[n]), left = answer.size - at;
+      if ((size <= left || partly) &&
+          !memcmp(answer.bytes + at, flags.stops[n], size < left ? size : left))
+        return at;
+    }
+  }
+  return answer.size;
 }
 
-static void print_token(int32_t token) {
+static void show_answer(int is_last) {
+  if (answer.has_stopped) return;
+  mend_answer(is_last);
+  /* As in `presk serve`, a text that ends in a replacement waits for the next token. */
+  const int waits = answer.size >= 3 && !memcmp(answer.bytes + answer.size - 3, REPLACEMENT, 3);
+  if (!is_last && (answer.whole < answer.size || waits)) return;
+  size_t end = find_stop(0);
+  if (end < answer.size) answer.has_stopped = 1, answer.size = end;
+  else if (!is_last) end = find_stop(1);
+  if (flags.text && !flags.json && end > answer.shown)
+    fwrite(answer.bytes + answer.shown, 1, end - answer.shown, stdout);
+  answer.shown = end;
+}
+
+static void add_to_answer(int32_t token) {
   size_t count;
   const char *bytes = presk_token_bytes(tokenizer, token, &count);
-  if (!is_end(token)) print_bytes(bytes, count);
+  reserve(count);
+  if (count) memcpy(answer.bytes + answer.size, bytes, count);
+  answer.size += count;
+  show_answer(0);
 }
 
-static void print_string(const char *text) {
+static void print_string(const char *text, size_t bytes) {
   putchar('"');
-  print_bytes(text, strlen(text));
-  finish_text();
+  for (size_t at = 0; at < bytes;) {
+    int32_t code;
+    const int size = psk_character(text + at, bytes - at, &code);
+    if (size <= 0) fputs(REPLACEMENT, stdout);
+    else if (code < 32) printf("\\u%04x", (unsigned)code);
+    else if (code == '"' || code == '\\') printf("\\%c", (char)code);
+    else fwrite(text + at, 1, (size_t)size, stdout);
+    at = size ? at + (size_t)abs(size) : bytes;
+  }
   putchar('"');
 }
 
@@ -218,21 +364,20 @@ static void print_json(int is_greedy, double prefill, double decode) {
   printf("  \"compute_s\": %.9f,\n  \"decode_s\": %.9f,\n", prefill + decode, decode);
   print_ids("generated", prompt_length, length);
   printf("  \"greedy\": %s,\n  \"model\": ", is_greedy ? "true" : "false");
-  print_string(MODEL.name);
+  print_string(MODEL.name, strlen(MODEL.name));
   printf(",\n  \"prefill_s\": %.9f,\n", prefill);
   print_ids("prompt", 0, prompt_length);
-  printf("  \"text\": %s", tokenizer ? "\"" : "null");
-  for (int64_t n = prompt_length; n < length && tokenizer; n++) print_token(context[n]);
-  finish_text();
-  printf("%s,\n  \"vocab\": %lld,\n  \"weights\": ", tokenizer ? "\"" : "", (long long)MODEL.vocab);
-  print_string(flags.weights);
+  printf("  \"text\": ");
+  if (tokenizer) print_string(answer.bytes, answer.size);
+  else printf("null");
+  printf(",\n  \"vocab\": %lld,\n  \"weights\": ", (long long)MODEL.vocab);
+  print_string(flags.weights, strlen(flags.weights));
   if (MODEL.slides) printf(",\n  \"window\": %lld\n}\n", (long long)MODEL.longest);
   else printf(",\n  \"window\": null\n}\n");
 }
 
 static void print_summary(int is_greedy, double prefill, double decode) {
   const int64_t count = length - prompt_length;
-  finish_text();
   putchar('\n');
   fflush(stdout);
   fprintf(stderr, "generate: prompt of %lld tokens, %lld generated, %s; computed in %.3f s",
@@ -271,8 +416,8 @@ int main(int argc, char **argv) {
   static char path[4096];
   parse_flags(argc, argv);
   if (!MODEL.is_exact()) fail(1, PSK_CONTRACTED);
-  if (flags.text && MODEL.no_tokenizer)
-    fail(2, psk_say("--text cannot be used: %s", MODEL.no_tokenizer));
+  if ((flags.text || flags.stop) && MODEL.no_tokenizer)
+    fail(2, psk_say("%s cannot be used: %s", flags.text ? "--text" : "--stop", MODEL.no_tokenizer));
   int workers = MODEL.workers;
   if (flags.threads) {
     workers = (int)natural("--threads", flags.threads, 1, 1024);
@@ -280,7 +425,7 @@ int main(int argc, char **argv) {
     omp_set_num_threads(workers);
 #endif
   }
-  if ((flags.text || flags.json) && !MODEL.no_tokenizer) {
+  if ((flags.text || flags.stop || flags.json) && !MODEL.no_tokenizer) {
     psk_beside(argv[0], "tokenizer.bin", path, sizeof path);
     require(presk_packed_map(path, &MODEL.tokenizer, &tokenizer), 2);
   }
@@ -288,6 +433,9 @@ int main(int argc, char **argv) {
       presk_key_of(flags.seed ? natural("--seed", flags.seed, 0, UINT64_MAX) : SEED);
   presk_serve_in in = {.temperature = temperature()};
   presk_serve_out out = {0};
+  const int is_filtered = read_filters(in.temperature == 0);
+  /* Then the step need not draw, but a program's greedy scores are not those that it samples. */
+  const int skips_draw = is_filtered && !MODEL.has_own_sampler;
   const int64_t count = read_prompt();
   if (!flags.weights) flags.weights = psk_beside(argv[0], "weights.bin", path, sizeof path);
   in.weights = load_weights();
@@ -302,16 +450,18 @@ int main(int argc, char **argv) {
     in.tokens = context, in.seen = in.length, in.length = length;
     in.key = presk_key_child(root, (uint64_t)n);
     const double start = psk_seconds();
-    if (psk_next_token(&MODEL, 0, &arena, &in, &out) != PRESK_OK) {
+    if (psk_next_token(&MODEL, skips_draw, &arena, &in, &out) != PRESK_OK) {
       if (n > 1 && !flags.json) putchar('\n');
       fail(1, psk_say("after %lld tokens: %s", (long long)length, arena.error));
     }
+    if (is_filtered) out.token = draw_filtered(&in, &out);
     seconds[n > 1] += psk_seconds() - start;
     context[length++] = out.token;
-    if (!flags.json && flags.text) print_token(out.token);
+    if (tokenizer && !is_end(out.token)) add_to_answer(out.token);
     if (!flags.json && !flags.text) printf("%s%ld", n > 1 ? " " : "", (long)out.token);
-    if (fflush(stdout) || is_end(out.token)) break;
+    if (fflush(stdout) || is_end(out.token) || answer.has_stopped) break;
   }
+  show_answer(1);
   if (flags.scores) save_scores(&out);
   (flags.json ? print_json : print_summary)(in.temperature == 0, seconds[0], seconds[1]);
   const int64_t seen = in.length < MODEL.longest ? in.length : MODEL.longest;

@@ -37,7 +37,7 @@ typedef struct presk_served {
   int64_t vocab, shortest, longest; /* `longest` is the window, if it `slides` */
   int slides;
   int64_t piece, longest_past;
-  int has_own_sampler, takes_temperature;
+  int has_own_sampler, takes_temperature, takes_filters;
   double temperature;
   psk_step *cached[2], *whole[2]; /* to sample, and greedy */
   size_t cache_bytes, shared_bytes, worker_bytes;
