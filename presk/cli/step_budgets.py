@@ -48,8 +48,10 @@ def solve_for_training(job: Job, limit: float) -> tuple[str, dict[str, Any]]:
     _require_budget(limit)
     realize, found = solve_run(job, limit, Progress("train", announce=False))
     gap = f"an update's gap is {number(found['measured'])}, of a budget of {number(limit)}"
-    where = f"the worst of {found['batches']} batches at step {found['step']}"
-    note(f"running {found['realization']}: {gap} ({where})")
+    count, upper = found["batches"], found["upper95"]
+    where = f"the worst of {count} batch{'es' * (count != 1)} at step {found['step']}"
+    sure = "too few for a 95% limit" if upper is None else f"95% limit {number(upper)}"
+    note(f"running {found['realization']}: {gap} ({where}; {sure})")
     return realize, found
 
 

@@ -186,6 +186,9 @@ def _remarks(job: Job, ranks: Ranks, flags: dict[str, Any]) -> list[str]:
         found.append(f"`{clause}`: presk splits only batches; each process has the whole model")
     if isinstance(count := training.replicas, int) and count > ranks.size:
         found.append(f"`replicas = {count}`: this is one process; mpiexec -n {count} starts them")
+    if job.target.family is not None and (rates := job.target.family.dropout_rates):
+        listed = ", ".join(f"`{field}` = {rate}" for field, rate in rates.items())
+        found.append(f"this run has no dropout, although the model's config sets {listed}")
     if flags["accumulate"] > 1 and job.reduction.kind is None:
         reason = job.reduction.reason
         found.append(f"--accumulate averages batches that differ from one large one: {reason}")

@@ -159,6 +159,8 @@ class Folder:
                 self._note(f"{fault}; passing over it")
                 continue
             self._note(f"resuming after step {state.step}, from {self._file(name)}.state")
+            if name == FINAL and state.step < self._job.last and not self._is_model:
+                self.save(state)  # the longer run replaces `final`, one file at a time
             return state
         self._note(f"{self.path} holds no checkpoint to resume; starting at step 1")
         self.begin()

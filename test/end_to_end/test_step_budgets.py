@@ -93,6 +93,18 @@ def test_training_takes_the_fastest_realization_within_a_budget(cli, budget, nam
     )
 
 
+def test_a_budget_holds_the_95_percent_limit_if_there_are_batches_enough(cli):
+    few = trained(cli, "--budget", 0.01)["certificate"]
+    assert (few["batches"], few["upper95"]) == (3, None)
+    write_data("rows.psk.d", rows(16)[0], text="ℝ[3]")
+    loose = trained(cli, "--budget", 0.01)["certificate"]
+    assert (loose["realization"], loose["batches"]) == ("f32", 8)
+    assert loose["measured"] < loose["upper95"] <= 0.01
+    between = (loose["measured"] + loose["upper95"]) / 2
+    tight = trained(cli, "--budget", between)["certificate"]
+    assert tight["realization"] != "f32" and tight["upper95"] <= between
+
+
 @pytest.mark.slow
 def test_a_budget_that_nothing_meets_has_its_status(cli):
     assert cli("train", "net.psk", "--budget", 1e-17).code == 3

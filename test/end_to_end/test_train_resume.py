@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from training_runs import finish, losses, rows, start, trained, wait_for_step, write_data, write_net
 
+from presk.support.diagnostics import UsageError
+
 pytestmark = pytest.mark.usefixtures("net")
 
 LONG = ("net.psk", "--steps", 900, "--checkpoint-every", 25)
@@ -62,6 +64,24 @@ def test_kills_and_signals_change_no_bit(cli):
     assert trained(cli, *LONG[1:], "--resume")["resumed"] >= reached - 25
     assert ending("out") == ending("whole")
     assert not list(Path("out").glob(".*"))
+
+
+def test_a_finished_run_outlasts_a_full_disk_at_the_end_of_a_longer_one(cli, monkeypatch):
+    from presk.train import states
+
+    flags = ("--schedule", "constant", "--checkpoint-every", 0, "--resume", "--steps")
+    trained(cli, *flags, 3)
+    write = states.write_state
+
+    def filling(path, *rest):
+        if path.endswith("final.state"):
+            raise UsageError("No space left on device")
+        write(path, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(states, "write_state", filling)
+        assert "No space" in cli("train", "net.psk", "--threads", 1, *flags, 5).err
+    assert trained(cli, *flags, 5)["resumed"] == 3
 
 
 @pytest.mark.parametrize("writes", [3, 4], ids=["the weights", "the state"])

@@ -53,7 +53,9 @@ def test_a_tuned_model_is_better_and_loads_in_transformers(cli, family, more, sh
     ids = add_byte_tokenizer(random_model(Path("tiny"), family, **SMALL[family])).encode(TEXT).ids
     flags = f"--data text.txt --validate text.txt --seq 16 --steps 12 --checkpoint-every 3 {more}"
     flags = flags.split()
-    trained(cli, *flags, "--stop-after", 10, program="tiny")
+    done = cli("train", "tiny", *flags, "--stop-after", 10, "--threads", 1)
+    said = "no dropout, although the model's config sets `embd_pdrop` = 0.1" in done.err
+    assert done.code == 0 and said == (family == "gpt2")
     assert sorted(os.listdir("tiny-tuned")) == ["run.json", "step-10.state", "step-9.state"]
     document = trained(cli, *flags, "--resume", program="tiny")
     before, *_, after = (row["loss"] for row in document["validation"])

@@ -6,14 +6,18 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from presk.driver.build import compiler_digest
 from presk.runtime.cache import DiskCache, key_of
 from presk.support.diagnostics import UsageError
 from presk.train.identity import identity_of
 from presk.train.job import Job
 from presk.tune.budget import OverBudget
+from presk.tune.certificate import VERSION
+from presk.tune.confidence import FEWEST, limit_of_largest
 
-WARMUP, BATCHES = 10, 3
+WARMUP = 10
 
 Solved = tuple[str, dict[str, Any]]
 """A realization, and its certificate."""
@@ -40,11 +44,15 @@ def _solve(job: Job, limit: float, progress: Callable[[str], None]) -> Solved:
     # A decaying schedule makes no update in its last step.
     warmup = min(WARMUP, max(job.last - 2, 0))
     state, t = warmed_up(job, warmup, progress), warmup + 1
+    pipeline = job.pipeline
+    passed, first = divmod(warmup, pipeline.batches)
+    count = min(FEWEST, pipeline.batches)
 
     def subjects() -> Iterator[StepSubject]:
-        for later in range(BATCHES):
-            samples = job.pipeline.at(t + later)[1][: job.batch_size]
-            yield StepSubject(job, state, t, samples, None)
+        """All of one epoch, so that no sample counts twice."""
+        for number in range(first, first + count):
+            samples = pipeline.samples(passed + 1, number % pipeline.batches)
+            yield StepSubject(job, state, t, samples[: job.batch_size], None)
 
     def fastest_first() -> Iterator[tuple[str, str]]:
         """A CPU computes narrower floats in `f32`, so they would only add roundings."""
@@ -52,26 +60,31 @@ def _solve(job: Job, limit: float, progress: Callable[[str], None]) -> Solved:
         yield "f32 with f64 weights", StoredValues(next(subjects())).mixed("f64", "f32")
         yield "f64", "f64"
 
-    gaps = []
+    reached = []
     for name, realize in fastest_first():
         progress(f"measuring an update in {name}")
-        gaps.append(_worst((subject.update_gap(realize) for subject in subjects()), limit))
-        if gaps[-1] <= limit:
+        gaps = _until_over((subject.update_gap(realize) for subject in subjects()), limit)
+        upper = limit_of_largest(np.array(gaps)) if len(gaps) >= FEWEST else None
+        reached.append(max(gaps) if upper is None else upper)
+        if reached[-1] <= limit:
             return realize, {
+                "version": VERSION,
                 "metric": "rel_error",
                 "budget": limit,
-                "measured": gaps[-1],
+                "measured": max(gaps),
+                "upper95": upper,
                 "realization": name,
                 "step": t,
-                "batches": BATCHES,
+                "batches": count,
             }
     message = f"no realization meets the budget of {limit:g} on an update"
-    raise OverBudget(f"{message}: the least gap is {min(gaps):.3g}")
+    raise OverBudget(f"{message}: the least gap is {min(reached):.3g}")
 
 
-def _worst(gaps: Iterator[float], limit: float) -> float:
-    """It stops at the first that is over the limit."""
-    worst = 0.0
-    while worst <= limit and (gap := next(gaps, None)) is not None:
-        worst = max(worst, gap)
-    return worst
+def _until_over(gaps: Iterator[float], limit: float) -> list[float]:
+    found = []
+    for gap in gaps:
+        found.append(gap)
+        if gap > limit:
+            break
+    return found
