@@ -136,6 +136,22 @@ def test_grouped_weights_are_shipped_packed(source, builds, tmp_path, chip, bits
     builds.check(folder, build)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the compilers are for another CPU")
+@pytest.mark.parametrize(
+    ("compiler", "cpu"),
+    [("clang", "icelake-server"), slow("gcc", "icelake-server"), slow("gcc", "alderlake")],
+)
+def test_vnni_code_compiles(source, tmp_path, compiler, cpu):
+    need(compiler)
+    realize = realization(tmp_path, quant={"w": {"bits": 4, "over": 0, "group": 32}})
+    chip, register = ("avx2-vnni", "ymm") if cpu == "alderlake" else ("avx512-vnni", "zmm")
+    flags = "--entry", "linear", "--dim", "B=9", "--chip", chip, "--no-exact"
+    folder = export(source, tmp_path / "out", *flags, *realize)
+    strict = "-std=c11", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-Wno-psabi"
+    said = execute(compiler, *strict, "-O1", f"-march={cpu}", "-S", "-o-", folder / "kernels.c")
+    assert re.search(f"vpdpbusd.*%{register}", said.stdout)
+
+
 def test_other_weights_are_rounded_and_quantized_on_loading(source, builds, tmp_path):
     quant = {"θ.blocks.w": {"bits": 4, "over": 1, "scheme": "pow2"}}
     quant["θ.blocks_w"] = {"bits": 8, "over": 0}
