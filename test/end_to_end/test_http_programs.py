@@ -11,7 +11,10 @@ from http_servers import held_batches, served
 from safetensors.numpy import load_file, save_file
 
 from presk.http import replies
+from presk.models import resolve
 from presk.serve.clauses import Batching
+from presk.serve.server import Server
+from presk.serve.source import Settings
 
 SOURCE = """
 const V = 11
@@ -101,6 +104,7 @@ def greedy(server, ids, tokens=4):
     return whole.choices[0], whole.usage.prompt_tokens_details.cached_tokens
 
 
+@pytest.mark.slow
 def test_a_windows_quantized_parameters_stay_so_for_every_request(cli, tmp_path):
     path = program(tmp_path, window=12)
     flags = realization(tmp_path, quant={"place": {"bits": 4, "over": 1}})
@@ -113,6 +117,16 @@ def test_a_windows_quantized_parameters_stay_so_for_every_request(cli, tmp_path)
             assert (
                 greedy(server, [1], tokens)[0].token_ids == json.loads(said)["generated"][:tokens]
             )
+
+
+def test_a_second_prompt_leaves_a_windows_parameters_quantized(tmp_path):
+    path = program(tmp_path, window=12)
+    realization(tmp_path, quant={"place": {"bits": 4, "over": 1}})
+    settings = Settings(realize=(tmp_path / "r.json").read_text())
+    source = Server(resolve(str(path), None, ()), settings).source
+    first, second = (source.standalone().by_position["place"] for _ in range(2))
+    assert (first == second).all()
+    assert (first != load_file(tmp_path / "w.safetensors")["place"]).any()
 
 
 def test_an_overflow_of_a_narrow_cache_fails_one_request_of_a_batch(tmp_path):
@@ -134,6 +148,7 @@ def test_an_overflow_of_a_narrow_cache_fails_one_request_of_a_batch(tmp_path):
             assert greedy(server, prompts[1]) == (alone[1], 18)
 
 
+@pytest.mark.slow
 def test_a_ring_is_continued_and_copied_after_it_wraps(tmp_path):
     mixed = ATTENTION.replace("seq: T", "seq: T, window: 5")
     path, opening = program(tmp_path, mixed, longest=900), [n * n % 11 for n in range(700)]
@@ -148,6 +163,7 @@ def test_a_ring_is_continued_and_copied_after_it_wraps(tmp_path):
         assert [each.result() for each in both] == [(first, 700), (second, 700)]
 
 
+@pytest.mark.slow
 def test_the_entry_has_the_budgets_certificate(cli, tmp_path):
     path, budget = program(tmp_path, SCAN), ("--budget-kl", 0.05)
     with served(path, *budget) as server:
