@@ -124,7 +124,7 @@ def test_a_second_prompt_leaves_a_windows_parameters_quantized(tmp_path):
     realization(tmp_path, quant={"place": {"bits": 4, "over": 1}})
     settings = Settings(realize=(tmp_path / "r.json").read_text())
     source = Server(resolve(str(path), None, ()), settings).source
-    first, second = (source.standalone().by_position["place"] for _ in range(2))
+    (first,), (second,) = (source.standalone().by_position.values() for _ in range(2))
     assert (first == second).all()
     assert (first != load_file(tmp_path / "w.safetensors")["place"]).any()
 
