@@ -51,4 +51,11 @@ class Options:
 def chip_for(backend: str | None, chip: str | None) -> str:
     if chip is not None and backend == "interp":
         raise UsageError("the backend `interp` runs on no chip; use native or kernel with a chip")
+    require_kernels(chip or "cpu")
     return chip or "cpu"
+
+
+def require_kernels(chip: str) -> None:
+    if chip.partition(":")[0] == "engine":
+        advice = "use presk export --target engine, or presk-lower{to=engine}"
+        raise UsageError(f"the chip `{chip}` runs jobs, not kernels; {advice}")

@@ -14,7 +14,7 @@ from xdsl.passes import ModulePass
 
 from presk import universe
 from presk.driver.insertion import Insertion, weave
-from presk.driver.options import Options
+from presk.driver.options import Options, require_kernels
 from presk.io.realizations import read_realization
 from presk.numerics.realization import parse_realization
 from presk.support.diagnostics import UsageError, error
@@ -55,9 +55,8 @@ def parts_passes(options: Options) -> list[ModulePass]:
 
 def stage_passes(stage: str, options: Options) -> list[ModulePass]:
     """The passes that make `stage` from the one before; for `core`, from `entry_pass`'s result."""
-    if stage == "kernel" and options.chip.partition(":")[0] == "engine":
-        advice = "use presk export --target engine, or presk-lower{to=engine}"
-        raise UsageError(f"the chip `{options.chip}` runs jobs, not kernels; {advice}")
+    if stage == "kernel":
+        require_kernels(options.chip)
     passes = _with_insertions(stage, options)
     if stage == "kernel" and _doubts_kernels(options):
         passes.append(_pass("kernel-verify-pipelines", chip=options.chip))

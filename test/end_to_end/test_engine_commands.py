@@ -105,6 +105,11 @@ def test_refusals(cli, flags, message):
     assert refused.code and message in refused.err
 
 
+def test_no_kernel_is_made_for_the_engine(cli):
+    refused = cli("run", *TINY.flags, "--entry=frequencies", "--backend=native", "--chip=engine")
+    assert refused.code == 2 and "runs jobs, not kernels" in refused.err
+
+
 def test_a_served_program_has_its_context_from_its_weights(cli, tmp_path):
     (tmp_path / "lm.psk").write_text(SERVED, "utf-8")
     e, at = np.split(np.random.default_rng(0).normal(size=(26, 16)).astype(np.float32), [20])

@@ -14,8 +14,11 @@ from presk.engine.report import Report
 from presk.engine.simulator import Simulator
 from presk.engine.tables import Block, Job, Op, Table, Tensor, decode
 from presk.numerics.quantizers import dequantized, round_to_nearest
+from presk.numerics.rewrites import ROTATION
+from presk.runtime.codes import Rounded, write_codes
 from presk.support.diagnostics import PreskError
 from presk.targets.engine import describe
+from presk.tune.folding import hadamard
 
 IDS = [3, 44, 0, 9, 21]
 F32 = {"default": "f32", "order": {"kind": "standard"}, "fma": True}
@@ -149,6 +152,24 @@ def test_integer_weights_are_those_that_the_realization_states():
     assert same_bits(Emulator(folder).run(IDS), logits)
 
 
+def test_a_rotated_input_takes_butterflies(tmp_path):
+    decoder, rotation = spelled(tmp_path, "y"), hadamard(32)
+    weights = decoder.weights()
+    codes = round_to_nearest(rotation @ weights["θ.w"] / 32, 8, 32, 0)
+    tensors = {"θ.w": Rounded(codes, ((32, 8),)), f"θ.w{ROTATION}": rotation}
+    file = write_codes(tmp_path / "codes", tensors, {"θ.w": weights["θ.w"]})
+    record = F32 | {
+        "rewrites": [{"weights": ["θ.w"], "rotate": 32}],
+        "quant": {"θ.w": {"bits": 8, "over": -2, "group": 32, "activations": 16}},
+        "codes": {"file": file.path, "sha256": file.sha256},
+    }
+    folder = decoder.folder(weights, 8, realize=json.dumps(record))
+    meant = weights | {"θ.w": rotation @ codes.values()}
+    np.testing.assert_allclose(simulated(folder, IDS), decoder.exact(meant, IDS), atol=1e-4)
+    assert [job.op for job in jobs_of(folder)].count(Op.MATVEC) == 2
+    print(len(jobs_of(folder)))
+
+
 def test_no_size_of_a_build_and_no_other_sequence_changes_a_bit(tmp_path):
     decoder, build = mistral(4), tmp_path / "b.toml"
     weights = decoder.weights()
@@ -194,5 +215,4 @@ def test_modelled_share_of_bandwidth_on_card(decoder, format, least):
     module = compile_engine(compilation, EngineOptions(quantize=format))
     program, tables = describe(module)
     report = Report(program, module.body.block.last_op.target, tables, 512)
-    print(report)
     assert least <= report.total["bandwidth_share"] < 1

@@ -99,6 +99,7 @@ class Elements:
         found, left = [], np.abs(ids).reshape(-1)
         while len(left):
             found.append(node := self._nodes[bisect_right(self._firsts, int(left.min())) - 1])
+            assert left.min() < node.first + node.size, "an op has computed with ids"
             left = left[left >= node.first + node.size]
         return found
 

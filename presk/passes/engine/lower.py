@@ -43,7 +43,7 @@ from presk.support.diagnostics import PreskError, UsageError
 MAX_CONTEXT = 1 << 20
 QUANTIZERS = ("int8", "int4")
 
-_MOVES = (*VIEWS, ConcatOp, PadOp, WindowOp, QuantizeOp)
+_MOVES = (*VIEWS, ConcatOp, PadOp, WindowOp)
 _ONE_ROW = (step.ROWS, step.PICKED, step.SEQUENCES, step.CAPACITY, step.PAST)
 _MOST_OPS = 1 << 17
 _MOST_ELEMENTS = 1 << 24
@@ -163,8 +163,6 @@ class _Lowering:
         return any(step.PAST in length.variables for length in op.extents.values())
 
     def _constant(self, op: TensorOp, operands: list[SSAValue]) -> SSAValue:
-        if isinstance(op, QuantizeOp):
-            return self.constants.arranged(operands[0], op.labels.operands[0], op.labels.result)
         value = self.constants.copy(op, operands)
         if isinstance(op, CheckOp) and not self.constants.reads_weights(value):
             self.constants.evaluate(value, (0, self.context - 1))
@@ -226,6 +224,8 @@ class _Lowering:
         if isinstance(op, RoundOp):
             return self._rounded(op, arrays[0])
         at = Evaluation(op, arrays, self._dims, BINARY64)
+        if isinstance(op, QuantizeOp):
+            return self._rotated(at.operand(0), op.strides)
         if isinstance(op, MapOp):
             spread = [at.operand(n) for n in range(len(arrays))]
             if op.function.data == "where":
@@ -245,6 +245,14 @@ class _Lowering:
                 at = Evaluation(op, operands, self._dims, BINARY64)
                 return self._products.lower(op, at, side, weights)
         return None
+
+    def _rotated(self, ids: Ids, strides: list[int]) -> Ids:
+        """A Matvec quantizes its own input, so of a quantizer only the butterflies are left."""
+        flat, places = ids.reshape(-1), np.arange(ids.size)
+        for stride in strides:
+            signed = np.where(places & stride, -flat, flat)
+            flat = self._elements.pending("add", self.rows.origin, signed, flat[places ^ stride])
+        return flat.reshape(ids.shape)
 
     def _rounded(self, op: RoundOp, ids: Ids) -> Ids:
         if op.to.data == "f16":

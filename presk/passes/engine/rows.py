@@ -103,7 +103,7 @@ class Rows:
 
     def _rank(self, ids: Ids) -> tuple[bool, int, bool]:
         """How well they suit as a Map's first operand: the second may repeat, or be subtracted."""
-        return not self.elements.is_constant(ids), _distinct(ids), bool((ids > 0).all())
+        return not self.elements.is_constant(ids), _distinct(ids), bool((ids > 0).any())
 
     def _matched(self, ids: Ids, a: Ids, b: Ids) -> list[Ids]:
         """Exchanges the terms of some sums, so that neither side reads an element twice."""
