@@ -1,4 +1,4 @@
-"""Tiny decoders for the engine's tests, and their logits on the CPU."""
+"""Tiny decoders for the engine's tests, and their exact logits."""
 
 from dataclasses import dataclass, field
 from functools import cache

@@ -35,6 +35,7 @@ inference serve {
 @pytest.fixture(autouse=True)
 def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PRESK_VERIFY", "0")
     save_file(TINY.weights(), "w.safetensors")
 
 

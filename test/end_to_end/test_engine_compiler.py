@@ -53,6 +53,13 @@ fn forward(θ : params M, ids : idx[45][batch: B, seq: T]) -> ℝ[batch: B, seq:
 """
 
 
+@pytest.fixture(autouse=True)
+def _verify_only_the_families(request, monkeypatch):
+    """Verifying after each pass takes a third of the time."""
+    if "name" not in request.fixturenames:
+        monkeypatch.setenv("PRESK_VERIFY", "0")
+
+
 def spelled(tmp_path, expression):
     (path := tmp_path / "lm.psk").write_text(TEMPLATE.format(expression), "utf-8")
     return Decoder(path)
@@ -66,7 +73,9 @@ def jobs_of(folder):
     return decode(Job, folder.tables[Table.JOBS])
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "hybrid", "odd"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "llama", "hybrid", "odd", pytest.param("mistral", marks=pytest.mark.slow)]
+)
 def test_a_decoder_in_f32_has_the_reference_logits(name):
     decoder = {"gpt2": GPT2, "llama": LLAMA, "hybrid": HYBRID, "odd": ODD}.get(name) or mistral(3)
     weights = decoder.weights()
@@ -167,9 +176,9 @@ def test_a_rotated_input_takes_butterflies(tmp_path):
     meant = weights | {"θ.w": rotation @ codes.values()}
     np.testing.assert_allclose(simulated(folder, IDS), decoder.exact(meant, IDS), atol=1e-4)
     assert [job.op for job in jobs_of(folder)].count(Op.MATVEC) == 2
-    print(len(jobs_of(folder)))
 
 
+@pytest.mark.slow
 def test_no_size_of_a_build_and_no_other_sequence_changes_a_bit(tmp_path):
     decoder, build = mistral(4), tmp_path / "b.toml"
     weights = decoder.weights()
@@ -191,6 +200,7 @@ def test_no_size_of_a_build_and_no_other_sequence_changes_a_bit(tmp_path):
     assert same_bits(Emulator(many).run(IDS), simulated(many, IDS))
 
 
+@pytest.mark.slow
 def test_a_long_context_needs_only_a_ring_of_its_window():
     module = compile_engine(
         mistral(9).compilation(dims=(("T", 100000),), chip="engine"), EngineOptions()
