@@ -109,6 +109,15 @@ def test_eigen():
     assert not algebra("eigen", SINGULAR[2])[2]
 
 
+@pytest.mark.parametrize("scale", [1e-170, 1e170])
+def test_eigenvalues_whose_squares_leave_the_range_of_floats(scale):
+    wanted = np.linalg.eigvalsh(a := np.array([[2.0, 1], [1, 3]]))
+    for entry, values in {"power_method": wanted[-1], "eigen": wanted}.items():
+        found, _, ok = algebra(entry, a * scale)
+        assert ok
+        close(found / scale, values)
+
+
 def test_the_gradient_of_the_determinant_is_the_cofactor_matrix(tmp_path):
     (tmp_path / "algebra.psk").write_bytes((EXAMPLES / "linear_algebra.psk").read_bytes())
     source = 'import "algebra.psk" as la\nfn f(a : ℝ[4, 4]) = grad(λ m. la.determinant(m))(a)'
