@@ -32,8 +32,22 @@ _RETREATS = (0.75, 0.55, 0.3)
 _OPTIMISM = 1.9
 """About how far the upper limit of a KL is above its estimate."""
 _HOPELESS = 4.0
+_WASTEFUL = 0.25
 _NOTICEABLE = 0.2
 """A share of the budget that 8-bit activations may take from the smallest weights."""
+
+
+def across_gap(points: list[tuple[float, float]], power: int) -> float | None:
+    """The estimate to aim at, if all that fits wastes most of the budget and the rest is over it.
+
+    `points` are strains to the `power`, each with its estimate. Such a gap comes of estimates that
+    are right for some matrices and far too low for others, so that no one factor mends them.
+    """
+    under, over = [p for p in points if p[0] <= 1], [p for p in points if 1 < p[0] < math.inf]
+    if not under or not over or max(under)[0] > _WASTEFUL**power:
+        return None
+    (low, safe), (high, bold) = max(under), min(over)
+    return safe + (bold - safe) * (_AIM**power - low) / (high - low)
 
 
 @dataclass(frozen=True)
@@ -135,6 +149,10 @@ class Solver:
             candidate = self._of_picks(menu, picks, activations)
             tried[picks] = (strain := self._strain(candidate)), candidate
             has_fit = any(each <= _NEAR[1] for each, _ in tried.values())
+            points = [(each**self._power, loss_of(items, p)) for p, (each, _) in tried.items()]
+            if len(tried) >= _ROUNDS and (between := across_gap(points, self._power)):
+                allowed = between
+                continue
             if _NEAR[0] <= strain <= _NEAR[1] or (has_fit and len(tried) >= _ROUNDS):
                 break
             points = [(loss_of(items, each), strain) for each, (strain, _) in tried.items()]

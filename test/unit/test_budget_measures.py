@@ -9,7 +9,7 @@ import pytest
 from presk.tune.confidence import limit_of_largest, limit_of_mean
 from presk.tune.knapsack import Choice, cheapest, cost_of, loss_of
 from presk.tune.metrics import Losses, compare
-from presk.tune.solver import aimed_loss
+from presk.tune.solver import across_gap, aimed_loss
 
 
 @pytest.mark.parametrize(("noise", "tolerance"), [(1e-5, 1e-3), (0.1, 1e-4), (300, 1e-4)])
@@ -69,3 +69,9 @@ def test_the_search_aims_past_a_floor_of_error(power):
     tried = [(loss, strain(loss)) for loss in (0.05, 0.9)]
     assert strain(aimed_loss(tried, power)) == pytest.approx(0.88)
     assert 0.05 < aimed_loss(tried[:1], power) < aimed_loss(tried, power)
+
+
+def test_the_search_interpolates_only_across_a_wide_gap():
+    assert across_gap([(0.08, 1.0), (8.08, 11.0), (50.0, 20.0)], 1) == pytest.approx(2.0)
+    for points in ([(0.5, 1.0), (8.0, 11.0)], [(0.1, 1.0)], [(0.1, 1.0), (float("inf"), 2.0)]):
+        assert across_gap(points, 1) is None
