@@ -352,7 +352,9 @@ class TiledProduct:
 
                 def tile(panel: Int) -> None:
                     progress = n * panels + panel
-                    ahead = packed and self._fetch(point, packed, first + panels, progress, blocks)
+                    ahead = packed and self._fetch(
+                        point, packed, first + panels, progress, blocks, panels
+                    )
                     self._tile(point, rows, [(first + panel) * self._lanes.width], ahead)
 
                 emit.loop(panels, tile)
@@ -384,7 +386,9 @@ class TiledProduct:
         right = read_behind(product.right)
         return right and point.around.place(right.source)
 
-    def _fetch(self, point: Point, place: Place, following: Int, tile: Int, blocks: Int) -> Round:
+    def _fetch(
+        self, point: Point, place: Place, following: Int, tile: Int, blocks: Int, band: Int
+    ) -> Round:
         """While blocks of rows reuse a band, memory is idle: it fetches from panel `following`."""
         product, emit, panel = self._product, self._emit, self._lanes.width
         right = read_behind(product.right)
@@ -394,12 +398,17 @@ class TiledProduct:
         first = place.offset([each.first for each in beyond.coordinates(right.indices)])
         rounds = emit.quotient(Int.product(map(emit.dim, summed.values())), self._unroll)
         round_bytes = self._unroll * panel * STORAGE_BYTES[place.format]
-        stride = emit.least(emit.quotient(blocks + (round_bytes - 1), blocks), _CACHE_LINE)
+        # Two fetches a round cover all of a narrow panel even under one block, as in a small batch.
+        streams = 2 if round_bytes == 2 * _CACHE_LINE else 1
+        share = round_bytes // streams
+        stride = emit.least(emit.quotient(blocks + (share - 1), blocks), _CACHE_LINE)
+        apart = rounds * share * band
 
         def fetch(number: Int) -> None:
-            offset = first + (tile * rounds + number) * stride
-            pointer, displacement = emit.address(place.pointer, offset)
-            emit.effect(PrefetchOp.make((displacement,), [pointer], None))
+            for stream in range(streams):
+                offset = first + apart * stream + (tile * rounds + number) * stride
+                pointer, displacement = emit.address(place.pointer, offset)
+                emit.effect(PrefetchOp.make((displacement,), [pointer], None))
 
         return fetch
 
