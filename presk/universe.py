@@ -17,6 +17,7 @@ PASSES = {
     "presk-lower": "presk.driver.pipelines:LowerPass",
     "presk-to-core": "presk.passes.presk_to_core:PreskToCorePass",
     "core-differentiate": "presk.passes.core.differentiate:DifferentiatePass",
+    "core-optimize": "presk.passes.core.optimize:OptimizePass",
     "core-rewrite": "presk.passes.core.rewrite:RewritePass",
     "core-decompose": "presk.passes.core.decompose:DecomposePass",
     "core-simplify": "presk.passes.core.simplify:SimplifyPass",

@@ -62,6 +62,7 @@ def compile(
     remat: str = "store",
     load: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     insert_pass: str | Sequence[str] = (),
+    opt: bool = False,
     **later: Any,
 ) -> Function:
     """Compiles the function `entry` of a `.psk` file, or a model's forward function.
@@ -93,7 +94,7 @@ def compile(
         remat=remat,
         realize=realize,
     )
-    options = replace(options, inserted=plug_in(load, insert_pass))
+    options = replace(options, inserted=plug_in(load, insert_pass, opt))
     if wanted is not None:
         options = replace(options, realize=_solved(target, options, threads, wanted))
     program_of = Program(target.path, options, backend, threads)

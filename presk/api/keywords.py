@@ -8,13 +8,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from presk.driver.options import OPT
 from presk.io.realizations import read_realization
 from presk.support import plugins
 from presk.support.diagnostics import UsageError
 from presk.tune.budget import METRICS
 
 _MAX_THREADS = 1024
-_UNIMPLEMENTED = ("plan", "opt", "profile")
+_UNIMPLEMENTED = ("plan", "profile")
 
 
 def refuse_others(function: str, others: Mapping[str, Any]) -> None:
@@ -25,12 +26,14 @@ def refuse_others(function: str, others: Mapping[str, Any]) -> None:
             raise UsageError(f"{name}= is not implemented yet")
 
 
-def plug_in(load: Any, insert_pass: Any) -> tuple[str, ...]:
-    """Loads the files of `load=`, and returns the texts of `insert_pass=`."""
+def plug_in(load: Any, insert_pass: Any, opt: Any = False) -> tuple[str, ...]:
+    """Loads the files of `load=`, and returns the passes of `insert_pass=` and `opt=`."""
+    if not isinstance(opt, bool | None):
+        raise UsageError(f"opt must be True or False; got {opt!r}")
     paths = several("load", load, str | os.PathLike, "a path")
     inserted = several("insert_pass", insert_pass, str, "a text")
     plugins.load_files(paths)
-    return inserted
+    return inserted + (OPT,) * bool(opt)
 
 
 def several(name: str, value: Any, kind: Any, what: str) -> tuple[Any, ...]:

@@ -57,6 +57,7 @@ def load(
     consts: Mapping[str, int | float] | None = None,
     load: PathName | Sequence[PathName] = (),
     insert_pass: str | Sequence[str] = (),
+    opt: bool = False,
     **later: Any,
 ) -> Model:
     """Opens a Hugging Face id, a model's folder, or a `.psk` file with its `weights`.
@@ -72,7 +73,7 @@ def load(
         realize=realize,
         chip=chip,
         threads=thread_count(threads),
-        inserted=plug_in(load, insert_pass),
+        inserted=plug_in(load, insert_pass, opt),
         note=warnings.warn,
         warn=_warn,
     )

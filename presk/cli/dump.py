@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from presk.cli import options
+from presk.driver.options import OPT, Options
 from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
@@ -19,9 +20,18 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _OF_THE_SOURCE = ("source", "tokens", "ast", "elab", "presk")
-_OF_AN_ENTRY = ("core", "core-after-ad", "step", "realize", "kernel", "llvm", "sensitivity")
+_OF_AN_ENTRY = (
+    "core",
+    "core-after-ad",
+    "core-opt",
+    "step",
+    "realize",
+    "kernel",
+    "llvm",
+    "sensitivity",
+)
 _SYNONYMS = {"sched": "realize"}
-_LATER_STAGES = ("core-opt", "network")
+_LATER_STAGES = ("network",)
 _LATER_FORMATS = ("latex", "unicode", "json", "svg", "tikz")
 _STAGE_NAMES = ", ".join(_OF_THE_SOURCE + _OF_AN_ENTRY)
 
@@ -55,8 +65,9 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
     """Print a program or a model at one stage of its way to machine code.
 
     `source` is a model's Presk text, to copy and change. `core` holds each `grad` as written, and
-    `core-after-ad` its derivative; `step` is the function with its derived cache. Without --entry,
-    the stages `core`, `core-after-ad` and `realize` print each function of the file.
+    `core-after-ad` its derivative, `core-opt` what --opt makes of that; `step` is the function
+    with its derived cache. Without --entry, the stages from `core` to `realize`, but for `step`,
+    print each function of the file.
     """
     from presk.models import resolve
 
@@ -68,6 +79,13 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
         raise UsageError("--sites goes with --stage sensitivity")
     if stage in ("source", "tokens", "ast") and _Choice(flags["module"], flags["function"]):
         raise UsageError(f"--stage {stage} prints all of a file, without --module or --function")
+    if stage == "core-opt" and not Options(inserted=flags["inserted"]).opt:
+        flags["inserted"] += (OPT,)
+    if (
+        stage in (*_OF_THE_SOURCE, "core", "core-after-ad")
+        and Options(inserted=flags["inserted"]).opt
+    ):
+        raise UsageError(f"--stage {stage} comes before --opt acts; see --stage core-opt")
     if stage in _OF_THE_SOURCE and flags["inserted"]:
         raise UsageError(f"--stage {stage} comes before every pass, so --insert-pass cannot act")
     target = resolve(program, flags["weights"], flags["consts"])
@@ -86,7 +104,7 @@ def _sensitivity(program: str, flags: dict[str, Any]) -> None:
     from presk.cli.precision import print_sensitivities
 
     given = {f"--{name}": flags[name] for name in ("module", "function", "realize", "chip")}
-    given |= {"--unroll-stack": flags["unroll"], "--insert-pass": flags["inserted"]}
+    given |= {"--unroll-stack": flags["unroll"], "--insert-pass or --opt": flags["inserted"]}
     given["--mode training"] = flags["mode"] == "training"
     if flag := next((flag for flag, value in given.items() if value), None):
         raise UsageError(f"--stage sensitivity is of the entry over ℝ, and takes no {flag}")
@@ -107,7 +125,6 @@ def _checked_stage(stage: str, form: str) -> str:
 
 def _listings(stage: str, target: Target, flags: dict[str, Any]) -> list[str]:
     from presk.driver.compilation import Compilation
-    from presk.driver.options import Options
     from presk.support.render import print_diagnostics
 
     whole = Compilation(

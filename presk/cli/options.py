@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import reduce, wraps
 from typing import Any
 
 import click
@@ -133,6 +133,22 @@ insert_pass = click.option(
 )
 
 
+def opt(command: Callable[..., Any]) -> Any:
+    """`--opt` joins the command's inserted passes, and its summary goes to stderr."""
+
+    @wraps(command)
+    def with_opt(*arguments: Any, opt: bool, **flags: Any) -> Any:
+        if not opt:
+            return command(*arguments, **flags)
+        from presk.cli.optimizing import inserting_opt, summaries_shown
+
+        with summaries_shown():
+            return command(*arguments, **inserting_opt(flags))
+
+    help = "First rewrite into a cheaper form that is equal over ℝ. Bits may change."
+    return click.option("--opt", is_flag=True, help=help)(with_opt)
+
+
 def unimplemented(*flags: str) -> Decorator:
     return refusing(flags, "is not implemented yet")
 
@@ -205,4 +221,4 @@ budgets = _all_of(
         help="What a budget is spent on (default time).",
     ),
 )
-planning = unimplemented("--plan", "--opt", "--profile")
+planning = _all_of(opt, unimplemented("--plan", "--profile"))

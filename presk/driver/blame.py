@@ -57,7 +57,8 @@ class Blame:
     """The entry with a check after each operation, compiled once."""
 
     def __init__(self, path: str, options: Options, threads: int | None = None) -> None:
-        whole = tuple(t for t in options.inserted if Insertion.parse(t).anchor != _CACHING)
+        cached = [t for t in options.insertions if Insertion.parse(t).anchor == _CACHING]
+        whole = tuple(t for t in options.inserted if t not in cached)
         options = replace(options, cached=False, weights=(), inserted=whole)
         module = Compilation(path, options).core
         passes = [*stage_passes("realize", options), *stage_passes("kernel", options)]

@@ -17,7 +17,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from presk.driver.compilation import Compilation
+from presk.driver.compilation import Compilation, tell_summary
 from presk.driver.options import Options
 from presk.numerics.cpus import CPUS
 from presk.runtime.artifact import Artifact
@@ -67,6 +67,7 @@ class _Record:
     refusal: tuple[Diagnostic, ...]
     payload: bytes
     plugins: dict[str, Any] | None
+    summary: str
 
     def is_current(self, sources: dict[str, str] | None) -> bool:
         """Whether it was made from `sources`; with none, from the files as they are now."""
@@ -76,15 +77,15 @@ class _Record:
 
     def to_bytes(self) -> bytes:
         diagnostics = [[astuple(d) for d in some] for some in (self.warnings, self.refusal)]
-        header = json.dumps([self.sources, self.plugins, *diagnostics])
+        header = json.dumps([self.sources, self.plugins, self.summary, *diagnostics])
         return header.encode() + b"\n" + self.payload
 
     @staticmethod
     def from_bytes(data: bytes) -> _Record:
         header, _, payload = data.partition(b"\n")
-        sources, used, *diagnostics = json.loads(header)
+        sources, used, summary, *diagnostics = json.loads(header)
         warnings, refusal = (tuple(map(_diagnostic, some)) for some in diagnostics)
-        return _Record(sources, warnings, refusal, payload, used)
+        return _Record(sources, warnings, refusal, payload, used, summary)
 
 
 class Builder:
@@ -140,6 +141,7 @@ class Builder:
             record = _Record.from_bytes(bytes(stored))
             if record.is_current(self._sources):
                 self._sources = record.sources
+                tell_summary(record.summary)
                 return record, False
         compilation = self._compilation(options)
         try:
@@ -148,9 +150,10 @@ class Builder:
             payload, refusal = b"", failure.diagnostics
         program = compilation.program
         is_foreign = options.chip not in _OWN_CHIPS
-        uses = is_foreign or program.calls_plugins or options.inserted or plugins.files_key()
+        uses = is_foreign or program.calls_plugins or options.insertions or plugins.files_key()
         used = plugins.fingerprint() if uses else None
-        record = _Record(self._sources or {}, compilation.warnings, refusal, payload, used)
+        sources, summary = self._sources or {}, compilation.summary
+        record = _Record(sources, compilation.warnings, refusal, payload, used, summary)
         # Nothing says when a chip that was registered by hand has changed.
         if text and (not is_foreign or plugins.owner("chips", options.chip)):
             data = record.to_bytes()

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from presk.driver.options import Options
 from presk.numerics.realization import parse_realization
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from xdsl.ir import Operation
     from xdsl.passes import ModulePass
 
+    from presk.dialects.syntax import TextAttr
     from presk.frontend.program import Program
     from presk.passes.presk_to_core.entries import Lowered
     from presk.runtime.artifact import Artifact
@@ -31,6 +32,8 @@ class Compilation:
         self, path: str | os.PathLike[str], options: Options | None = None, text: str | None = None
     ) -> None:
         self.path, self.options, self._text = os.fspath(path), options or Options(), text
+        self.summary = ""
+        """What `--opt` did, once Core is made."""
 
     def with_options(self, **changes: Any) -> Compilation:
         """Another compilation of the same program, which is not read and checked again."""
@@ -102,7 +105,11 @@ class Compilation:
     @cached_property
     def core(self) -> ModuleOp:
         """What the reference interpreter runs. For `M.init`, which the host draws, it is empty."""
-        return self._stage("core", self.flat)
+        core = self._stage("core", self.flat)
+        if summary := core.attributes.get("core.optimized"):
+            self.summary = cast("TextAttr", summary).data
+            tell_summary(self.summary)
+        return core
 
     @cached_property
     def realize(self) -> ModuleOp:
@@ -148,6 +155,13 @@ class Compilation:
 
         check_insertions(self.options, "kernel")
         return after(stage_passes(stage, self.options), previous.clone())
+
+
+def tell_summary(summary: str) -> None:
+    if summary:
+        import logging
+
+        logging.getLogger("presk.opt").info(summary)
 
 
 def _launched(owner: Operation) -> tuple[int, int]:

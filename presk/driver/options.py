@@ -9,6 +9,9 @@ from presk.support.training import StepOptions
 
 Pairs = tuple[tuple[str, int], ...]
 
+OPT = "--opt"
+"""Among inserted passes, `core-optimize` at its own place. A machine's balance may follow it."""
+
 
 @dataclass(frozen=True)
 class Options:
@@ -43,9 +46,18 @@ class Options:
     backend: str = "native"
     """What runs Kernel: machine code, or with `kernel` its interpreter."""
     inserted: tuple[str, ...] = ()
-    """Further passes, each as `after=PASS:NAME{options}`."""
+    """Further passes, each as `after=PASS:NAME{options}`, or `OPT`."""
     step: StepOptions = StepOptions()  # noqa: RUF009
     """Of the entries `training.step`, `training.gradient`, `training.update`, `training.loss`."""
+
+    @property
+    def opt(self) -> bool:
+        return any(text.startswith(OPT) for text in self.inserted)
+
+    @property
+    def insertions(self) -> tuple[str, ...]:
+        """The inserted passes that the user named."""
+        return tuple(text for text in self.inserted if not text.startswith(OPT))
 
 
 def chip_for(backend: str | None, chip: str | None) -> str:

@@ -14,7 +14,7 @@ from xdsl.passes import ModulePass
 
 from presk import universe
 from presk.driver.insertion import Insertion, weave
-from presk.driver.options import Options, require_kernels
+from presk.driver.options import OPT, Options, require_kernels
 from presk.io.realizations import read_realization
 from presk.numerics.realization import parse_realization
 from presk.support.diagnostics import UsageError, error
@@ -71,12 +71,12 @@ def _doubts_kernels(options: Options) -> bool:
     from presk.chips.registry import BUILT_IN, find_chip
 
     declares = options.chip not in BUILT_IN and find_chip(options.chip).FAMILIES is not None
-    return verifies() or bool(options.inserted) or declares
+    return verifies() or bool(options.insertions) or declares
 
 
 def _with_insertions(stage: str, options: Options) -> list[ModulePass]:
     passes = _own_passes(stage, options)
-    if not (insertions := [Insertion.parse(text) for text in options.inserted]):
+    if not (insertions := [Insertion.parse(text) for text in options.insertions]):
         return passes
     first = [i for i in insertions if stage == "core" and i.anchor == _FIRST]
     earlier = _pass_names(STAGES[: STAGES.index(stage)], options)
@@ -85,7 +85,7 @@ def _with_insertions(stage: str, options: Options) -> list[ModulePass]:
 
 def check_insertions(options: Options, last: str) -> None:
     """Refuses an inserted pass that would not run on the way to the stage `last`."""
-    for insertion in map(Insertion.parse, options.inserted):
+    for insertion in map(Insertion.parse, options.insertions):
         if insertion.anchor == _FIRST and insertion.side == "before":
             raise UsageError(f"cannot insert `{insertion.text}`: the first place is after={_FIRST}")
         names = _pass_names(STAGES[: STAGES.index(last) + 1], options)
@@ -106,11 +106,24 @@ def _pass_names(stages: Sequence[str], options: Options) -> list[str]:
     return list(dict.fromkeys([_FIRST, *names]))
 
 
+def _optimization(options: Options) -> list[ModulePass]:
+    if not options.opt:
+        return []
+    realization = parse_realization(options.realize)
+    if realization.sites or realization.functions or realization.rewrites:
+        message = "--opt changes the sites by which this realization gives types or rewrites"
+        raise error("E7002", message, help="leave out --opt, or use one type throughout")
+    given = next(text for text in options.inserted if text.startswith(OPT)).removeprefix(OPT)
+    fields = {"balance": float(given)} if given else {}
+    has_formats = realization.quant or realization.params or realization.cache
+    return [_pass("core-optimize", contractions=not has_formats, **fields)]
+
+
 def _own_passes(stage: str, options: Options) -> list[ModulePass]:
     """Uncached Core keeps its composite ops, so that the reference interpreter shares as little as
     possible with the compiler. It gives them up if a pass is inserted among their parts.
     """
-    anchors = {Insertion.parse(text).anchor for text in options.inserted}
+    anchors = {Insertion.parse(text).anchor for text in options.insertions}
     in_parts = options.cached or not anchors.isdisjoint(_AMONG_PARTS)
     is_rewritten = parse_realization(options.realize).rewrites
     decomposition = [
@@ -120,10 +133,10 @@ def _own_passes(stage: str, options: Options) -> list[ModulePass]:
         _pass("core-simplify"),
     ]
     if stage == "core":
-        derivatives = _pass("core-differentiate", remat=options.remat)
+        derivatives = [_pass("core-differentiate", remat=options.remat), *_optimization(options)]
         if options.cached:
-            return [derivatives, *decomposition, *_passes("core-derive-cache", "core-simplify")]
-        return [derivatives, _pass("core-carry-support"), *(decomposition if in_parts else ())]
+            return [*derivatives, *decomposition, *_passes("core-derive-cache", "core-simplify")]
+        return [*derivatives, _pass("core-carry-support"), *(decomposition if in_parts else ())]
     if stage == "realize":
         realization = parse_realization(options.realize)
         if options.training and (realization.params or realization.quant):
@@ -159,6 +172,7 @@ class LowerPass(ModulePass):
     chip: str = "cpu"
     insert: tuple[str, ...] = ()
     hold: tuple[str, ...] = ()
+    opt: bool = False
     report: bool = False
     quantize: str | None = None
     sequences: int | None = None
@@ -181,7 +195,7 @@ class LowerPass(ModulePass):
             realize=read_realization(self.realize),
             weights=tuple((name, stored) for name, _, stored in weights),
             chip=self.chip,
-            inserted=self.insert,
+            inserted=self.insert + (OPT,) * self.opt,
             hold=self.hold,
         )
 
@@ -201,7 +215,7 @@ class LowerPass(ModulePass):
     def _to_engine(self) -> list[ModulePass]:
         from presk.driver.engine import EngineOptions, engine_passes
 
-        for name in ("training", "scores", "unroll", "weights"):
+        for name in ("training", "scores", "unroll", "weights", "opt"):
             if getattr(self, name):
                 raise UsageError(f"to=engine takes no {name}=")
         chip = "engine" if self.chip == "cpu" else self.chip

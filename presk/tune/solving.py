@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from presk.driver.build import compiler_digest
 from presk.runtime.cache import DiskCache, key_of
+from presk.support.diagnostics import UsageError
 from presk.support.files import PathName, atomic_file, write_atomically
 from presk.tune.budget import Budget
 from presk.tune.calibration import file_digest
@@ -68,6 +69,8 @@ def solve(
     then: Callable[[Solver], None] | None = None,
 ) -> Solution:
     """`then` is given the solver, even if the result is known."""
+    if subject.options.opt:
+        raise UsageError("a budget is measured on the program as written, so it excludes --opt")
     path, cache = budget.calibration, DiskCache()
     data = path and (os.path.basename(path), file_digest(path))
     identity = compiler_digest(), subject.identity()

@@ -22,7 +22,11 @@ from presk.passes.core.optimize.rules import REDUCTIONS, Rule
 from presk.passes.core.rewriting import captured
 from presk.support.dims import Dim
 
-_HEADS: dict[type, tuple[str, int]] = {SumOp: ("sum", 1), MeanOp: ("mean", 1), ContractOp: ("dot", 2)}
+_HEADS: dict[type, tuple[str, int]] = {
+    SumOp: ("sum", 1),
+    MeanOp: ("mean", 1),
+    ContractOp: ("dot", 2),
+}
 """Each with its number of operands when it has no support."""
 _VIEWS = (BroadcastOp, ReshapeOp, SliceOp)
 
@@ -45,7 +49,9 @@ def _compared(block: Block) -> set[Operation]:
         if isinstance(op, MapOp) and (op.function.data == "eq" or op in found):
             owners = (value.owner for value in op.operands)
             arithmetic = ("add", "sub", "mul")
-            found.update(o for o in owners if isinstance(o, MapOp) and o.function.data in arithmetic)
+            found.update(
+                o for o in owners if isinstance(o, MapOp) and o.function.data in arithmetic
+            )
     return found
 
 
@@ -70,7 +76,9 @@ class Algebra:
         self._roots = [self._class(value) for read in self._pinned.values() for value in read]
 
     def _shape(self, tensor: Tensor) -> int:
-        if (shape := self._shapes.setdefault(tensor.lengths, len(self._shapes))) == len(self._tensors):
+        if (shape := self._shapes.setdefault(tensor.lengths, len(self._shapes))) == len(
+            self._tensors
+        ):
             self._tensors.append(Tensor("real", tensor.axes))
             self.graph.sizes.append(costs.elements(tensor.lengths))
         return shape

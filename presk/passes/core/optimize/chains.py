@@ -86,7 +86,9 @@ class _Chain:
             self._written.append((tuple(x.labels for x in operands), result))
         return operands
 
-    def _cost(self, steps: Iterable[Step], unknown: int = costs.USUAL_LENGTH) -> tuple[float, float]:
+    def _cost(
+        self, steps: Iterable[Step], unknown: int = costs.USUAL_LENGTH
+    ) -> tuple[float, float]:
         """The arithmetic alone, and with the traffic."""
         lengths = [costs.elements([axis.length], unknown) for axis in self._axes]
         work = moved = 0

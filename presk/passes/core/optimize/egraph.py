@@ -104,10 +104,14 @@ class EGraph:
             before, self._known, equal = self._unions, {}, list[tuple[int, int]]()
             for each, nodes in self.nodes.items():
                 nodes[:] = dict.fromkeys(map(self.canonical, nodes))
-                equal += [(each, o) for n in nodes if (o := self._known.setdefault(n, each)) != each]
+                equal += [
+                    (each, o) for n in nodes if (o := self._known.setdefault(n, each)) != each
+                ]
             for each, nodes in list(self.nodes.items()):
                 if each not in self._constants and (value := self._folded(nodes)) is not None:
-                    equal.append((each, self.constant(value, self.shapes[each], self.sources[each])))
+                    equal.append(
+                        (each, self.constant(value, self.shapes[each], self.sources[each]))
+                    )
             for pair in equal:
                 self._unite(*pair)
 
@@ -183,7 +187,9 @@ class EGraph:
         head, operands = pattern[0], tuple(self._built(each, found, root) for each in pattern[1])
         if head in REDUCTIONS:
             form, original = found[head]
-            return self.add(Node(head, form, operands), self.shapes[original], self.sources[original])
+            return self.add(
+                Node(head, form, operands), self.shapes[original], self.sources[original]
+            )
         shape = max(self.shapes[each] for each in operands)
         return self.add(Node(head, None, operands), shape, self.sources[root])
 

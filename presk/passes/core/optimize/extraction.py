@@ -18,7 +18,9 @@ class Extraction:
 
     def __init__(self, graph: EGraph, roots: Sequence[int], cost: Cost) -> None:
         self._nodes = graph.nodes
-        self._costs = {(c, node): cost(c, node) for c, nodes in graph.nodes.items() for node in nodes}
+        self._costs = {
+            (c, node): cost(c, node) for c, nodes in graph.nodes.items() for node in nodes
+        }
         # A class's first node reads only older classes, so these choices have no cycle.
         self.chosen = {each: nodes[0] for each, nodes in graph.nodes.items()}
         self.readers = Counter[int]()
@@ -67,7 +69,7 @@ class Extraction:
         return goal in seen
 
     def _choose_unused(self, shares: bool) -> None:
-        """Gives each class that nothing reads its cheapest tree. With `shares`, the rest is free."""
+        """Gives each unread class its cheapest tree. With `shares`, others are free."""
         best = dict.fromkeys(self._nodes, math.inf)
         for each, nodes in self._nodes.items():
             if self.readers[each] and (shares or nodes[0].head in ("opaque", "leaf")):

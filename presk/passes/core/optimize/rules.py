@@ -1,7 +1,7 @@
 """The identities of `--opt`, one row each. Each holds over ℝ wherever its left side is defined.
 
-`a`, `b` and `c` are tensors of one shape, or scalars; `s` is a scalar. `sum`, `mean` and `dot` stand
-for any sum, mean or contraction without a support, the same on both sides. A number stands for a
+`a`, `b` and `c` are tensors of one shape, or scalars; `s` is a scalar. `sum`, `mean` and `dot`
+are any sum, mean or contraction without a support, the same on both sides. A number stands for a
 constant of any shape. Other names are rows of the scalar table.
 """
 
