@@ -29,6 +29,7 @@ from presk.support.spans import Origin
 if TYPE_CHECKING:
     from presk.driver.blame import Blame
     from presk.interp import Certificate
+    from presk.runtime.executable import Executable
     from presk.runtime.weights import Weights
 
 DEFAULT_BITS = 256
@@ -217,6 +218,10 @@ class Native(Entry):
     def _initial(self, drawn: np.ndarray) -> np.ndarray:
         default = self._realization.default
         return rounded(drawn, default).astype("f4" if carrier(default) == "f32" else "f8")
+
+    @property
+    def executable(self) -> Executable:
+        return self._executable
 
     def formats(self) -> list[str]:
         if self.signature.kind == "initializer":

@@ -25,6 +25,7 @@ COMMANDS = {
     "export": "presk.cli.export:command",
     "engine": "presk.cli.engine:command",
     "memory": "presk.cli.memory:command",
+    "bench": "presk.cli.bench:command",
     "dump": "presk.cli.dump:command",
     "calibrate": "presk.cli.calibrate:command",
     "scales": "presk.cli.scales:command",
@@ -37,7 +38,7 @@ COMMANDS = {
 }
 """Each command is imported only when it is asked for."""
 
-UNIMPLEMENTED = ("autotune", "bench", "explain", "plan", "rank")
+UNIMPLEMENTED = ("autotune", "explain", "plan", "rank")
 
 INTERRUPTED, CLOSED_PIPE = 130, 141
 

@@ -1,0 +1,123 @@
+"""`presk bench FILE`: times one entry. The registry's flags hand over to `bench_cases`."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from dataclasses import asdict, replace
+from typing import Any
+
+import click
+
+from presk.cli import options
+from presk.support.diagnostics import UsageError
+
+_MODES = {
+    **dict.fromkeys(("--case", "--sample", "--all", "--list"), "presk.cli.bench_cases:command"),
+    "--compare": "presk.cli.bench_cases:comparing",
+}
+_BITS = 64
+_MAX_RUNS = 1_000_000
+
+
+@click.command("bench", cls=options.handing_over(_MODES))
+@click.argument("program", metavar="FILE.psk|MODEL", required=False)
+@options.entry
+@options.dims
+@options.consts
+@options.seed
+@options.weights
+@click.option(
+    "--bits", type=click.IntRange(2, 1 << 20), metavar="B", help="Of the reference (default 64)."
+)
+@options.realize
+@options.chip
+@options.threads
+@options.remat
+@click.option(
+    "--repeat", type=click.IntRange(1, _MAX_RUNS), default=5, metavar="N", help="Timed runs (5)."
+)
+@click.option(
+    "--warmup", type=click.IntRange(0, _MAX_RUNS), default=0, metavar="N", help="Runs before (0)."
+)
+@click.option("--native-only", is_flag=True, help="Leave out the two interpreters, as for a model.")
+@click.option("--llvm", is_flag=True, help="Time machine code, as is always done.")
+@click.option("--host-profile", is_flag=True, help="Print each kernel's share of the time.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+@options.load
+@options.insert_pass
+@options.planning
+def command(program: str | None, **flags: Any) -> None:
+    """Time a function on each backend and type, or run the benchmark registry.
+
+    \b
+    presk bench --case ID | --sample | --all | --list    the registry; add --help for its flags
+    presk bench --compare OLD.json NEW.json              two recorded runs of it
+    """
+    if program is None:
+        raise UsageError("give a program, or one of --case, --sample, --all, --list and --compare")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    rows = _measured(program, flags)
+    if flags["as_json"]:
+        print(
+            json.dumps({"version": 1, "rows": rows}, indent=2, sort_keys=True, ensure_ascii=False)
+        )
+    else:
+        _print(rows)
+
+
+def _measured(program: str, flags: dict[str, Any]) -> list[dict[str, Any]]:
+    from presk.api.entry import Program
+    from presk.bench.program import Timed
+    from presk.driver.options import Options
+    from presk.models import resolve
+    from presk.support.render import print_diagnostics
+
+    target = resolve(program, flags["weights"], flags["consts"])
+    if (entry := flags["entry"] or target.entry) is None:
+        raise UsageError("--entry is required")
+    given = Options(entry, flags["dims"], consts=target.consts, remat=flags["remat"])
+    given = replace(given, inserted=flags["inserted"], chip=flags["chip"] or "cpu")
+    native_only, rows = flags["native_only"] or target.model is not None, []
+    if native_only and flags["bits"] is not None:
+        print("presk bench: --bits is not used: the reference is not timed", file=sys.stderr)
+    bits = flags["bits"] or _BITS
+    for backend, name, chosen in _variants(given, flags, native_only, target.model is not None):
+        timed = Timed(
+            Program(target.path, chosen, backend, flags["threads"], bits), target, flags["seed"]
+        )
+        if not rows and timed.entry.warnings:
+            print_diagnostics(timed.entry.warnings)
+        median = timed.median(flags["repeat"], flags["warmup"])
+        rows.append({"backend": backend, "type": name or f"{bits} bits", "median_s": median})
+        rows[-1]["speedup"] = rows[0]["median_s"] / median
+        if flags["host_profile"] and backend == "native":
+            rows[-1]["kernels"] = [asdict(each) for each in timed.shares(flags["repeat"])]
+    return rows
+
+
+def _variants(
+    given: Any, flags: dict[str, Any], native_only: bool, is_model: bool
+) -> list[tuple[str, str, Any]]:
+    """Each row's backend, the name of its type, and its options."""
+    types = [flags["realize"]] if flags["realize"] else ["f32"] if is_model else ["f64", "f32"]
+    found = [] if native_only else [("interp", "", replace(given, realize="f64", inserted=()))]
+    for backend in ("native",) if native_only else ("kernel", "native"):
+        for each in types:
+            name = "realization" if each.startswith("{") else each
+            found.append((backend, name, replace(given, realize=each)))
+    return found
+
+
+def _print(rows: list[dict[str, Any]]) -> None:
+    from presk.bench.timing import duration
+
+    print(f"{'backend':9}{'type':13}{'median':>10}{'speed-up':>14}")
+    for row in rows:
+        times = f"{duration(row['median_s']):>10}{row['speedup']:>13,.2f}×"
+        print(f"{row['backend']:9}{row['type']:13}{times}")
+    for row in (row for row in rows if "kernels" in row):
+        print(f"\n{'kernels in ' + row['type']:24}{'calls':>6}{'time':>8}  source")
+        for each in row["kernels"]:
+            print(f"{each['kernel']:24}{each['calls']:6}{each['share']:8.1%}  {each['place']}")
