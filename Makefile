@@ -8,7 +8,7 @@ PROMPT ?= Why is the sky blue?
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: run test test-slow system-packages lint bench lock clean
+.PHONY: run test test-slow system-packages lint bench fuzz lock clean
 
 run: $(VENV)/.runtime
 	$(BIN)/presk serve $(MODEL) --chat --prompt "$(PROMPT)" --temperature 0 --tokens 200
@@ -43,7 +43,10 @@ bench: $(VENV)/.bench
 	$(BIN)/python tools/long_decode.py
 	$(BIN)/python tools/startup.py
 
-lock: $(VENV)/.dev $(VENV)/.bench
+fuzz: $(VENV)/.fuzz
+	$(BIN)/python tools/fuzz_readers.py
+
+lock: $(VENV)/.dev $(VENV)/.bench $(VENV)/.fuzz
 	$(BIN)/python tools/lock.py > $(VENV)/constraints.txt
 	mv $(VENV)/constraints.txt constraints.txt
 
@@ -59,7 +62,7 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 # The CPU build of PyTorch is enough, and much smaller: name its index in PIP_EXTRA_INDEX_URL.
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.fuzz: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[$*]'
 	$(BIN)/python -m compileall -q presk
 	touch $@

@@ -162,6 +162,8 @@ def handing_over(modes: Mapping[str, str]) -> type[click.Command]:
     """A command that gives way to another, `module:name`, if one of these flags is given."""
 
     class HandingOver(click.Command):
+        others = modes
+
         def make_context(
             self,
             info_name: str | None,

@@ -1,0 +1,132 @@
+"""Files that an earlier presk wrote still open, and mean what they meant."""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from engine_models import simulated
+from exports import execute
+from training_runs import flat_weights, losses, trained
+
+import presk
+from presk.chips.families import Key, load_families
+from presk.engine.build import load_build
+from presk.engine.folder import open_folder
+from presk.io.pskd.header import read_header
+from presk.io.pskd.samples import read_samples
+from presk.tune.precision.envelope import read_envelope
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+NET = ("net.psk", "--entry", "net", "--dim", "B=2")
+
+
+@pytest.fixture(scope="module")
+def _copy(tmp_path_factory):
+    return shutil.copytree(SAMPLES, tmp_path_factory.mktemp("stored") / "samples")
+
+
+@pytest.fixture(autouse=True)
+def _among_the_samples(_copy, monkeypatch):
+    monkeypatch.chdir(_copy)
+
+
+def said(cli, *arguments):
+    outcome = cli(*arguments)
+    assert outcome.code == 0, outcome.err
+    return outcome.out
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_data(version):
+    header = read_header(f"version{version}.psk.d")
+    reals, labels = read_samples(header, 0, header.count)
+    assert header.version == version
+    assert (reals.tolist(), labels.tolist()) == ([[1.5, -0.25], [3, 0.125]], [2, 0])
+
+
+@pytest.mark.parametrize(
+    ("folder", "backend", "loss"),
+    [
+        ("checkpoints", "native", 0.24013246595859528),
+        ("exact_checkpoints", "interp", 0.24013191527032504),
+    ],
+)
+def test_a_stopped_run_resumes(cli, folder, backend, loss):
+    resumed = trained(cli, "--resume", "--ckpt", folder, "--backend", backend)
+    assert (resumed["resumed"], losses(resumed)) == (3, [loss])
+    trained(cli, "--ckpt", "whole", "--backend", backend)
+    assert np.array_equal(flat_weights(f"{folder}/final.psk.d"), flat_weights("whole/final.psk.d"))
+
+
+def test_a_solved_realization_keeps_its_bits_and_its_certificate(cli):
+    flags = "--realize", "@solved.json", "--backend", "native", "--json", "--codes"
+    codes = json.loads(said(cli, "run", *NET, *flags))["result"]["codes"]
+    assert " ".join(codes) == (
+        "3e5c7529 3d4dd08d bf1f841f 3edc2a6d 3f7fa9f7 bf21510d be9e38c2 3f4decb5"
+    )
+    report = json.loads(said(cli, "verify", *NET[:3], *flags[:2], "--data", "rows.psk.d", "--json"))
+    assert (report["metric"], report["budget"]) == ("rel_error", 0.3)
+
+
+@pytest.mark.parametrize(("file", "bits"), [("strict.json", 8), ("scaled.json", 11)])
+def test_a_typed_realization_rounds_as_it_says(file, bits):
+    net = presk.compile("net.psk", "net", dims={"B": 2}, realize=f"@{file}", backend="kernel")
+    theta, x = net.inputs(seed=0)
+    y = net(theta, x)
+    assert np.abs(y - np.tanh(x @ theta["w"])).max() < 0.02
+    significands = np.frexp(y)[0] * 2**bits
+    assert (significands % 1 == 0).all() and (significands % 2 == 1).any()
+
+
+def test_envelopes_and_a_target(cli):
+    bound = said(cli, "check", "net.psk", "--precision", "envelope.json", "--realize", "f32")
+    assert "`net` with B = 2" in bound and "bound (cond): 1.199e-5" in bound
+    solve = "solve", "net.psk", "--budget", 0.1, "--no-verify", "--precision"
+    assert "2 in f16, 1 in int8" in said(cli, *solve, "envelope.json", "--target", "target.json")
+    step = read_envelope("step_envelope.json", of_a_step=True).step
+    assert (step.warmup, step.total) == (2, 4)
+
+
+def test_an_engine_folder_and_its_build(cli):
+    build = load_build("engine/build.toml")
+    assert (build.channels, build.store_beats, build.fp) == (1, 8192, "soft")
+    forward = presk.compile("lm.psk", entry="forward", dims={"B": 1, "T": 4}, backend="interp")
+    ids = [3, 7, 0, 11]
+    (exact,) = forward(forward.inputs(seed=0)[0], np.array([ids]))
+    logits = simulated(open_folder("engine"), ids)[:, :12]
+    assert np.abs(logits - exact).max() < 0.02 * np.abs(exact).max()
+    tokens = json.loads(said(cli, "engine", "run", "engine", 1, *ids))["tokens"]
+    assert tokens == [*ids, exact[-1].argmax()]
+
+
+def test_kernel_families():
+    (family,) = load_families(Path("KERNEL_FAMILIES.toml"))
+    assert (family.id, family.ops) == ("matvec", ("linear", "map", "argmax"))
+    assert "bf16->f32" in str(family.resolve(Key("linear"), ["nest"], {"w": "bf16"}))
+
+
+OPENS_WEIGHTS = r"""
+#include <stdio.h>
+#include "presk_rt.h"
+
+int main(void) {
+  const presk_packed packed = {90112, UINT64_C(13172422917160734838),
+    "\262\141\376\024\044\242\335\241\033\234\134\330\004\150\046\300"
+    "\201\134\165\223\325\302\107\213\262\253\272\301\144\274\200\333"};
+  const void *weights;
+  const char *problem = presk_packed_map("weights.bin", &packed, &weights);
+  return puts(problem ? problem : "mapped") < 0;
+}
+"""
+
+
+def test_the_c_runtime_maps_exported_weights():
+    runtime = Path(presk.__file__).parent / "targets" / "c" / "runtime"
+    Path("weights.bin").write_bytes(gzip.decompress(Path("weights.bin.gz").read_bytes()))
+    Path("opens.c").write_text(OPENS_WEIGHTS)
+    sources = "opens.c", runtime / "presk_rt.c", runtime / "presk_libm.c"
+    execute("gcc", "-I", runtime, *sources, "-lm", "-o", "opens")
+    assert execute("./opens").stdout == "mapped\n"
