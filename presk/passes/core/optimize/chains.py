@@ -93,7 +93,8 @@ class _Chain:
         lengths = [costs.elements([axis.length], unknown) for axis in self._axes]
         work = moved = 0
         for operands, result in steps:
-            work += len(operands) * math.prod(lengths[x] for x in _union(operands))
+            each_term = len(operands) - 1 + (set(_union(operands)) != set(result))
+            work += each_term * math.prod(lengths[x] for x in _union(operands))
             moved += sum(math.prod(lengths[x] for x in set(each)) for each in (*operands, result))
         return work, work + self._balance * costs.ELEMENT_BYTES * moved
 
@@ -144,7 +145,8 @@ class _Chain:
 
     def regroup(self) -> tuple[float, float] | None:
         """Rewrites the chain if that pays, and then returns the arithmetic before and after."""
-        if len(self._factors) < 2 or len(self._written) < 2 or len(self._axes) > len(LABELS):
+        has_contraction = any(isinstance(op, ContractOp) for op in self.ops)
+        if not has_contraction or len(self._written) < 2 or len(self._axes) > len(LABELS):
             return None
         steps = self._steps((1 << len(self._factors)) - 1, self._cheapest())
         new = [step for _, step in steps if step[0]]

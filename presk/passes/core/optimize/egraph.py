@@ -13,7 +13,9 @@ from presk.passes.core.optimize.rules import REDUCTIONS, SCALAR_VARIABLE, Patter
 SCALAR = 0
 """The number of the shape of rank 0."""
 MAX_ITERATIONS, MAX_NODES = 30, 20_000
-MAX_STEPS = 400_000
+_GROWTH, _SPARE_NODES = 8, 200
+"""A small function gets a small graph: quotients of one term can be regrouped without end."""
+_STEPS_PER_NODE = 30
 """Of matching. A limit on time would make the bits depend on the machine's load."""
 
 _MUCH_SMALLER = 4
@@ -51,7 +53,7 @@ class EGraph:
         self.sizes: list[int] = [1]
         """The elements of each shape."""
         self.weights: set[int] = set()
-        self.steps = 0
+        self._steps_left = 0
         self._constants: dict[int, Fraction] = {}
         self._unions = 0
 
@@ -128,6 +130,8 @@ class EGraph:
 
     def saturate(self, rules: Sequence[Rule]) -> str | None:
         """Applies the rules until nothing changes. Returns the limit that stopped it, if any."""
+        room = min(MAX_NODES, _GROWTH * len(self._known) + _SPARE_NODES)
+        self._steps_left = _STEPS_PER_NODE * room
         for _ in range(MAX_ITERATIONS):
             self._rebuild()
             before, by_head = (self._unions, len(self._parents)), defaultdict(list)
@@ -144,11 +148,11 @@ class EGraph:
                     if rule.small is None or self._is_small(found[rule.small], each)
                 ]
                 for each, found in matches:
-                    if len(self._known) < MAX_NODES:
+                    if len(self._known) < room:
                         self._unite(each, self._filled(self._built(right, found, each), each))
-                if len(self._known) >= MAX_NODES or self.steps >= MAX_STEPS:
+                if len(self._known) >= room or self._steps_left <= 0:
                     self._rebuild()
-                    return "steps" if self.steps >= MAX_STEPS else "nodes"
+                    return "nodes" if self._steps_left > 0 else "steps"
             if before == (self._unions, len(self._parents)):
                 return None
         self._rebuild()
@@ -159,7 +163,7 @@ class EGraph:
 
     def _matches(self, pattern: Pattern, each: int, found: Bindings) -> Iterator[Bindings]:
         each = self.find(each)
-        self.steps += 1
+        self._steps_left -= 1
         if isinstance(pattern, str):
             if pattern in found:
                 if found[pattern] == each:
@@ -170,7 +174,7 @@ class EGraph:
             if self._constants.get(each) == pattern:
                 yield found
         # There are endless ways to spell a constant, and none is of use.
-        elif each not in self._constants and self.steps < MAX_STEPS:
+        elif each not in self._constants and self._steps_left > 0:
             head, (first, *rest) = pattern
             for node in self.nodes[each]:
                 if node.head != head:

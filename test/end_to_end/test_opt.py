@@ -1,0 +1,66 @@
+"""`--opt` on the commands that take it."""
+
+import json
+
+import numpy as np
+import pytest
+from engine_models import LLAMA
+
+import presk
+from presk.driver.options import OPT
+
+SOURCE = """dim N
+fn chain(a : ℝ[N, N], b : ℝ[N, N], x : ℝ[N]) -> ℝ[N] = (a · b) · x
+"""
+
+
+@pytest.fixture
+def chain(tmp_path):
+    (tmp_path / "chain.psk").write_text(SOURCE, "utf-8")
+    return [tmp_path / "chain.psk", "--entry=chain", "--dim=N=16"]
+
+
+def test_the_summary_comes_with_cached_code_too(cli, chain):
+    exact = json.loads(cli("run", *chain, "--json").out)["result"]["data"]
+    first, second = (cli("run", *chain, "--json", "--opt", "--backend=native") for _ in range(2))
+    assert first == second and first.err.count("--opt: 1 chain regrouped") == 1
+    found = json.loads(first.out)["result"]["data"]
+    np.testing.assert_allclose(np.array(found, float), np.array(exact, float), rtol=1e-9)
+
+
+def test_python_takes_opt_and_still_blames_an_infinity(chain):
+    f = presk.compile(chain[0], "chain", dims={"N": 16}, opt=True)
+    big, tiny = np.full((16, 16), 1e25), np.full(16, 1e-25)
+    np.testing.assert_allclose(f(big, big, tiny), 256e25, rtol=1e-5)  # a · b overflows f32
+    with pytest.warns(RuntimeWarning, match="first made by `contract`"):
+        f(big, big, np.ones(16))
+
+
+def test_a_decoder_keeps_its_cache():
+    step = LLAMA.compilation(dims=(("B", 1),), cached=True, inserted=(OPT,)).core.ops.first
+    assert [each.role for each in step.interface.data.arguments].count("state") == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "words"),
+    [
+        (["run", "--backend=native", "--realize=@{}"], 1, "E7002"),
+        (["run", "--budget=0.1"], 2, "excludes --opt"),
+        (["dump", "--stage=core"], 2, "see --stage core-opt"),
+        (["export", "--target=c", "--mode=scop", "-o", "{}.d"], 2, "takes no --opt"),
+    ],
+)
+def test_refusals(cli, chain, tmp_path, flags, code, words):
+    record = {"default": "f32", "order": {"kind": "standard"}, "storage": {"chain/%3": "bf16"}}
+    (path := tmp_path / "r.json").write_text(json.dumps(record))
+    outcome = cli(flags[0], *chain, "--opt", *(flag.format(path) for flag in flags[1:]))
+    assert outcome.code == code and words in outcome.err
+
+
+def test_training_takes_the_same_steps(cli, net):
+    def losses(*flags):
+        outcome = cli("train", "net.psk", "--steps=3", "--json", "--realize=f64", *flags)
+        assert outcome.code == 0 and ("--opt:" in outcome.err) == bool(flags)
+        return [step["loss"] for step in json.loads(outcome.out)["steps"]]
+
+    assert losses("--opt") == pytest.approx(losses(), rel=1e-9)
