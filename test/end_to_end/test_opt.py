@@ -61,6 +61,6 @@ def test_training_takes_the_same_steps(cli, net):
     def losses(*flags):
         outcome = cli("train", "net.psk", "--steps=3", "--json", "--realize=f64", *flags)
         assert outcome.code == 0 and ("--opt:" in outcome.err) == bool(flags)
-        return [step["loss"] for step in json.loads(outcome.out)["steps"]]
+        return [step["loss"] for step in json.loads(outcome.out)["log"]]
 
     assert losses("--opt") == pytest.approx(losses(), rel=1e-9)
