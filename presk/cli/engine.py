@@ -15,8 +15,8 @@ build_option = click.option(
     metavar="small|card|B.toml",
     help="The build of the engine (default: the one saved in DIR).",
 )
-_NEXT_PROMPT = "+"
-"""Stands for `--` once that is kept from click, which would take it as the end of the options."""
+_NEXT_PROMPT = "\0"
+"""Stands for `--`, which click would take as the end of the options. No argument can hold it."""
 
 
 @click.group("engine")
@@ -26,7 +26,10 @@ def command() -> None:
 
 class _Run(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, [_NEXT_PROMPT if each == "--" else each for each in args])
+        rest = super().parse_args(ctx, [_NEXT_PROMPT if each == "--" else each for each in args])
+        if _NEXT_PROMPT in ctx.params.values():
+            raise UsageError("`--` can only stand between prompts")
+        return rest
 
 
 @command.command("run", cls=_Run)
@@ -60,8 +63,8 @@ def run(folder: str, count: str, tokens: tuple[str, ...], build: str | None) -> 
 
 
 def _natural(word: str, what: str) -> int:
-    if not re.fullmatch("[0-9]{1,18}", word):
-        raise UsageError(f"{what} is a whole number, not `{word[:40]}`")
+    if not re.fullmatch("[0-9]{1,10}", word) or int(word) >= 1 << 32:
+        raise UsageError(f"{what} is a whole number below 2^32, not `{word[:40]}`")
     return int(word)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from presk.engine.build import Build, load_build
+from presk.engine.layout import MAX_HEAD_WIDTH, block_lines
 from presk.engine.program import (
     EngineProgram,
     parse_program,
@@ -17,7 +18,7 @@ from presk.engine.program import (
     require_room,
     require_streaming,
 )
-from presk.engine.tables import ENTRY_TABLES, LINE, OFFSETS, Job, Table, decode
+from presk.engine.tables import ENTRY_TABLES, LINE, OFFSETS, Block, Job, Table, decode
 from presk.io.text import read_text
 from presk.support.diagnostics import UsageError
 from presk.support.files import PathName
@@ -66,10 +67,21 @@ def open_folder(
         _mapped(Path(path, f"channel{channel}.bin"), LINE * lines).reshape(-1, LINE)
         for channel, lines in enumerate(program.channel_lines)
     ]
+    _require_regions(program, decode(Block, tables[Table.BLOCKS]))
     for prompt in prompts:
         for token in prompt:
             require_token(token, program)
     return Folder(program, found, tables, images, embedding.view("<f4").reshape(program.tokens, -1))
+
+
+def _require_regions(program: EngineProgram, blocks: Sequence[Block]) -> None:
+    """No fault would show that sequences share a cache, or that a region's line wrapped around."""
+    if (last := program.regions + (program.sequences - 1) * program.region) >= 1 << 32:
+        raise UsageError(f"the last region starts at line {last}, and lines are below 2^32")
+    for number, block in enumerate(blocks):
+        end = block.offset + block_lines(block, program.ring_rows)
+        if block.width <= MAX_HEAD_WIDTH and end > program.region:
+            raise UsageError(f"block {number} ends at line {end}, and `region` is {program.region}")
 
 
 def require_token(token: int, program: EngineProgram) -> None:

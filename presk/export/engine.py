@@ -21,7 +21,8 @@ from presk.tune.certificate import stored_in
 
 def export(request: Request) -> Files:
     flags, realize = request.flags, request.flags["realize"] or "f32"
-    budget, build = budget_of(flags), load_build(flags["build"] or "small")
+    budget = budget_of(flags)
+    build = load_build("small" if flags["build"] is None else flags["build"])
     if budget is not None and flags["quantize"]:
         raise UsageError("a budget chooses the formats; give it or --quantize")
     if budget is None and flags["tokenizer"]:

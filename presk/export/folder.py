@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +16,8 @@ Content = str | bytes | Path | Callable[[BinaryIO], object]
 """Text, bytes, a file to copy, or a function that writes."""
 Files = Mapping[str, Content]
 """By path inside the folder, such as `conformance/check.sh`."""
+
+_OPEN_FILES = 64
 
 
 def check_folder(folder: str) -> None:
@@ -27,14 +30,26 @@ def check_folder(folder: str) -> None:
 
 
 def write_folder(folder: str, files: Files) -> None:
-    for name, content in files.items():
-        path = Path(folder, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path, durable=False) as file:
-            _write(file, content)
+    paths = [(Path(folder, name), content) for name, content in files.items()]
+    for first in range(0, len(paths), _OPEN_FILES):
+        _write_together(paths[first : first + _OPEN_FILES])
+    for path, _ in paths:
         if path.suffix == ".sh":
             mode = path.stat().st_mode
             path.chmod(mode | (mode & 0o444) >> 2)
+
+
+def _write_together(files: list[tuple[Path, Content]]) -> None:
+    """They appear in order once all are written, so a full disk mixes no two exports."""
+    with ExitStack() as unfinished:
+        written: list[ExitStack] = []
+        for path, content in files:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            written.append(own := unfinished.enter_context(ExitStack()))
+            _write(file := own.enter_context(atomic_file(path, durable=False)), content)
+            file.flush()
+        for own in written:
+            own.close()
 
 
 def _write(file: BinaryIO, content: Content) -> None:

@@ -1,5 +1,6 @@
 """`presk export --target engine`, `presk-translate --to engine` and `presk engine info`."""
 
+import errno
 import json
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from presk.cli.opt import main as optimize
 from presk.cli.translate import main as translate
 from presk.engine.build import load_build
 from presk.engine.folder import open_folder
+from presk.export.folder import write_folder
+from presk.support.diagnostics import UsageError
 
 TINY = replace(LLAMA, consts=LLAMA.consts | {"LAYERS": 1, "CONTEXT": 8})
 SERVED = """
@@ -94,6 +97,7 @@ def test_a_model_too_large_for_the_build(cli, tmp_path, sizes, message):
     [
         (["--knobs=4"], "'4' is not one of '12', '8'"),
         (["--build=huge"], "no build `huge`"),
+        (["--build="], "no build ``"),
         (["--dim=T=9"], "E7001"),
         (["--dim=B=2"], "so `B` is 1"),
         (["--entry=frequencies"], "is no decoder"),
@@ -104,6 +108,16 @@ def test_a_model_too_large_for_the_build(cli, tmp_path, sizes, message):
 def test_refusals(cli, flags, message):
     refused = export(cli, *flags, "-o", "out")
     assert refused.code and message in refused.err
+
+
+def test_an_export_that_fails_leaves_the_earlier_one_whole(tmp_path):
+    def fills_the_disk(file):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_folder("out", earlier := {"channel0.bin": b"old", "embed.bin": b"old"})
+    with pytest.raises(UsageError, match=r"cannot write out/embed\.bin: No space left"):
+        write_folder("out", {"channel0.bin": b"new", "embed.bin": fills_the_disk})
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == earlier
 
 
 def test_no_kernel_is_made_for_the_engine(cli):

@@ -128,6 +128,29 @@ def test_what_it_cannot_run_is_refused_at_its_source(tmp_path, expression, culpr
     assert decoder.path.read_bytes()[span.start : span.end].decode() == culprit
 
 
+def test_a_shift_that_does_not_cancel_is_no_softmax(tmp_path):
+    def attention(above, below):
+        above, below = (f"where(mask, exp({scores}), real(0))" for scores in (above, below))
+        mixed = f"ein[batch, seq, head, hd](({above} / sum(axis seq2, {below})) * nn.as_keys(v))"
+        (folder := tmp_path / str(len(above))).mkdir()
+        compilation = spelled(folder, f"join({mixed})").compilation(chip="engine")
+        return compile_engine(compilation, EngineOptions())
+
+    shifted = "s - max(axis seq2, s, where = mask)"
+    assert "engine.attend" in str(attention(shifted, shifted))
+    with pytest.raises(PreskError, match="can be read only by attention"):
+        attention("s", shifted)
+
+
+def test_a_refusal_in_the_library_shows_the_programs_own_call(tmp_path):
+    decoder = spelled(tmp_path, "x + nn.softplus(y)")
+    with pytest.raises(PreskError, match="the engine cannot run this") as refusal:
+        compile_engine(decoder.compilation(chip="engine"), EngineOptions())
+    inside, call = (label.span for label in refusal.value.diagnostics[0].labels)
+    assert inside.file.endswith("nn.psk")
+    assert decoder.path.read_bytes()[call.start : call.end] == b"nn.softplus(y)"
+
+
 def test_integer_weights_are_those_that_the_realization_states():
     """Against the reference on the weights that the codes stand for."""
     prefix, weights = "θ.blocks.", LLAMA.weights()

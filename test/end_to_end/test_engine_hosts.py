@@ -129,6 +129,27 @@ def test_the_first_mismatch_is_named(program, refusal, first):
     assert refusal() == MISMATCHES[first][1]
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ("region 63", "block 1 ends at line 64, and `region` is 63"),
+        ("ring_rows 9", "block 1 ends at line 68, and `region` is 64"),
+        (
+            "regions 4294967232",
+            "the last region starts at line 4294967296, and lines are below 2^32",
+        ),
+    ],
+)
+def test_regions_that_do_not_hold_the_caches(program, refusal, changes, message):
+    edit(program, changes)
+    assert refusal() == message
+
+
+def test_a_separator_before_the_prompts(program, cli):
+    refused = cli("engine", "run", "--", "p", 2, 1)
+    assert refused.code == 2 and "only stand between prompts" in refused.err
+
+
 def test_a_program_for_no_streaming_unit(program, refusal):
     edit(program, "-streaming")
     assert refusal().startswith("the weights are packed for no streaming unit")
@@ -148,6 +169,8 @@ def test_a_cut_or_missing_file(program, refusal, name):
     [
         ("1 1 -- 2 -- 3", "3 prompts need 3 sequences, and the program has 2"),
         ("1 1 -- 45", "the token 45 is not among the program's 45"),
+        ("1 1 + 2", "a token is a whole number below 2^32, not `+`"),
+        ("4294967296 1", "N is a whole number below 2^32, not `4294967296`"),
         ("1 1 --", "a prompt needs at least one token"),
     ],
 )

@@ -179,6 +179,21 @@ def test_the_verilog_describes_no_latch(circuit):
     subprocess.run(["make", "-s", "-C", circuit.folder, "no-latch"], check=True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"store_beats": 1, "table_entries": 1, "max_ring_rows": 1, "channel_lines": 1},
+        {"store_beats": 21, "table_entries": 33, "max_ring_rows": 5, "channels": 16, "contexts": 3},
+    ],
+    ids=["least", "odd"],
+)
+def test_an_extreme_build_passes_verilator(cli, tmp_path, sizes):
+    (build := tmp_path / "B.toml").write_text(replace(SMALL, rows=1, latency=1, **sizes).to_toml())
+    assert cli("engine", "rtl", "--build", build, "-o", tmp_path).code == 0
+    subprocess.run(["make", "-s", "-C", tmp_path, "model/Vpresk_engine.h"], check=True)
+
+
 def test_the_command_refuses_before_it_works(cli, tmp_path):
     (tmp_path / "file").write_text("")
     assert "is not a folder" in cli("engine", "rtl", "-o", tmp_path / "file").err

@@ -12,6 +12,7 @@
 #include "device.h"
 
 #define LANES 16
+#define MAX_HEAD_WIDTH 256
 #define MOST_TEXT 65536
 #define CHUNK_LINES 16384
 #define SPACES " \t\v\f"
@@ -317,6 +318,23 @@ static void read_tables(struct tables *tables, const char *folder, uint32_t job_
   for (int table = SLOTS; table < STORE; table++) read_table(tables, folder, (enum table)table);
 }
 
+/* No fault would show that sequences share a cache, or that a region's line wrapped around. */
+static void require_regions(const struct program *p, const struct tables *tables) {
+  enum { OFFSET, HEADS, WIDTH, FORMAT };
+  enum { F16 = 1 };
+  wide last = p->regions + (wide)(p->sequences - 1) * p->region;
+  if (last > UINT32_MAX)
+    refuse("the last region starts at line %llu, and lines are below 2^32", last);
+  for (wide number = 0; number < tables->entries[BLOCKS]; number++) {
+    const unsigned char *block = tables->data[BLOCKS] + number * DEVICE_LINE;
+    wide width = get_word(block, WIDTH), bytes = width * (get_word(block, FORMAT) == F16 ? 2 : 4);
+    wide rows = 2 * (wide)get_word(block, HEADS) * p->config.ring_rows;
+    wide end = get_word(block, OFFSET) + rows * ((bytes + DEVICE_LINE - 1) / DEVICE_LINE);
+    if (width <= MAX_HEAD_WIDTH && end > p->region)
+      refuse("block %llu ends at line %llu, and `region` is %llu", number, end, (wide)p->region);
+  }
+}
+
 static void load_card(const struct program *p, struct tables *tables, struct file *images) {
   unsigned char *chunk;
   if (device_configure(&p->config)) refuse("cannot open the card");
@@ -484,6 +502,7 @@ int main(int argc, char **argv) {
     wide size = (wide)p->config.channel_lines[c] * DEVICE_LINE;
     images[c] = open_sized(argv[1], "channel%u.bin", c, size);
   }
+  require_regions(p, &tables);
   for (size_t s = 0; s < run.count; s++) {
     struct sequence *sequence = &run.sequences[s];
     uint32_t *room = allocate((wide)sequence->prompt + run.wanted, sizeof *room);

@@ -65,6 +65,8 @@ class Past:
     scores: _Scores | None = None
     scale: float = 1.0
     window: int | None = None
+    shift: int | None = None
+    """The window of the largest score, if that was subtracted. It must cancel in the division."""
 
 
 def _is_convex(mask: SSAValue) -> bool:
@@ -99,7 +101,7 @@ class Attention:
             return self._map(op, at, operands)
         if isinstance(op, ReductionOp) and isinstance(first, Past) and self._is_along_time(op, at):
             function = (reduction_kind(op) or "").replace("greatest", "max")
-            window = self._window(operands[1]) if operands[1:] else first.window
+            window = self._agreed(first.window, *map(self._window, operands[1:]))
             stage = self._stage(function, first)
             return replace(first, stage=stage, ids=at.rows(0)[..., 0], window=window)
         raise self._refused()
@@ -149,13 +151,14 @@ class Attention:
             return replace(first, scale=first.scale * (factor if function == "mul" else 1 / factor))
         stage = self._stage(function, *pasts) if len(pasts) == len(operands) else None
         if stage is None or any(
-            (past.scores, past.scale) != (first.scores, first.scale)
+            (past.scores, past.scale, past.shift) != (first.scores, first.scale, first.shift)
             or not np.array_equal(at.operand(n), first.ids)
             for n, past in zip(places, pasts)
         ):
             raise self._refused()
-        window = self._agreed(*(past.window for past in pasts)) if stage == "weights" else None
-        return replace(first, stage=stage, window=window or first.window)
+        if stage == "shifted":
+            return replace(first, stage=stage, shift=pasts[1].window or self._constants.context)
+        return replace(first, stage=stage, window=self._agreed(*(past.window for past in pasts)))
 
     def _number(self, operand: Operand) -> float | None:
         if not isinstance(operand, SSAValue) or not self._constants.is_static(operand):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from presk.chips.engine import EngineShim
 from presk.chips.registry import find_chip
-from presk.support.diagnostics import PreskError, UsageError, error
+from presk.support.diagnostics import Diagnostic, Label, PreskError, UsageError
 from presk.support.spans import Origin
 
 
@@ -15,4 +15,12 @@ def engine_chip(name: str) -> EngineShim:
 
 
 def refusal(why: str, origin: Origin | None) -> PreskError:
-    return error("E7005", f"the engine cannot run this: {why}", origin and origin.span, "refused")
+    """Of an operation in a library, it also shows the call in the program's own file."""
+    spans = []
+    while origin is not None:
+        spans.append(origin.span)
+        origin = origin.call and origin.call.origin
+    labels = [Label(span, "refused") for span in spans[:1]]
+    if spans and spans[0].file != spans[-1].file:
+        labels.append(Label(next(s for s in spans if s.file == spans[-1].file), "called here"))
+    return PreskError([Diagnostic("E7005", f"the engine cannot run this: {why}", tuple(labels))])
