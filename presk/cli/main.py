@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import gc
 import importlib
-import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import NoReturn
 
 import click
 
+from presk.cli import streams
 from presk.support import plugins
 from presk.support.diagnostics import PreskError, UsageError
 
@@ -71,8 +72,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 def run(command: click.Command, name: str, argv: Sequence[str] | None = None) -> int:
     """Runs `command` and returns its exit status. A failure is reported, never raised."""
+    if argv is None:
+        streams.leave_ascii()
+    streams.prepare()
     arguments = list(sys.argv[1:] if argv is None else argv)
-    _use_utf8()
     prefix = name
     if command is presk and arguments and arguments[0] in COMMANDS:
         prefix = f"{name} {arguments[0]}"
@@ -81,19 +84,16 @@ def run(command: click.Command, name: str, argv: Sequence[str] | None = None) ->
             return _invoke(command, name, arguments)
         finally:
             sys.stdout.flush()
-    except BrokenPipeError:
-        # Python flushes stdout once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return CLOSED_PIPE
     except (KeyboardInterrupt, Exception) as failure:
         return report(prefix, failure)
     finally:
         plugins.unload()
+        streams.drop_unwritable()
 
 
 def _invoke(command: click.Command, name: str, arguments: list[str]) -> int:
     try:
-        with command.make_context(name, [_decoded(a) for a in arguments]) as context:
+        with command.make_context(name, arguments) as context:
             command.invoke(context)
     except click.exceptions.Exit as stop:
         return stop.exit_code
@@ -102,6 +102,8 @@ def _invoke(command: click.Command, name: str, arguments: list[str]) -> int:
 
 def report(prefix: str, failure: BaseException) -> int:
     """Prints the failure, and returns the exit status."""
+    if isinstance(failure, BrokenPipeError) or isinstance(failure.__cause__, BrokenPipeError):
+        return CLOSED_PIPE
     if isinstance(failure, KeyboardInterrupt | click.Abort):
         return _complain(prefix, "interrupted", INTERRUPTED)
     if isinstance(failure, plugins.PluginError) and failure.__cause__ and _wants_traceback():
@@ -113,7 +115,8 @@ def report(prefix: str, failure: BaseException) -> int:
     if isinstance(failure, PreskError):
         from presk.support.render import print_diagnostics
 
-        print_diagnostics(failure.diagnostics)
+        with suppress(OSError):
+            print_diagnostics(failure.diagnostics)
         return failure.exit_code
     if isinstance(failure, click.exceptions.NoArgsIsHelpError):
         failure.show()
@@ -138,24 +141,6 @@ def _wants_traceback() -> bool:
 
 
 def _complain(prefix: str, message: str, status: int) -> int:
-    print(f"{prefix}: {message}", file=sys.stderr)
+    with suppress(OSError):
+        print(f"{prefix}: {message}", file=sys.stderr)
     return status
-
-
-def _use_utf8() -> None:
-    stream: Any
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
-            stream.reconfigure(encoding="utf-8")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="surrogateescape")
-
-
-def _decoded(argument: str) -> str:
-    """Reads as UTF-8 what an ASCII locale could not decode, unless it names a file."""
-    if argument.isascii() or os.path.lexists(argument):
-        return argument
-    try:
-        return argument.encode("utf-8", "surrogateescape").decode()
-    except UnicodeError:
-        return argument

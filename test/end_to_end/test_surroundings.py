@@ -1,0 +1,53 @@
+"""The command works, or says why not, whatever its streams, locale and home are."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+
+@pytest.fixture(autouse=True)
+def _in_an_awkward_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAMPLES, tmp_path / "mes modèles"))
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+
+
+def shell(line, stdout=subprocess.PIPE, **environment):
+    command = "sh", "-c", f'exec "$0" -m presk {line}', sys.executable
+    options = {"stderr": subprocess.PIPE, "encoding": "utf-8", "env": os.environ | environment}
+    done = subprocess.run(command, stdout=stdout, **options)
+    return done.returncode, done.stdout, done.stderr
+
+
+def test_closed_streams_act_as_the_null_device():
+    assert shell("cache info >&- <&-") == (0, "", "")
+    assert shell("data info absent 2>&-") == (1, "", "")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+def test_a_full_stream_is_reported_once_and_keeps_the_status():
+    assert shell("--version >/dev/full") == (2, "", "presk: No space left on device\n")
+    assert shell("absent 2>/dev/full") == (2, "", "")
+
+
+@pytest.mark.parametrize("line", ["--version", "data chars net.psk -o /dev/stdout"])
+def test_a_closed_pipe_ends_quietly(line):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        assert shell(line, pipe) == (141, None, "")
+
+
+def test_an_ascii_locale_names_files_with_accents():
+    wrote = shell("data chars net.psk -o 'ça va.json'", **ASCII)
+    assert wrote[0] == 0 and "ça va.json" in wrote[2]
+    assert '"ℝ"' in Path("ça va.json").read_text("utf-8")
+    Path("net.psk").rename("réseau.psk")
+    Path("main.psk").write_text('import "réseau.psk" as net\n', "utf-8")
+    assert shell("check main.psk", **ASCII) == (0, "", "")
