@@ -1,6 +1,6 @@
 """Fuzzes the readers of files with atheris. Each must accept a file, or refuse it with a message.
 
-    python tools/fuzz_readers.py                        # every reader, for 30 seconds each
+    python tools/fuzz_readers.py                        # every reader, for 30 CPU seconds each
     python tools/fuzz_readers.py source --seconds 600
 
 A failure prints its place and keeps its shortest file in build/fuzz/.
@@ -60,7 +60,7 @@ def _open_engine(read: Any, path: Path) -> None:
 
 
 READERS = {
-    "source": Reader(("test/samples/*.psk", "examples/*.psk"), "presk.frontend:check_program"),
+    "source": Reader(("test/samples/net.psk", "test/lit/*/*.psk"), "presk.frontend:check_program"),
     "data": Reader(("test/samples/**/*.psk.d",), "presk.io.pskd.header:read_header", _show_data),
     "realization": Reader(
         ("test/samples/solved.json", "test/samples/strict.json", "test/samples/scaled.json"),
@@ -124,7 +124,7 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
 
     samples = samples_of(reader)
     words = sorted({word for path in samples for word in _TOKEN.findall(path.read_bytes())})
-    path, end = folder / samples[0].name, time.monotonic() + seconds
+    path, end = folder / samples[0].name, time.process_time() + seconds
 
     def try_one(data: bytes) -> None:
         path.write_bytes(data)
@@ -146,7 +146,7 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
                 failures[place] = (KEPT / place).write_bytes(data)
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        if time.monotonic() > end:
+        if time.process_time() > end:
             tally = ", ".join(f"{count} {what}" for what, count in counts.items())
             print(f"{name}: {tally}, {len(failures)} kinds of failure", flush=True)
             os._exit(bool(failures))

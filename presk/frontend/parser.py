@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from presk.frontend import syntax as ast
@@ -30,6 +31,9 @@ def parse(source: Source, report: Report) -> list[ast.Declaration]:
         try:
             declarations.append(parser.declaration())
         except Fault as fault:
+            if "\n" not in source.text and "\r" in source.text.strip():
+                help = "the lines of this file end with CR alone; save it with LF or CRLF"
+                fault.diagnostic = replace(fault.diagnostic, help=help)
             report.add(fault)
             parser.recover(max(parser.position, start + 1))
     return declarations

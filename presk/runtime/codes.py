@@ -105,7 +105,7 @@ def with_codes(leaves: Mapping[str, Any], realization: Realization) -> dict[str,
 
     codes = realization.codes
     assert codes is not None
-    if _digest(codes.path) != codes.sha256:
+    if digest_of(codes.path) != codes.sha256:
         advice = "it is damaged, or belongs to another realization; solve again"
         raise error("E9003", f"{codes.path} is not the file that `codes` names", help=advice)
     try:
@@ -145,7 +145,7 @@ def _is_as_stated(leaf: Any, stated: object) -> bool:
     return list(groups.values()) == [stated.group] and (isinstance(over, str) or over in groups)
 
 
-def _digest(path: str) -> str:
+def digest_of(path: str) -> str:
     """It is kept for as long as the file is untouched, so a warm start does not read the file."""
     with open_data(path) as file:
         stat = os.fstat(file.fileno())

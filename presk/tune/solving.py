@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 from presk.driver.build import compiler_digest
 from presk.runtime.cache import DiskCache, key_of
-from presk.support.diagnostics import UsageError
+from presk.runtime.codes import digest_of
+from presk.support.diagnostics import PreskError, UsageError
 from presk.support.files import PathName, atomic_file, write_atomically
 from presk.tune.budget import Budget
 from presk.tune.calibration import file_digest
@@ -88,7 +89,7 @@ def solve(
             if (codes := record.get("codes")) is not None:
                 kept = cache.adopt(Path(codes["file"]), _KIND, codes["sha256"][:40])
                 record["codes"] = codes | {"file": str(kept)}
-            text = json.dumps([record, codes and os.path.getsize(record["codes"]["file"])]).encode()
+            text = json.dumps(record).encode()
             cache.write(_KIND, key, len(text), [text])
         if then is not None:
             then(solver)
@@ -98,20 +99,19 @@ def solve(
 def _recalled(cache: DiskCache, key: str) -> dict[str, Any] | None:
     if (stored := cache.read(_KIND, key)) is None:
         return None
-    record, size = json.loads(bytes(stored))
+    record = json.loads(bytes(stored))
     if (codes := record.get("codes")) is None:
         return record
     # The cache may have been moved.
     path = codes["file"] = os.path.abspath(cache.folder / os.path.basename(codes["file"]))
-    try:
-        stat = os.stat(path)
-    except OSError:
-        return None
     # A file that has been touched is hashed again, so its use is noted only now and then.
-    if stat.st_mtime < time.time() - _DAY:
-        with suppress(OSError):
+    with suppress(OSError):
+        if os.path.getmtime(path) < time.time() - _DAY:
             os.utime(path)
-    return record if stat.st_size == size else None
+    try:
+        return record if digest_of(path) == codes["sha256"] else None
+    except PreskError:
+        return None
 
 
 @contextmanager

@@ -150,6 +150,7 @@ def test_what_is_no_source_gets_a_code(cli, data, report):
 def test_lines_that_end_with_cr_alone_are_not_taken_for_one_comment(cli):
     done = cli("check", saved(GPT2.read_bytes().replace(b"\n", b"\r")))
     assert done.code == 1 and "CR alone" in done.err
+    assert "CR alone" in cli("check", saved(b"dim B\rdim T\r")).err
 
 
 def test_check_imports_no_compiler():

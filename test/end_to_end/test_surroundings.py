@@ -51,3 +51,16 @@ def test_an_ascii_locale_names_files_with_accents():
     Path("net.psk").rename("réseau.psk")
     Path("main.psk").write_text('import "réseau.psk" as net\n', "utf-8")
     assert shell("check main.psk", **ASCII) == (0, "", "")
+
+
+def test_damaged_codes_in_the_cache_are_solved_again(cli, monkeypatch):
+    monkeypatch.setenv("PRESK_CACHE", "ma mémoire")
+    monkeypatch.setenv("PRESK_VERIFY", "0")
+    line = "run net.psk --entry net --dim B=2 --backend native --budget 0.3 --minimize bytes"
+    clean = cli(*line.split())
+    codes = max(Path("ma mémoire").glob("*.solved"), key=lambda entry: entry.stat().st_size)
+    data = codes.read_bytes()
+    codes.unlink()  # this process may have mapped it
+    codes.write_bytes(data[:-1] + bytes([data[-1] ^ 4]))
+    assert cli(*line.split()) == clean
+    assert clean.code == 0 and "solving" in clean.err
