@@ -1,0 +1,175 @@
+"""Everything that `presk explain` finds out about one compilation."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+from presk.driver.compilation import Compilation
+from presk.numerics.realization import parse_realization
+from presk.reports.diagram import Diagram
+from presk.reports.errors import Errors
+from presk.reports.formulas import Symbolic, derived_cache
+from presk.reports.lines import charged_lines, lesson, traced_elements
+from presk.reports.lowering import Lowering
+from presk.reports.memory import Count
+from presk.reports.memory_report import steps_of
+from presk.reports.network import Network
+from presk.reports.subject import Reported
+from presk.reports.timing import measure
+from presk.reports.trace import Trace
+from presk.reports.words import reason, shown_path
+from presk.support.diagnostics import PreskError
+from presk.support.signature import TRAINED_ENTRY
+
+FORMAT = 4
+REWRITES = {
+    "balance": r"x \cdot W = \left((x - \mu) \odot g\right) \cdot W' + b",
+    "rotate": r"x \cdot W = (x \cdot R) \cdot (R^{-1} \cdot W)",
+    "centre": r"\textrm{softmax}(x \cdot W) = \textrm{softmax}\left(x \cdot (W - \bar{w})\right)",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    program: str
+    """As it is shown in commands."""
+    flags: dict[str, Sequence[str]]
+    """The words of each flag that was given, for commands."""
+    seed: int = 0
+    threads: int = 1
+    targets: Sequence[str] = ("native",)
+    sites: Sequence[str] = ()
+    measures: bool = False
+    files: dict[str, str] = field(default_factory=dict)
+    """Those that were supplied, each with its SHA-256."""
+    progress: Callable[[str], None] = lambda _: None
+
+
+def lowered(compilation: Compilation, threads: int) -> Lowering:
+    trace = Trace(compilation)
+    return Lowering(trace, Count(trace, {}, threads))
+
+
+class Explanation:
+    def __init__(self, reported: Reported, errors: Errors, request: Request) -> None:
+        self.reported, self.errors, self.request = reported, errors, request
+        self.options, self.realization = reported.options, parse_realization(reported.options.realize)
+        self.not_native = ""
+        try:
+            self.realization.require_native()
+        except PreskError as failure:
+            if request.measures:
+                raise
+            self.not_native = reason(failure)
+        request.progress("compiling")
+        self.lowering = lowered(reported.compilation, request.threads)
+        self.trace, self.elements = self.lowering.trace, self.lowering.elements
+        traced_elements(self.lowering, {}, request.sites)
+        request.progress("following errors")
+        errors.follow(reported, self.lowering, not self.not_native)
+        self.lowering.add_texts()
+        if "c" in request.targets:
+            self.lowering.add_c()
+        self.lowering.close()
+        request.progress("counting memory")
+        self.diagram, self.memory = Diagram(Network(self.lowering)), self._memory()
+        self.timing = None
+        if request.measures:
+            self.timing = measure(reported, self.trace, request.seed, request.threads)
+            for launched, spent in zip(self.lowering.launched, self.timing.launches):
+                launched.launch.facts["measured_us"] = round(spent, 3)
+        self.lines = charged_lines(self.lowering, self.timing)
+        traced = traced_elements(self.lowering, errors.sites, request.sites)
+        self.lessons = [lesson(element, self.lowering) for element in traced]
+        self.predicted = sum(each.microseconds for each in self.lowering.launched)
+
+    def _memory(self) -> dict[str, Any]:
+        reported, count = self.reported, self.lowering.memory
+        record = count.to_json() | {"cache": derived_cache(reported), "step": None, "symbolic": None}
+        for call in record["calls"]:
+            call["nodes"] = [x.id for x in self.diagram.network.boxes() if "/".join(x.path) == call["path"]]
+        with suppress(PreskError):
+            if reported.is_step or self._is_objective():
+                record["step"] = steps_of(reported, self.request.threads, count if reported.is_step else None)
+        with suppress(PreskError):
+            record["symbolic"] = Symbolic(reported, count).to_json()
+        return record
+
+    def _is_objective(self) -> bool:
+        if not any(config.kind == "training" for config in self.trace.program.main.configs):
+            return False
+        run = self.reported.compilation.with_options(entry=TRAINED_ENTRY).signature.training
+        return run is not None and run.objective == self.options.entry
+
+    @property
+    def compiler(self) -> str:
+        return f"presk {version('presk')}"
+
+    @property
+    def realization_name(self) -> str:
+        is_record = self.options.realize.startswith("{")
+        return f"a realization on {self.realization.default}" if is_record else self.options.realize
+
+    @property
+    def sources(self) -> list[dict[str, Any]]:
+        """The main file first."""
+        return [
+            {"id": n, "path": shown_path(file.path), "text": file.source.text}
+            for n, file in enumerate(reversed(self.trace.program.files))
+        ]
+
+    def to_json(self, document: dict[str, Any]) -> dict[str, Any]:
+        if not self.not_native:
+            self.request.progress("listing machine code")
+            self.lowering.add_machine_code()
+        options, rewrites = self.options, self.realization.rewrites
+        used = {"balance": any(x.balance for x in rewrites), "centre": any(x.centre for x in rewrites)}
+        used["rotate"] = any(x.rotate > 1 for x in rewrites)
+        record = {
+            "format": FORMAT,
+            "compiler": self.compiler,
+            "traced": [each["site"] for each in self.lessons],
+            "sources": self.sources,
+            "program": {
+                "file": self.request.program,
+                "entry": options.entry,
+                "dims": dict(options.dims),
+                "consts": dict(options.consts),
+                "realization": self.realization_name,
+                "opt": "--opt" in self.request.flags,
+                "planned": not {"--plan", "--profile"}.isdisjoint(self.request.flags),
+                "differentiated": bool(self.elements.of("ad")),
+            },
+            **self.elements.to_json(),
+            "rules": {
+                "adjoint": {name: rule.tex for name, rule in self.trace.adjoint_rules.items()},
+                "rewrite": {name: tex for name, tex in REWRITES.items() if used[name]},
+            },
+            "precision": self.errors.to_json(options.realize),
+            "time": {"predicted_us": self.predicted, "measured_us": self.timing and self.timing.call},
+            "lines": self.lines,
+            "lessons": self.lessons,
+            "network": self.diagram.to_json(),
+            "memory": self.memory,
+            "document": document,
+        }
+        return _finite(record)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(each) for each in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def dumps(record: Any) -> str:
+    return json.dumps(record, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
