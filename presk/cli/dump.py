@@ -30,16 +30,26 @@ _OF_AN_ENTRY = (
     "llvm",
     "sensitivity",
 )
+_NETWORK = "network"
 _SYNONYMS = {"sched": "realize"}
-_LATER_STAGES = ("network",)
-_LATER_FORMATS = ("latex", "unicode", "json", "svg", "tikz")
-_STAGE_NAMES = ", ".join(_OF_THE_SOURCE + _OF_AN_ENTRY)
+_FORMATS = {
+    **dict.fromkeys(("latex", "unicode"), ("elab", "core-after-ad", "core-opt")),
+    **dict.fromkeys(("json", "svg", "tikz"), (_NETWORK,)),
+}
+"""Besides `text`, each with the stages that it suits."""
+_STAGE_NAMES = ", ".join((*_OF_THE_SOURCE, *_OF_AN_ENTRY, _NETWORK))
 
 
 @click.command("dump")
 @click.argument("program", metavar="FILE.psk|MODEL")
 @click.option("--stage", required=True, metavar="S", help=f"One of {_STAGE_NAMES}.")
-@click.option("--format", "form", default="text", metavar="text", help="The only format.")
+@click.option(
+    "--format",
+    "form",
+    default="text",
+    metavar="F",
+    help="text; latex or unicode for equations; json, svg or tikz for the network.",
+)
 @click.option(
     "--mode",
     type=click.Choice(["inference", "training"]),
@@ -60,7 +70,10 @@ _STAGE_NAMES = ", ".join(_OF_THE_SOURCE + _OF_AN_ENTRY)
 @options.insert_pass
 @options.planning
 @click.option("--sites", type=click.IntRange(0), metavar="N", help="How many sensitivities (20).")
-@options.unimplemented("--standalone", "--level", "--box", "--memory")
+@click.option("--standalone", is_flag=True, help="Make latex or tikz a whole document.")
+@click.option("--level", metavar="N|all", help="Open the network's boxes this deep (default 1).")
+@click.option("--box", metavar="NAME", help="Draw only this box of the network.")
+@click.option("--memory", is_flag=True, help="Show each box's share of the peak of memory.")
 def command(program: str, stage: str, form: str, **flags: Any) -> None:
     """Print a program or a model at one stage of its way to machine code.
 
@@ -72,11 +85,21 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
     from presk.models import resolve
 
     stage = _checked_stage(stage, form)
+    if flags["standalone"] and form not in ("latex", "tikz"):
+        raise UsageError("--standalone goes with --format latex or tikz")
+    for name in ("level", "box", "memory"):
+        if stage != _NETWORK and flags[name] not in (None, False):
+            raise UsageError(f"--{name} goes with --stage network")
     if stage == "sensitivity":
         _sensitivity(program, flags)
         return
     if flags["sites"] is not None:
         raise UsageError("--sites goes with --stage sensitivity")
+    if stage == _NETWORK:
+        from presk.cli.dump_pictures import print_network
+
+        print_network(program, form, flags)
+        return
     if stage in ("source", "tokens", "ast") and _Choice(flags["module"], flags["function"]):
         raise UsageError(f"--stage {stage} prints all of a file, without --module or --function")
     if stage == "core-opt" and not Options(inserted=flags["inserted"]).opt:
@@ -96,7 +119,7 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
 
         sys.stdout.write(getattr(listing, stage)(target.path))
     else:
-        for text in _listings(stage, target, flags):
+        for text in _listings(stage, form, target, flags):
             print(text.rstrip("\n"))
 
 
@@ -112,18 +135,16 @@ def _sensitivity(program: str, flags: dict[str, Any]) -> None:
 
 
 def _checked_stage(stage: str, form: str) -> str:
-    if stage in _LATER_STAGES:
-        raise UsageError(f"--stage {stage} is not implemented yet")
-    if (stage := _SYNONYMS.get(stage, stage)) not in _OF_THE_SOURCE + _OF_AN_ENTRY:
+    if (stage := _SYNONYMS.get(stage, stage)) not in (*_OF_THE_SOURCE, *_OF_AN_ENTRY, _NETWORK):
         raise UsageError(f"unknown stage `{stage}`; the stages are {_STAGE_NAMES}")
-    if form in _LATER_FORMATS:
-        raise UsageError(f"--format {form} is not implemented yet")
-    if form != "text":
-        raise UsageError(f"unknown format `{form}`; use text")
+    if form != "text" and form not in _FORMATS:
+        raise UsageError(f"unknown format `{form}`; the formats are text, {', '.join(_FORMATS)}")
+    if stage not in _FORMATS.get(form, (stage,)):
+        raise UsageError(f"--format {form} goes with --stage {' or '.join(_FORMATS[form])}")
     return stage
 
 
-def _listings(stage: str, target: Target, flags: dict[str, Any]) -> list[str]:
+def _listings(stage: str, form: str, target: Target, flags: dict[str, Any]) -> list[str]:
     from presk.driver.compilation import Compilation
     from presk.support.render import print_diagnostics
 
@@ -145,6 +166,8 @@ def _listings(stage: str, target: Target, flags: dict[str, Any]) -> list[str]:
     )
     print_diagnostics(whole.warnings)
     chosen = _Choice(flags["module"], flags["function"])
+    if stage == "elab" and form != "text":
+        return [_equations(whole, _definitions(whole.presk, chosen), form, flags)]
     if stage == "elab":
         from presk.frontend.listing import elaborated, signatures
 
@@ -161,8 +184,27 @@ def _listings(stage: str, target: Target, flags: dict[str, Any]) -> list[str]:
         if flags["weights"] is not None:
             raise UsageError("--weights needs --entry")
         compilations = chosen.some(whole.each_function(chosen.includes if chosen else None))
-        return [_listing(stage, each) for each in compilations]
-    return [_listing(stage, _with_weights(whole, target, stage))]
+    else:
+        compilations = [_with_weights(whole, target, stage)]
+    if form != "text":
+        functions = [op for each in compilations for op in each.final("core").ops]
+        return [_equations(whole, chosen.some(functions), form, flags)]
+    return [_listing(stage, each) for each in compilations]
+
+
+def _equations(whole: Compilation, functions: list[Any], form: str, flags: dict[str, Any]) -> str:
+    from presk.cli.dump_pictures import equations
+
+    return equations(whole.program, functions, form, flags["standalone"])
+
+
+def _definitions(module: ModuleOp, chosen: _Choice) -> list[Any]:
+    """Those that are chosen, or else the main file's."""
+    from presk.dialects.presk.declarations import FunctionDefinitionOp
+
+    headers = {op: op.header.data for op in module.ops if isinstance(op, FunctionDefinitionOp)}
+    wanted = (op for op, x in headers.items() if (chosen or x.scope == "main"))
+    return chosen.some([op for op in wanted if chosen.includes(headers[op].name)])
 
 
 class _Choice:

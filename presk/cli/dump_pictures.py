@@ -43,7 +43,9 @@ def print_network(program: str, form: str, flags: Mapping[str, Any]) -> None:
         return
     draw = {"text": drawing.outline, "svg": drawing.svg, "tikz": drawing.tikz}[form]
     text = draw(diagram, view, flags["memory"])
-    sys.stdout.write(_standalone(text, "[border=4pt]{standalone}", ",tikz") if flags["standalone"] else text)
+    sys.stdout.write(
+        _standalone(text, "[border=4pt]{standalone}", ",tikz") if flags["standalone"] else text
+    )
 
 
 def equations(program: Program, functions: Iterable[Operation], form: str, standalone: bool) -> str:

@@ -98,7 +98,9 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
 
         diagram = explained.diagram
         files["explain.json"] = data = dumps(explained.to_json(document)) + "\n"
-        files["network.svg"] = svg(diagram, diagram.view("default", diagram.usual(), backward=False))
+        files["network.svg"] = svg(
+            diagram, diagram.view("default", diagram.usual(), backward=False)
+        )
         files |= {"explain.html": page(document["title"], data)} if form == "html" else {}
     artifacts = _exports(program, explained, flags)
     write_folder(out, files | sections.listings | artifacts)
@@ -115,7 +117,9 @@ def _errors(program: str, reported: Reported, flags: Mapping[str, Any]) -> Error
     given = None if path is None else read_envelope(path)
     if given is not None and given.inputs.entry != entry:
         raise UsageError(f"{path} is an envelope of `{given.inputs.entry}`, not of `{entry}`")
-    inputs = Inputs(entry, reported.options.dims, flags["consts"], flags["weights"], seed=flags["seed"])
+    inputs = Inputs(
+        entry, reported.options.dims, flags["consts"], flags["weights"], seed=flags["seed"]
+    )
     return Errors(program, inputs, flags["bits"], flags["exact"], given, flags["remat"])
 
 
@@ -134,8 +138,12 @@ def _realization(reported: Reported, errors: Errors, flags: Mapping[str, Any]) -
         ((metric, limit),), progress = budget.limits, Progress("explain", announce=False)
         return errors.solve(limit, metric == "rel_error", flags["menu"] or USUAL_MENU, progress)
     given, seed = reported.options, flags["seed"]
-    settings = Settings(given.entry, chip=given.chip, threads=flags["threads"], inserted=given.inserted)
-    subject = subject_of(reported.target, settings, seed=seed, data=budget.calibration, options=given)
+    settings = Settings(
+        given.entry, chip=given.chip, threads=flags["threads"], inserted=given.inserted
+    )
+    subject = subject_of(
+        reported.target, settings, seed=seed, data=budget.calibration, options=given
+    )
     return solved("explain", subject, replace(budget, seed=seed)).realize
 
 
@@ -162,9 +170,16 @@ def _typed_flags(reported: Reported) -> dict[str, list[str]]:
     """As other commands take them: with what was implied, and with what a budget chose."""
     typed, given = _typed(), reported.options
     typed["--entry"], typed["--dim"] = [str(given.entry)], [f"{name}={n}" for name, n in given.dims]
-    typed.setdefault("--realize", ["@artifacts/realization.json" if "{" in given.realize else given.realize])
+    typed.setdefault(
+        "--realize", ["@artifacts/realization.json" if "{" in given.realize else given.realize]
+    )
     return {
-        flag: [w for x in values for w in (flag, _shown(x) if flag in _FILE_FLAGS or x[:1] == "@" else x)] or [flag]
+        flag: [
+            w
+            for x in values
+            for w in (flag, _shown(x) if flag in _FILE_FLAGS or x[:1] == "@" else x)
+        ]
+        or [flag]
         for flag, values in typed.items()
         if values or flag != "--dim"
     }
@@ -180,7 +195,12 @@ def _digests(reported: Reported) -> dict[str, str]:
 
     sources = reversed(reported.compilation.program.sources.items())
     found = {shown_path(path): hashlib.sha256(data).hexdigest() for path, data in sources}
-    named = (x.removeprefix("@") for flag, values in _typed().items() for x in values if flag in _FILE_FLAGS or x[:1] == "@")
+    named = (
+        x.removeprefix("@")
+        for flag, values in _typed().items()
+        for x in values
+        if flag in _FILE_FLAGS or x[:1] == "@"
+    )
     return found | {shown_path(path): _digest(path) for path in named if os.path.isfile(path)}
 
 
@@ -192,11 +212,17 @@ def _exports(program: str, explained: Explanation, flags: Mapping[str, Any]) -> 
     given = explained.options
     for target in (name for name in explained.request.targets if name != "native"):
         exporter = exporter_for(target, None)
-        usual = export.command.make_context("export", ["-o.", f"--target={target}", "--", program]).params
+        usual = export.command.make_context(
+            "export", ["-o.", f"--target={target}", "--", program]
+        ).params
         names = {p.name for p in export.command.params if p.opts[-1] in exporter.flags.split()}
-        ours = {name: value for name, value in flags.items() if name in names and "budget" not in name}
+        ours = {
+            name: value for name, value in flags.items() if name in names and "budget" not in name
+        }
         ours |= {"dims": given.dims, "calibration": None, "minimize": None}
-        ours |= {"realize": given.realize, "no_exact": flags["exact"] is False} if target == "c" else {}
+        ours |= (
+            {"realize": given.realize, "no_exact": flags["exact"] is False} if target == "c" else {}
+        )
         made = exporter(Request(program, explained.reported.target, exporter.mode, usual | ours))
         files |= {f"artifacts/{target}/{name}": content for name, content in made.items()}
     return files
@@ -214,12 +240,20 @@ def _write_records(folder: Path, explained: Explanation, exported: Mapping[str, 
     record = json.loads(realize) if realize.startswith("{") else record
     if "certificate" in record or record.get("codes"):
         Solution(record).save(folder / names[0])
-        names += [path.name for path in folder.glob(f"realization.{record['codes']['sha256'][:8]}.*")] if record.get("codes") else []
+        names += (
+            [path.name for path in folder.glob(f"realization.{record['codes']['sha256'][:8]}.*")]
+            if record.get("codes")
+            else []
+        )
     else:
         write_object(str(folder / names[0]), record)
     if (envelope := explained.errors.envelope) is not None:
         inputs = envelope.inputs
-        inputs = replace(inputs, weights=inputs.weights and _shown(inputs.weights), data=inputs.data and _shown(inputs.data))
+        inputs = replace(
+            inputs,
+            weights=inputs.weights and _shown(inputs.weights),
+            data=inputs.data and _shown(inputs.data),
+        )
         shown = replace(envelope, program=_shown(envelope.program), inputs=inputs)
         write_object(str(folder / "envelope.json"), shown.to_record())
         names.append("envelope.json")

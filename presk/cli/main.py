@@ -25,6 +25,7 @@ COMMANDS = {
     "verify": "presk.cli.verify:command",
     "export": "presk.cli.export:command",
     "engine": "presk.cli.engine:command",
+    "explain": "presk.cli.explain:command",
     "memory": "presk.cli.memory:command",
     "bench": "presk.cli.bench:command",
     "dump": "presk.cli.dump:command",
@@ -39,7 +40,7 @@ COMMANDS = {
 }
 """Each command is imported only when it is asked for."""
 
-UNIMPLEMENTED = ("autotune", "explain", "plan", "rank")
+UNIMPLEMENTED = ("autotune", "plan", "rank")
 
 INTERRUPTED, CLOSED_PIPE = 130, 141
 

@@ -131,17 +131,17 @@ def _summary(program: Program) -> Iterator[str]:
     for file in program.files:
         for module in (*file.modules.values(), None):
             owned = (module or file).functions.values()
-            yield from (_analysis(function) for function in owned if function.body)
+            yield from (analysis(function) for function in owned if function.body)
             if module:
                 yield f"{module.name}.init : [key C∞] uses Rand"
-    yield from map(_analysis, program.variants)
+    yield from map(analysis, program.variants)
     for kind in ("training", "inference"):
         for config in program.main.configs:
             if config.kind == kind:
                 yield from (f"-- {kind} --", *_fields(config, ""))
 
 
-def _analysis(function: Function) -> str:
+def analysis(function: Function) -> str:
     classes = ", ".join(
         f"{formal.name} {_CLASSES[regularity]}"
         for formal, (regularity, _) in zip(function.formals, function.classes)

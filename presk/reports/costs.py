@@ -91,7 +91,9 @@ def costs_of(group: GroupOp, arguments: Mapping[str, int]) -> list[Cost]:
             traffic += _bytes(value, arguments) * min(points, elements) // elements
         work, is_double = _work(nest) * runs, nest.op.pipeline.data.carrier == "f64"
         terms = {
-            "arithmetic": work * (1 + is_double) / (PRODUCT_RATE if nest.is_product else SCALAR_RATE),
+            "arithmetic": work
+            * (1 + is_double)
+            / (PRODUCT_RATE if nest.is_product else SCALAR_RATE),
             "traffic": traffic * runs / BYTE_RATE,
             "launch": LAUNCH * runs / len(nests),
         }

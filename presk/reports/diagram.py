@@ -2,7 +2,7 @@
 
 Each box is cut into layers once, with its children folded. A view only adds up sizes, so opening a
 box shifts its neighbours and never reorders them. An arrow runs straight down through a layer, in
-a slot of its own, and turns only between layers. `page/network.js` composes views in the same way.
+a slot of its own, and turns only between layers. `assets/network.js` composes views in the same way.
 """
 
 from __future__ import annotations
@@ -92,7 +92,9 @@ class Diagram:
             for n in range(first + 1, last):
                 layers[n].append(f"~{node.id}")
                 steps.append((n, "~" * (n > first + 1) + node.id, f"~{node.id}"))
-            steps += [(depth[x], "~" * (depth[x] > first + 1) + node.id, x.id) for x in targets[node]]
+            steps += [
+                (depth[x], "~" * (depth[x] > first + 1) + node.id, x.id) for x in targets[node]
+            ]
         _untangle(layers, steps)
         return layers
 
@@ -197,7 +199,9 @@ class Diagram:
         network, root = self.network, self.network.root
         views = views or {}
         usual = {"default": self.usual(), "all": self.opening(None)}
-        views |= {name: self.view(name, opened, backward=name == "all") for name, opened in usual.items()}
+        views |= {
+            name: self.view(name, opened, backward=name == "all") for name, opened in usual.items()
+        }
         frames = []
         for box, layers in self.layers.items():
             own = self.view("", [box.id], box, keys=True)

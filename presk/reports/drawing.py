@@ -50,7 +50,13 @@ def _n(number: float) -> str:
 def outline(diagram: Diagram, view: View, memory: bool = False) -> str:
     lines, peak = [], diagram.network.root.share
     top = diagram.nodes[next(iter(view.rects))]
-    for node in (diagram.nodes[id] for id in view.rects):
+
+    def in_order(box: Node) -> Iterator[Node]:
+        yield box
+        for child in sorted(box.children, key=lambda x: x.kind not in ("input", "host", "param")):
+            yield from in_order(child) if child.id in view.rects else ()
+
+    for node in in_order(top):
         if node.kind == "input" and node.parent is not diagram.network.root:
             continue
         mark = ("▾" if node.id in view.open else "▸") if node.kind in BOXES else node.kind
@@ -114,7 +120,9 @@ def tikz(diagram: Diagram, view: View, memory: bool = False) -> str:
             parts.append(text(x + PAD, y + n * LINE + 1, _INKS[role], line))
     for edge in (edge for edge in diagram.network.edges if edge.id in view.routes):
         route, ink = view.routes[edge.id], _colour(edge.facts["dtype"])
-        curves = "".join(f" .. controls {at(*a)} and {at(*b)} .. {at(*c)}" for a, b, c in _segments(route))
+        curves = "".join(
+            f" .. controls {at(*a)} and {at(*b)} .. {at(*c)}" for a, b, c in _segments(route)
+        )
         style = f"-stealth, draw={colour(ink)}, line width={_thickness(edge.facts['bytes'])}pt"
         parts.append(rf"\path[{style}] {at(*route[0])}{curves};")
         if edge.id in view.labelled:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -154,7 +154,9 @@ class Equations:
     def name(self, value: SSAValue, wanted: str | None = None) -> Formula:
         if value not in self.known:
             given, op = wanted or self._given_name(value), value.owner
-            name = given or ("g" if isinstance(op, Operation) and is_adjoint(origin_of(op)) else "t")
+            name = given or (
+                "g" if isinstance(op, Operation) and is_adjoint(origin_of(op)) else "t"
+            )
             self._taken[name] += 1
             is_numbered = given is None or self._taken[name] > 1
             self.known[value] = Formula.name(name, self._taken[name] * is_numbered)
@@ -205,6 +207,8 @@ class Equations:
                 return x[0]
             case presk.TupleOp():
                 return listed(x)
+            case presk.ProjectOp() if isinstance(items := op.operands[0].owner, presk.TupleOp):
+                return self._operand(items.operands[cast(int, op.index.data)])
             case presk.ProjectOp():
                 return x[0].tight(notation.ATOM).under(_number(op.index.data))
             case presk.GradOp():
@@ -223,13 +227,17 @@ class Equations:
         for op in block.ops:
             if isinstance(op, YieldOp):
                 values = list(map(self._operand, op.operands))
-                lines.append((depth, _equation(result, values[0] if len(values) == 1 else listed(values))))
+                lines.append(
+                    (depth, _equation(result, values[0] if len(values) == 1 else listed(values)))
+                )
             elif isinstance(op, FoldOp):
                 lines += self._fold(op, depth)
             elif isinstance(op, presk.LambdaOp):
                 head = self.name(op.result, op.result.name_hint or "f")
                 formals = map(self.name, op.body.block.args)
                 lines += self.lines(op.body.block, head.of(*formals), depth + 1)
+            elif _is_taken_apart(op):
+                continue
             elif not _is_a_name(op) and any(result.first_use for result in op.results):
                 value, right = op.results[0], self.expression(op)
                 is_once = len({use.operation for use in value.uses}) == 1 and len(op.results) == 1
@@ -239,7 +247,9 @@ class Equations:
                 if is_once and is_here and is_short and self._given_name(value) is None:
                     self.known[value] = right
                 else:
-                    lines.append((depth, _equation(joined(list(map(self.name, op.results))), right)))
+                    lines.append(
+                        (depth, _equation(joined(list(map(self.name, op.results))), right))
+                    )
         return lines
 
     def _fold(self, fold: FoldOp, depth: int) -> list[Line]:
@@ -252,7 +262,9 @@ class Equations:
         self.known.update(zip(fold.results, carries))
         stacks = [self.name(value).under(layer) for value in fold.results[len(carries) :]]
         results = carries + stacks
-        return lines + self.lines(fold.block, results[0] if len(results) == 1 else listed(results), depth + 1)
+        return lines + self.lines(
+            fold.block, results[0] if len(results) == 1 else listed(results), depth + 1
+        )
 
     def function(self, function: FunctionOp | FunctionDefinitionOp) -> list[Line]:
         formals = self.declare(function)
@@ -269,6 +281,11 @@ def _is_a_name(op: Operation) -> bool:
     """Such an op is written out wherever it is read."""
     kinds = (ConstantOp, LengthOp, presk.FieldOp, presk.LiteralOp, presk.InjectOp)
     return isinstance(op, kinds)
+
+
+def _is_taken_apart(op: Operation) -> bool:
+    readers = (use.operation for result in op.results for use in result.uses)
+    return isinstance(op, presk.TupleOp) and all(isinstance(x, presk.ProjectOp) for x in readers)
 
 
 def as_unicode(lines: Sequence[Line]) -> str:

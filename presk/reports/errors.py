@@ -80,22 +80,33 @@ class Errors:
         elif self.envelope is None:
             self.envelope = replace(calibrate(subject, formats), measured="")
         result = subject.signature.result
-        if sweeps and self.found is None and isinstance(result, TensorSpec) and result.kind == "real":
+        if (
+            sweeps
+            and self.found is None
+            and isinstance(result, TensorSpec)
+            and result.kind == "real"
+        ):
             self.found = sensitivities(subject, subject.bits)
 
-    def solve(self, budget: float, is_relative: bool, menu: str, progress: Callable[[str], None]) -> str:
+    def solve(
+        self, budget: float, is_relative: bool, menu: str, progress: Callable[[str], None]
+    ) -> str:
         """As `presk solve --precision` does. Returns the realization."""
         machine = parse_menu(menu)
         self._survey(list(machine.storage), sweeps=True)
         if self.found is None or self.envelope is None:
             raise UsageError(f"the result of `{self.subject.signature.entry}` is not a real tensor")
-        choices = Choices(Offers(self.subject, self.envelope, self.found, machine, Pricing()), machine)
+        choices = Choices(
+            Offers(self.subject, self.envelope, self.found, machine, Pricing()), machine
+        )
         strategy = Strategy(budget, is_relative, verify=self.exact is not False)
         solver = Solver(self.subject, choices, strategy, None, progress)
         if not solver.solve():
             raise OverBudget(f"no realization meets the budget of {number(solver.budget)}")
         self.budget = solver.budget
-        self._solved = {n: (choices.term(n, solver.state), _why(n, choices, solver)) for n in solver.state}
+        self._solved = {
+            n: (choices.term(n, solver.state), _why(n, choices, solver)) for n in solver.state
+        }
         return json.dumps(choices.record(solver.state))
 
     def follow(self, reported: Reported, lowering: Lowering, is_native: bool) -> None:
@@ -141,25 +152,39 @@ class Errors:
             return "the entry is large; --exact follows its errors, in several runs in f64"
         return ""
 
-    def _measure(self, realize: str, realization: Realization, lowering: Lowering, is_native: bool) -> None:
+    def _measure(
+        self, realize: str, realization: Realization, lowering: Lowering, is_native: bool
+    ) -> None:
         floats = [realization.default, *realization.storage.values(), *realization.params.values()]
         self._survey([*floats, *realization.functions.values()], self.exact is not False)
         assert self.envelope is not None
         try:
-            self.bounds = {m: propagate(self.subject, self.envelope, realization, m) for m in MODELS}
+            self.bounds = {
+                m: propagate(self.subject, self.envelope, realization, m) for m in MODELS
+            }
         except PreskError as failure:
             self.notes.append(f"There is no bound: {reason(failure)}.")
         if self.exact is not False:
             inputs = self.subject.inputs
-            is_same = is_native and inputs.data is None and {*inputs.dims} == {*lowering.trace.options.dims}
-            executable = load(lowering.trace.artifact) if is_same else self.subject.realized(realize)
+            is_same = (
+                is_native
+                and inputs.data is None
+                and {*inputs.dims} == {*lowering.trace.options.dims}
+            )
+            executable = (
+                load(lowering.trace.artifact) if is_same else self.subject.realized(realize)
+            )
             self.gap = self.subject.gap(executable)
 
-    def _facts(self, element: Element, realize: str, stored: dict[str, Any] | None) -> dict[str, Any]:
+    def _facts(
+        self, element: Element, realize: str, stored: dict[str, Any] | None
+    ) -> dict[str, Any]:
         realization, site = parse_realization(realize), element.facts["site"]
         root, role = element.facts.get("rounded_in") or site, _role(element)
-        named = realization.at_rest(site) if element.group == PARAMETERS else (
-            realization.scaled.get(root) or realization.named_storage(root)
+        named = (
+            realization.at_rest(site)
+            if element.group == PARAMETERS
+            else (realization.scaled.get(root) or realization.named_storage(root))
         )
         format = named or realization.default
         type = stored["type"] if stored else str(format)
@@ -174,7 +199,9 @@ class Errors:
             "type": type,
             "magnitude": seen.largest if seen else None,
             "elements": stored["count"] if stored else seen.elems if seen else None,
-            "condition": seen.terms.abs / seen.largest if seen and seen.terms and seen.largest else None,
+            "condition": seen.terms.abs / seen.largest
+            if seen and seen.terms and seen.largest
+            else None,
             "sensitivity": sensitivity,
             "term": term,
             "bound": bound,
@@ -189,7 +216,9 @@ class Errors:
             return rounding_error(format, seen) if error is None else error
         with suppress(UsageError):
             given = {name: self.subject.values[name]}
-            return largest(dequantized_values(realize, self.subject.signature, given)[name] - given[name])
+            return largest(
+                dequantized_values(realize, self.subject.signature, given)[name] - given[name]
+            )
         return seen.largest / (2**format.bits - 2)  # half a step: the codes are in a file
 
     @property
@@ -257,5 +286,7 @@ def _why(name: str, choices: Choices, solver: Solver) -> str:
     if (following := next(choices.steps(name, solver.state, wider=False), None)) is not None:
         added = number(following.term - now.term)
         return f"{story}kept: {following.choice} would add {added}, and pass the budget"
-    withheld = "; ".join(f"{format} is not offered, as {why}" for format, why in decision.withheld.items())
+    withheld = "; ".join(
+        f"{format} is not offered, as {why}" for format, why in decision.withheld.items()
+    )
     return f"{story}kept: {withheld or 'nothing narrower is offered'}"

@@ -59,7 +59,10 @@ def lowered(compilation: Compilation, threads: int) -> Lowering:
 class Explanation:
     def __init__(self, reported: Reported, errors: Errors, request: Request) -> None:
         self.reported, self.errors, self.request = reported, errors, request
-        self.options, self.realization = reported.options, parse_realization(reported.options.realize)
+        self.options, self.realization = (
+            reported.options,
+            parse_realization(reported.options.realize),
+        )
         self.not_native = ""
         try:
             self.realization.require_native()
@@ -78,7 +81,8 @@ class Explanation:
             self.lowering.add_c()
         self.lowering.close()
         request.progress("counting memory")
-        self.diagram, self.memory = Diagram(Network(self.lowering)), self._memory()
+        self.diagram = Diagram(Network(self.lowering))
+        self.memory = self._memory()
         self.timing = None
         if request.measures:
             self.timing = measure(reported, self.trace, request.seed, request.threads)
@@ -91,12 +95,20 @@ class Explanation:
 
     def _memory(self) -> dict[str, Any]:
         reported, count = self.reported, self.lowering.memory
-        record = count.to_json() | {"cache": derived_cache(reported), "step": None, "symbolic": None}
+        record = count.to_json() | {
+            "cache": derived_cache(reported),
+            "step": None,
+            "symbolic": None,
+        }
         for call in record["calls"]:
-            call["nodes"] = [x.id for x in self.diagram.network.boxes() if "/".join(x.path) == call["path"]]
+            call["nodes"] = [
+                x.id for x in self.diagram.network.boxes() if "/".join(x.path) == call["path"]
+            ]
         with suppress(PreskError):
             if reported.is_step or self._is_objective():
-                record["step"] = steps_of(reported, self.request.threads, count if reported.is_step else None)
+                record["step"] = steps_of(
+                    reported, self.request.threads, count if reported.is_step else None
+                )
         with suppress(PreskError):
             record["symbolic"] = Symbolic(reported, count).to_json()
         return record
@@ -129,7 +141,10 @@ class Explanation:
             self.request.progress("listing machine code")
             self.lowering.add_machine_code()
         options, rewrites = self.options, self.realization.rewrites
-        used = {"balance": any(x.balance for x in rewrites), "centre": any(x.centre for x in rewrites)}
+        used = {
+            "balance": any(x.balance for x in rewrites),
+            "centre": any(x.centre for x in rewrites),
+        }
         used["rotate"] = any(x.rotate > 1 for x in rewrites)
         record = {
             "format": FORMAT,
@@ -152,7 +167,10 @@ class Explanation:
                 "rewrite": {name: tex for name, tex in REWRITES.items() if used[name]},
             },
             "precision": self.errors.to_json(options.realize),
-            "time": {"predicted_us": self.predicted, "measured_us": self.timing and self.timing.call},
+            "time": {
+                "predicted_us": self.predicted,
+                "measured_us": self.timing and self.timing.call,
+            },
             "lines": self.lines,
             "lessons": self.lessons,
             "network": self.diagram.to_json(),

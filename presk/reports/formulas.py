@@ -29,9 +29,10 @@ _POSITIONS = 64
 class Symbolic(Lifetimes):
     """The entry as it is compiled for run-time dimensions."""
 
-    def __init__(self, reported: Reported) -> None:
+    def __init__(self, reported: Reported, known: Lifetimes | None = None) -> None:
+        """`known` has been compiled already, and serves if no dimension was fixed."""
         compilation, self.dims = unbound(reported)
-        super().__init__(compilation)
+        super().__init__(known.compilation if known and not reported.options.dims else compilation)
         self._ceilings: dict[str, tuple[Dim, int]] = {}
         self._sizes = [self._size(each.buffer) for each in self.held]
         self._given = list(map(self._size, self.given))

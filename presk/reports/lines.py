@@ -58,12 +58,16 @@ def charged_lines(lowering: Lowering, timing: Timing | None) -> list[dict[str, A
     ]
 
 
-def traced_elements(lowering: Lowering, errors: dict[str, Any], wanted: Sequence[str]) -> list[Element]:
+def traced_elements(
+    lowering: Lowering, errors: dict[str, Any], wanted: Sequence[str]
+) -> list[Element]:
     """For each site its costliest call. Unless some are `wanted`: by error, and then by time."""
     elements, times = lowering.elements, Counter[str]()
     for cost in (cost for each in lowering.launched for cost in each.costs):
         mark, _ = next(lowering.shares(cost))
-        if own := next((x for x in elements.lineage(mark) if x.stage in ("precision", "core")), None):
+        if own := next(
+            (x for x in elements.lineage(mark) if x.stage in ("precision", "core")), None
+        ):
             times[own.id] += cost.microseconds  # type: ignore[arg-type]
     best: dict[str, Element] = {}
     candidates = [*elements.of("precision"), *elements.of("core")]
@@ -87,7 +91,9 @@ def _caption(element: Element, lowering: Lowering) -> str:
             return f"The checker gives it a type: {label}, of {facts.get('shape', 'its callee')}."
         case "core":
             call = f" in {facts['call']}" if facts.get("call") else ""
-            return f"With calls inlined{call} it is {label}" + f", of {facts.get('shape')}." * ("op" in facts and "shape" in facts)
+            return f"With calls inlined{call} it is {label}" + f", of {facts.get('shape')}." * (
+                "op" in facts and "shape" in facts
+            )
         case "ad":
             return f"The derivative of {details['rule']} makes {label}."
         case "precision":
@@ -99,7 +105,9 @@ def _caption(element: Element, lowering: Lowering) -> str:
             return f"It runs in the group {element.key} ({label}), which ends as {details.get('stop')}."
         case "layout":
             cost = f"{scaled(facts['work'], 'FLOP')} and {scaled(facts['bytes'], 'B')}"
-            return f"Its loops take {facts['order']}: {cost}, about {duration(facts['predicted_us'])}."
+            return (
+                f"Its loops take {facts['order']}: {cost}, about {duration(facts['predicted_us'])}."
+            )
         case "kernel":
             return f"The group becomes the kernel {label}, which computes in {facts['dtype']}."
         case "launch":
@@ -116,7 +124,9 @@ def lesson(element: Element, lowering: Lowering) -> dict[str, Any]:
         link = elements.links.get(each.id)
         if each.stage in ("ad", "precision", "opt") and each.facts["site"] != site:
             continue
-        if each.stage in ("precision", "opt", "fusion") or (link and any(x.id in link.parents for x in chosen.values())):
+        if each.stage in ("precision", "opt", "fusion") or (
+            link and any(x.id in link.parents for x in chosen.values())
+        ):
             chosen.setdefault(each.stage, each)
     steps = [
         {"stage": stage, "select": [chosen[stage].id], "caption": _caption(chosen[stage], lowering)}

@@ -58,11 +58,24 @@ def _schedule(nest: NestOp, tiles: tuple[int, ...]) -> str:
     cuts = [f"{abs(n)} of {axis(label)}" for label, n in zip(schedule.tiled, tiles) if n]
     parts = [f"tiles of {' × '.join(cuts)}" if cuts else "one tile"]
     if schedule.lanes:
-        parts.append(f"{schedule.rows} rows by panels of {schedule.width} along {axis(schedule.lanes)}")
+        parts.append(
+            f"{schedule.rows} rows by panels of {schedule.width} along {axis(schedule.lanes)}"
+        )
         parts += [f"{schedule.depth} terms at a time"] * bool(schedule.depth)
     else:
         parts.append(f"vectors of {schedule.width}")
     return ", ".join(parts)
+
+
+def _why(cost: Cost) -> str:
+    schedule = cost.nest.op.schedule.data
+    if not schedule.lanes:
+        return "it is no product with a matrix, so it needs no register tile"
+    if cost.nest.grouped_weights:
+        return "its weights are integer groups, which lie in panels of that width"
+    if schedule.depth:
+        return "neither factor is packed ahead, so one chain of terms is copied at a time"
+    return "only one factor has that axis, so it lies in panels; the rows fill the registers"
 
 
 class Lowering:
@@ -103,7 +116,9 @@ class Lowering:
         if name not in self._kernels:
             types = dict.fromkeys(str(nest.pipeline.data.arith) for nest in group.nests)
             key = f"k{len(self._kernels)}"
-            self._kernels[name] = self.elements.add("kernel", key, name, owner, dtype=", ".join(types))
+            self._kernels[name] = self.elements.add(
+                "kernel", key, name, owner, dtype=", ".join(types)
+            )
         label = f"{name}" + f" × {runs}" * (runs != 1)
         launch = self.elements.add("launch", f"l{number}", label, owner, call=call, runs=runs)
         launched = Launched(group, runs, costs, element, nests, self._kernels[name], launch)
@@ -127,6 +142,7 @@ class Lowering:
             call="/".join(self.trace.calls.path(origin_of(nest.root))),
             shape=type_name(tensor_of(nest.result)),
             order=order,
+            why=_why(cost),
             type=str(nest.pipeline.data.storage),
             work=cost.work,
             bytes=cost.traffic,
@@ -159,7 +175,9 @@ class Lowering:
             return "it is the function's result" if is_top else "it is a result of its loop's turn"
         if not nests:
             return "it is a check, which nothing reads"
-        groups = sorted({self._numbers[g] for op in nests if isinstance(g := op.parent_op(), GroupOp)})
+        groups = sorted(
+            {self._numbers[g] for op in nests if isinstance(g := op.parent_op(), GroupOp)}
+        )
         if len(groups) > 1:
             return f"its readers are in different groups: {', '.join(f'g{n}' for n in groups)}"
         reader = min(nests, key=self.memory.groups[groups[0]].nests.index)
@@ -167,7 +185,9 @@ class Lowering:
         for candidate in self.trace.candidates:
             marks = {at.mark for _, at in candidate.ops if at}
             if candidate.outcome != "fired" and theirs in marks and own & marks:
-                return f"the rule {candidate.rule} would join g{groups[0]}, and is {candidate.outcome}"
+                return (
+                    f"the rule {candidate.rule} would join g{groups[0]}, and is {candidate.outcome}"
+                )
         if self.memory.groups[groups[0]].parent is not group.parent:
             return f"its reader g{groups[0]} is in a loop"
         if reader.root.labels.consumed:

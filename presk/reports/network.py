@@ -69,7 +69,9 @@ class Node:
     def title(self) -> str:
         mark = {"backward": "∂ ", "again": "↻ "}.get(self.phase, "") * (self.kind != "input")
         instance = f" : {self.instance}" * (self.instance not in ("", self.label.partition(".")[0]))
-        return clipped(mark + self.label + instance, 60) + f" ×{self.stack}" * (self.stack is not None)
+        return clipped(mark + self.label + instance, 60) + f" ×{self.stack}" * (
+            self.stack is not None
+        )
 
     @property
     def numbers(self) -> str:
@@ -78,7 +80,9 @@ class Node:
             parts.append(f"{scaled(self.params / runs, '')} params {'/'.join(self.types)}")
         parts += [f"W {scaled(self.work / runs, 'FLOP')}"] * bool(self.work)
         parts += [f"Q {scaled(self.bytes / runs, 'B')}"] * bool(self.bytes)
-        return " · ".join(parts) + " each" * bool(parts and self.stack) if self.kind != "param" else ""
+        return (
+            " · ".join(parts) + " each" * bool(parts and self.stack) if self.kind != "param" else ""
+        )
 
     @property
     def lines(self) -> list[str]:
@@ -107,7 +111,13 @@ class Edge:
 
     def to_json(self) -> dict[str, Any]:
         parent = self.source.parent and self.source.parent.id
-        return {"id": self.id, "from": self.source.id, "to": self.target.id, "parent": parent, **self.facts}
+        return {
+            "id": self.id,
+            "from": self.source.id,
+            "to": self.target.id,
+            "parent": parent,
+            **self.facts,
+        }
 
 
 class Network:
@@ -162,13 +172,18 @@ class Network:
             elif isinstance(op, TensorOp) and not isinstance(op, CONSTANTS):
                 phase = "forward" if backward_depth is None else "again"
                 phase = "backward" if is_adjoint(origin) else phase
-                phases = ["backward" if n < (backward_depth or 0) else phase for n in range(len(path))]
+                phases = [
+                    "backward" if n < (backward_depth or 0) else phase for n in range(len(path))
+                ]
                 self._add_op(op, self._enter(path, phases), phase)
 
     def _enter(self, path: Path, phases: list[str]) -> Node:
         for depth, phase in enumerate(phases, 1):
             own = path[:depth]
-            if depth >= len(self._open) or (self._open[depth].path, self._open[depth].phase) != (own, phase):
+            if depth >= len(self._open) or (self._open[depth].path, self._open[depth].phase) != (
+                own,
+                phase,
+            ):
                 del self._open[depth:]
                 self._open.append(self._box(self._open[-1], own, phase))
         del self._open[len(path) + 1 :]
@@ -195,14 +210,21 @@ class Network:
     def _describe_box(self, box: Node, header: str) -> None:
         if (element := self._elements.by_id.get(header)) and "equation" in element.facts:
             last = element.facts["equation"].splitlines()[-1].partition(" = ")[2]
-            box.tex, box.text = element.facts["tex"], clipped(last, _WIDEST_TEXT) * (box.phase != "backward")
+            box.tex, box.text = (
+                element.facts["tex"],
+                clipped(last, _WIDEST_TEXT) * (box.phase != "backward"),
+            )
 
     def _add_op(self, op: TensorOp, box: Node, phase: str) -> None:
         homes = self._lowering.homes.get(mark_of(op))
         group, is_key = homes[0][1] if homes else None, op.tensor.kind == "key"
         leaf = box.children[-1] if box.children and box.children[-1].ops else None
         joins = leaf and (leaf.phase, leaf.is_key, leaf.runs) == (phase, is_key, turns(op))
-        if leaf is None or not joins or (None not in (group, self._group) and group is not self._group):
+        if (
+            leaf is None
+            or not joins
+            or (None not in (group, self._group) and group is not self._group)
+        ):
             leaf = self._node("op", box, "", phase=phase, is_key=is_key, runs=turns(op))
             self._group = None
         self._group = self._group or group
@@ -232,7 +254,9 @@ class Network:
         if (argument := self._function.arguments.get(value)) is not None:
             row = self._parameters.get(argument.name)
             return row["type"] if row else self._stored.get(argument.name, "f32")
-        homes = isinstance(value.owner, Operation) and self._lowering.homes.get(mark_of(value.owner))
+        homes = isinstance(value.owner, Operation) and self._lowering.homes.get(
+            mark_of(value.owner)
+        )
         return str(homes[-1][0].pipeline.data.storage) if homes else ""
 
     # Arguments, arrows and the result
@@ -256,7 +280,9 @@ class Network:
                     node.element = f"precision:{name}"
             elif sizes[tree := name.partition(".")[0]] > _FEW_LEAVES:
                 text = f"{sizes[tree]} tensors"
-                node = trees[tree] = trees.get(tree) or self._node("input", self.root, tree, text=text)
+                node = trees[tree] = trees.get(tree) or self._node(
+                    "input", self.root, tree, text=text
+                )
             else:
                 kind = "host" if argument.role == "number" else "input"
                 node = self._node(kind, self.root, name, is_key=tensor.kind == "key")
@@ -310,7 +336,9 @@ class Network:
             formals = call.formals.items() if call and box.phase == "forward" else ()
             known: Mapping[Any, SSAValue] = self._trace.core_values
             names = (name for given, name in formals if given in known and _is(known[given], value))
-            usual = "cotangent" if maker.phase == "backward" else maker.label * (not maker.ops) or "x"
+            usual = (
+                "cotangent" if maker.phase == "backward" else maker.label * (not maker.ops) or "x"
+            )
             key, label, text = value, next(names, usual), facts["at"]
         if (box, key) not in self._ports:
             self._ports[box, key] = self._node("input", box, label, text=text, is_key=facts["key"])

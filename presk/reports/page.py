@@ -8,7 +8,15 @@ import re
 from html import escape
 from importlib.resources import files
 
-_SCRIPTS = ("shared.js", "pipeline.js", "details.js", "network.js", "memory.js", "report.js", "main.js")
+_SCRIPTS = (
+    "shared.js",
+    "pipeline.js",
+    "details.js",
+    "network.js",
+    "memory.js",
+    "report.js",
+    "main.js",
+)
 _ESCAPES = {ord(c): f"\\u{ord(c):04x}" for c in "<>&\u2028\u2029"}
 
 
@@ -28,7 +36,9 @@ def page(title: str, data: str) -> str:
         "temml": f"/*\n{_asset('temml/LICENSE')}*/\n{_asset('temml/temml.min.js')}",
         "script": _own_script(),
     }
-    digests = (base64.b64encode(hashlib.sha256(x.encode()).digest()).decode() for x in scripts.values())
+    digests = (
+        base64.b64encode(hashlib.sha256(x.encode()).digest()).decode() for x in scripts.values()
+    )
     parts = scripts | {
         "title": escape(title),
         "style": _asset("page.css"),

@@ -22,42 +22,105 @@ def _greatest(errors: Errors, fact: str) -> list[tuple[str, dict[str, Any]]]:
 
 def _bounds(errors: Errors, realize: str) -> list[Block]:
     gap, blocks = errors.gap, [note(text) for text in errors.notes]
-    figures = [(f"{model} model", "estimate" if model == "rss" else "bound", x.error) for model, x in errors.bounds.items()]
-    figures += [("sum of the terms", "estimate", errors.estimate), ("budget", "parameter", errors.budget)]
+    figures = [
+        (f"{model} model", "estimate" if model == "rss" else "bound", x.error)
+        for model, x in errors.bounds.items()
+    ]
+    figures += [
+        ("sum of the terms", "estimate", errors.estimate),
+        ("budget", "parameter", errors.budget),
+    ]
     if gap:
-        figures.append((f"gap to {errors.subject.reference_name} {gap.failure}".strip(), "measurement", gap.size))
+        figures.append(
+            (
+                f"gap to {errors.subject.reference_name} {gap.failure}".strip(),
+                "measurement",
+                gap.size,
+            )
+        )
     size = gap.size if gap and 0 < gap.size < math.inf else None
-    rows = ((name, kind, number(x), f"{x / size:.3g}" if size else "") for name, kind, x in figures if x is not None)
+    rows = (
+        (name, kind, number(x), f"{x / size:.3g}" if size else "")
+        for name, kind, x in figures
+        if x is not None
+    )
     blocks.append(table("Figure|Kind|Error>|Times the gap>", rows))
     if (certificate := stored_in(realize)) and stored_limits(certificate):
-        blocks.append(prose("The certificate is evidence about data like the calibration data, and no proof:"))
+        blocks.append(
+            prose("The certificate is evidence about data like the calibration data, and no proof:")
+        )
         blocks.append(code(summary(certificate)))
     return blocks
 
 
 def precision_section(sections: Sections) -> Section:
     errors, realize = sections.explained.errors, sections.explained.options.realize
-    absent = [prose(f"Not measured: {errors.skipped or 'it needs the reference, and a result that is one real tensor'}.")]
+    absent = [
+        prose(
+            f"Not measured: {errors.skipped or 'it needs the reference, and a result that is one real tensor'}."
+        )
+    ]
     envelope = sensitive = absent
     if errors.envelope is not None:
-        rows = ((site, number(x["magnitude"]), x["elements"] or "", number(x["condition"])) for site, x in _greatest(errors, "magnitude") if x["magnitude"] is not None)
-        envelope = list(sections.tabled("envelope.tsv", "Value|Largest>|Elements>|Condition>", rows, "values"))
+        rows = (
+            (site, number(x["magnitude"]), x["elements"] or "", number(x["condition"]))
+            for site, x in _greatest(errors, "magnitude")
+            if x["magnitude"] is not None
+        )
+        envelope = list(
+            sections.tabled("envelope.tsv", "Value|Largest>|Elements>|Condition>", rows, "values")
+        )
     if errors.found is not None:
-        rows = ((site, number(x["sensitivity"])) for site, x in _greatest(errors, "sensitivity") if x["sensitivity"] is not None)
+        rows = (
+            (site, number(x["sensitivity"]))
+            for site, x in _greatest(errors, "sensitivity")
+            if x["sensitivity"] is not None
+        )
         sensitive = list(sections.tabled("sensitivities.tsv", "Value|Sensitivity>", rows, "values"))
     rows = (
-        (site, x["role"], x["type"], number(x["term"]), share(x["term"], errors.estimate or 0) if x["term"] else "", x["why"])
+        (
+            site,
+            x["role"],
+            x["type"],
+            number(x["term"]),
+            share(x["term"], errors.estimate or 0) if x["term"] else "",
+            x["why"],
+        )
         for site, x in _greatest(errors, "term")
     )
     types = sections.tabled("types.tsv", "Value|Role|Type|Term>|Share>|Reason", rows, "values")
     parts = [
-        section("6.1", "Envelope", "How large each value gets, and how far a sum's terms cancel.", envelope),
+        section(
+            "6.1",
+            "Envelope",
+            "How large each value gets, and how far a sum's terms cancel.",
+            envelope,
+        ),
         section("6.2", "Sensitivities", "How much the result moves with each value.", sensitive),
-        section("6.3", "Types", "A term is a value's sensitivity times its rounding. The terms sum to the estimate.", types),
-        section("6.4", "Bounds", "Absolute errors of the result.", _bounds(errors, realize) if errors.envelope or stored_in(realize) else absent),
+        section(
+            "6.3",
+            "Types",
+            "A term is a value's sensitivity times its rounding. The terms sum to the estimate.",
+            types,
+        ),
+        section(
+            "6.4",
+            "Bounds",
+            "Absolute errors of the result.",
+            _bounds(errors, realize) if errors.envelope or stored_in(realize) else absent,
+        ),
     ]
     commands = [
         sections.command("calibrate", _MEASURED, "--precision", "-o", "envelope.json"),
-        sections.command("check", "--realize", "--precision", "envelope.json", "--model", "all", "--measure"),
+        sections.command(
+            "check", "--realize", "--precision", "envelope.json", "--model", "all", "--measure"
+        ),
     ]
-    return section("6", "Precision", "The type of each value, and what it costs in error.", (), commands * bool(errors.envelope), parts)
+    return section(
+        "6",
+        "Precision",
+        "The type of each value, and what it costs in error.",
+        (),
+        commands * bool(errors.envelope),
+        parts,
+    )

@@ -73,7 +73,9 @@ def measure(reported: Reported, compilation: Compilation, seed: int, threads: in
         values[name] = np.abs(values[name])
     packed = phase(
         "packing the weights",
-        lambda: packed_for_one_run(artifact, values, {}) | (weights.packed(artifact) if weights else {}),
+        lambda: (
+            packed_for_one_run(artifact, values, {}) | (weights.packed(artifact) if weights else {})
+        ),
     )
     bound, (now, _loaded) = executable.bind(packed), _counter()
     phase("the first call", lambda: bound.run({}, {}))

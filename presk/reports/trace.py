@@ -229,7 +229,9 @@ class Trace(Compilation):
         for each in stage_passes(stage, self.options):
             is_core = is_core and each.name != "core-to-realize"
             if each.name == "realize-fuse":
-                self.candidates = fuse(module.clone(), find_chip(self.options.chip), self.options.hold)
+                self.candidates = fuse(
+                    module.clone(), find_chip(self.options.chip), self.options.hold
+                )
             before = {op: mark_of(op) for op in module.walk()} if is_core else {}
             after([each], module)
             if is_core:
@@ -239,7 +241,9 @@ class Trace(Compilation):
     def _note(self, done: ModulePass, module: ModuleOp, before: dict[Operation, str]) -> None:
         ops = _bindings(module)
         holders = Counter(map(mark_of, ops))
-        why = f"removed by {done.name}" + (f": {_REMOVED[done.name]}" if done.name in _REMOVED else "")
+        why = f"removed by {done.name}" + (
+            f": {_REMOVED[done.name]}" if done.name in _REMOVED else ""
+        )
         for mark in set(before.values()) - holders.keys():
             if mark in self.elements.by_id:
                 self.elements[mark].ends = why
@@ -254,7 +258,9 @@ class Trace(Compilation):
             if op not in before and not is_same and not op.regions:
                 self._derive("opt", op, writer, "rewrite", rule=done.name)
 
-    def _derive(self, stage: str, op: Operation, writer: Equations, how: str, **details: Any) -> Element:
+    def _derive(
+        self, stage: str, op: Operation, writer: Equations, how: str, **details: Any
+    ) -> Element:
         origin = origin_of(op)
         assert origin is not None
         element = self._binding(stage, op, writer, origin, function_of(origin.site))

@@ -68,8 +68,8 @@ def test_dump_takes_dimensions_and_floats_from_the_weights(cli, tmp_path):
     [
         ("ast --module Mix", 2, "without --module"),
         ("kernel", 2, "needs --entry"),
-        ("network", 2, "--stage network is not implemented"),
-        ("core --format latex", 2, "--format latex is not implemented"),
+        ("network", 2, "name a function with --entry"),
+        ("core --format latex", 2, "--format latex goes with --stage elab or core-after-ad"),
         ("cores", 2, "unknown stage `cores`"),
         ("core --function absent", 2, "no function `absent`"),
         ("core --entry Mix.init", 2, "only draws numbers"),

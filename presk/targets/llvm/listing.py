@@ -41,7 +41,9 @@ class _Located(FunctionWriter):
         nodes.append('distinct !DISubprogram(name: "k", file: !1, line: 1, type: !4, unit: !0)')
 
     def _function(self, head: str, table: Sequence[SSAValue], body: Block) -> str:
-        return super()._function(head, table, body).replace(" #0 {", f" #0 !dbg !{self._scope} {{", 1)
+        return (
+            super()._function(head, table, body).replace(" #0 {", f" #0 !dbg !{self._scope} {{", 1)
+        )
 
     def _op(self, op: Operation) -> None:
         self._line += 1
@@ -93,7 +95,10 @@ def elf_kernels(code: bytes) -> dict[str, tuple[int, bytes]]:
     for symbol in file.get_section_by_name(".symtab").iter_symbols():
         if symbol.name.startswith(_SYMBOL):
             start = symbol["st_value"]
-            found[symbol.name.removeprefix(_SYMBOL)] = start, text[start : start + symbol["st_size"]]
+            found[symbol.name.removeprefix(_SYMBOL)] = (
+                start,
+                text[start : start + symbol["st_size"]],
+            )
     return found
 
 
@@ -106,7 +111,9 @@ def _from_elf(code: bytes) -> dict[str, dict[str, Any]]:
     states = (entry.state for program in programs for entry in program.get_entries())
     lines = {s.address: s.line for s in states if s and s.line and not s.end_sequence}
     section = file.get_section_by_name(".rela.text")
-    relocations = {x["r_offset"]: x["r_info_sym"] for x in section.iter_relocations()} if section else {}
+    relocations = (
+        {x["r_offset"]: x["r_info_sym"] for x in section.iter_relocations()} if section else {}
+    )
     names = {number: symbols.get_symbol(number).name for number in set(relocations.values())}
     addresses, found = sorted(lines), {}
     for name, (start, own) in elf_kernels(code).items():
@@ -129,4 +136,6 @@ def machine_code(module: ModuleOp) -> dict[str, dict[str, Any]]:
         assembly = target_machine().emit_assembly(llvm.parse_assembly(text, llvm.create_context()))
         code = target_machine().emit_object(llvm.parse_assembly(text, llvm.create_context()))
     placed = _from_elf(code) if code.startswith(b"\x7fELF") else {}
-    return {name: {"disasm": runs, **placed.get(name, {})} for name, runs in _assembly(assembly).items()}
+    return {
+        name: {"disasm": runs, **placed.get(name, {})} for name, runs in _assembly(assembly).items()
+    }
