@@ -33,7 +33,7 @@ lint: $(VENV)/.dev
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
 # Compiles llama.cpp for this CPU the first time, which takes minutes and a C++ compiler.
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench $(VENV)/.dev
 	$(BIN)/python tools/race.py
 	$(BIN)/python tools/race_encoder.py
 	$(BIN)/python tools/race_vision.py
@@ -43,6 +43,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python tools/race_examples.py
 	$(BIN)/python tools/long_decode.py
 	$(BIN)/python tools/startup.py
+	$(BIN)/python tools/bench_page.py
 
 fuzz: $(VENV)/.fuzz
 	$(BIN)/python tools/fuzz_readers.py

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 
 def _standalone(body: str, kind: str, package: str) -> str:
-    head = f"\\documentclass{kind}\n\\usepackage[T1]{{fontenc}}\n\\usepackage{{amsmath,amssymb{package}}}\n"
+    head = f"\\documentclass{kind}\n\\usepackage[T1]{{fontenc}}\n"
+    head += f"\\usepackage{{amsmath,amssymb{package}}}\n"
     return f"{head}\\allowdisplaybreaks\n\\begin{{document}}\n{body}\\end{{document}}\n"
 
 

@@ -1,4 +1,4 @@
-"""The work and the traffic of each nest, read off its index form, and the time that they suggest."""
+"""The work and traffic of each nest, read off its index form, and the time that they suggest."""
 
 from __future__ import annotations
 

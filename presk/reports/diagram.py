@@ -2,7 +2,7 @@
 
 Each box is cut into layers once, with its children folded. A view only adds up sizes, so opening a
 box shifts its neighbours and never reorders them. An arrow runs straight down through a layer, in
-a slot of its own, and turns only between layers. `assets/network.js` composes views in the same way.
+a slot of its own, and turns only between layers. `assets/network.js` composes views likewise.
 """
 
 from __future__ import annotations
@@ -80,8 +80,7 @@ class Diagram:
         for node in box.children:
             depth[node] = max((depth[source] + 1 for source in sources[node]), default=0)
         for node in reversed(box.children):
-            is_port = node.kind == "input" and box.parent is not None and node.label == "x"
-            if targets[node] and not is_port:
+            if targets[node] and not sources[node]:
                 depth[node] = min(depth[target] for target in targets[node]) - 1
         layers: list[list[str]] = [[] for _ in range(max(depth.values(), default=-1) + 1)]
         steps: list[tuple[int, str, str]] = []

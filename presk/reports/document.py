@@ -9,8 +9,8 @@ from typing import Any
 Block = dict[str, Any]
 Section = dict[str, Any]
 
-_MARKUP = re.compile(r"[\\`*|$~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]|^[#+=-]|(?<=^\d)[.)]")
-_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "\n": " ", "\r": " "})
+_MARKUP = re.compile(r"[\\`*|$~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(:]|^[#>]|^[+-](?= )")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", "\n": " ", "\r": " "})
 
 
 def prose(text: str) -> Block:
@@ -80,7 +80,8 @@ def _block(block: Block) -> str:
 
 
 def _section(each: Section, level: int) -> Iterator[str]:
-    yield f"{'#' * level} {each['number']}{'.' * each['number'].isdigit()} {escaped(each['title'])}"
+    number = each["number"] + "." * ("." not in each["number"])
+    yield f"{'#' * level} {number} {escaped(each['title'])}"
     yield from [escaped(each["purpose"])] * bool(each["purpose"])
     yield from map(_block, each["blocks"])
     for inner in each["sections"]:

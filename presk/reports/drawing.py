@@ -108,7 +108,8 @@ def tikz(diagram: Diagram, view: View, memory: bool = False) -> str:
 
     def text(x: float, y: float, ink: str, line: str) -> str:
         line = line.translate(_PLAIN)
-        return rf"\node[anchor=base west, inner sep=0, text={colour(ink)}] at {at(x, y)} {{{tex_text(line)}}};"
+        style = f"anchor=base west, inner sep=0, text={colour(ink)}"
+        return rf"\node[{style}] at {at(x, y)} {{{tex_text(line)}}};"
 
     parts = [r"\begin{tikzpicture}[x=1pt, y=-1pt, font=\ttfamily\fontsize{11}{15}\selectfont]"]
     for id, (x, y, w, h) in view.rects.items():

@@ -30,6 +30,7 @@ Line = tuple[int, Formula]
 """How deep in loops, and the equation."""
 
 _LONGEST_INLINED = 56
+_LAYER = Formula(r"\ell", "ℓ")
 _INFIX = {
     "add": ("+", "+", notation.SUM),
     "sub": ("-", "−", notation.SUM),
@@ -58,7 +59,7 @@ def _number(value: Any) -> Formula:
     digits, _, exponent = text.partition("e") if text[-1].isdigit() else (text, "", "")
     tex = rf"{digits} \times 10^{{{int(exponent)}}}" if exponent else digits
     is_plain = text.replace(".", "").isalnum() and not exponent
-    return Formula(tex, text, notation.ATOM if is_plain else notation.SUM)
+    return Formula(tex, text, notation.ATOM if is_plain else notation.SUM + (text[0] != "-"))
 
 
 def _scalar(function: str, x: Sequence[Formula], is_scaling: bool = False) -> Formula:
@@ -138,7 +139,7 @@ def _sentence(*parts: str | Formula) -> Formula:
 
 
 class Equations:
-    """A value keeps the name that it was given. Others are `t` with a number, or `g` if adjoints."""
+    """A value keeps the name that it was given. Others are t₁, t₂, …, and adjoints g₁, g₂, …"""
 
     def __init__(self, lets: Mapping[Span, str] | None = None) -> None:
         self._lets, self._taken = lets or {}, Counter[str]()
@@ -162,9 +163,23 @@ class Equations:
             self.known[value] = Formula.name(name, self._taken[name] * is_numbered)
         return self.known[value]
 
-    def declare(self, function: FunctionOp | FunctionDefinitionOp) -> list[Formula]:
+    def successor(self) -> Equations:
+        """For the same function after a pass. Its numbers go on from these."""
+        following = Equations(self._lets)
+        following._taken.update({name: self._taken[name] for name in "tg"})
+        return following
+
+    def declare(
+        self, function: FunctionOp | FunctionDefinitionOp, is_brief: bool = False
+    ) -> list[Formula]:
+        """Briefly, a parameter goes by the end of its path: `query.w`."""
         if isinstance(function, FunctionOp):
-            return [self.name(value, x.name) for value, x in function.arguments.items()]
+            for value, argument in function.arguments.items():
+                tree, *fields = argument.name.split(".")
+                is_cut = is_brief and argument.role == "parameter" and fields and "$" not in tree
+                self.known[value] = Formula.name(".".join(fields[-2:]) if is_cut else argument.name)
+                self._taken[argument.name] += 1
+            return [self.known[value] for value in function.arguments]
         return [self.name(v, name) for v, (name, _) in zip(function.block.args, function.formals)]
 
     def _operand(self, value: SSAValue) -> Formula:
@@ -182,7 +197,7 @@ class Equations:
         if owner is not None and index < len(owner.operands) and not is_carried:
             outer = self._operand(owner.operands[index])
             is_layer = isinstance(owner, FoldOp)
-            self.known[value] = outer.under(Formula(r"\ell", "ℓ")) if is_layer else outer
+            self.known[value] = outer.under(_LAYER) if is_layer else outer
 
     def expression(self, op: Operation) -> Formula:
         x = list(map(self._operand, op.operands))
@@ -194,10 +209,10 @@ class Equations:
                 return Formula.name(f"{x[0].text}." * (not is_own) + op.field.data)
             case presk.CallingOp():
                 name = op.callee.data.symbol.partition("#")[0]
-                if op.operands and isinstance(op.operands[0].owner, presk.FieldOp):
-                    if isinstance(op.operands[0].type, TreeType):
-                        member = name.rpartition(".")[2]
-                        name = x.pop(0).text + f".{member}" * (member != "apply")
+                is_field = op.operands and isinstance(op.operands[0].owner, presk.FieldOp)
+                if is_field and isinstance(op.operands[0].type, TreeType):
+                    member = name.rpartition(".")[2]
+                    name = x.pop(0).text + f".{member}" * (member != "apply")
                 return Formula.word(name).of(*x)
             case presk.LiteralOp():
                 return _number(op.value.data)
@@ -257,10 +272,9 @@ class Equations:
         carries = [self.name(value) for value in fold.carries]
         lines = [(depth, _equation(name, start)) for name, start in zip(carries, starts)]
         order = "from the last" if fold.reverse else "in order"
-        layer = Formula(r"\ell", "ℓ")
-        lines.append((depth, _sentence("for", layer, f"below {fold.length}, {order}:")))
+        lines.append((depth, _sentence("for", _LAYER, f"below {fold.length}, {order}:")))
         self.known.update(zip(fold.results, carries))
-        stacks = [self.name(value).under(layer) for value in fold.results[len(carries) :]]
+        stacks = [self.name(value).under(_LAYER) for value in fold.results[len(carries) :]]
         results = carries + stacks
         return lines + self.lines(
             fold.block, results[0] if len(results) == 1 else listed(results), depth + 1

@@ -279,7 +279,8 @@ def _why(name: str, choices: Choices, solver: Solver) -> str:
         return f"widened to {now.choice} at move {moves[-1][0]}: {moves[-1][1].reason}"
     story = ""
     if moves:
-        gain = f"saving {widest.bytes - now.bytes:,.0f} bytes and adding {number(now.term - widest.term)}"
+        gain = f"saving {widest.bytes - now.bytes:,.0f} bytes"
+        gain += f" and adding {number(now.term - widest.term)}"
         story = f"narrowed to {now.choice} at move {moves[-1][0]}, {gain}; "
     if decision.fixed:
         return f"{story}kept: {decision.fixed}"

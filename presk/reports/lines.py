@@ -1,4 +1,4 @@
-"""Charges error, time and memory to the lines of the source, and traces sites through the stages."""
+"""Charges error, time and memory to source lines, and traces sites through the stages."""
 
 from __future__ import annotations
 
@@ -62,13 +62,13 @@ def traced_elements(
     lowering: Lowering, errors: dict[str, Any], wanted: Sequence[str]
 ) -> list[Element]:
     """For each site its costliest call. Unless some are `wanted`: by error, and then by time."""
-    elements, times = lowering.elements, Counter[str]()
+    elements, times = lowering.elements, defaultdict[str, float](float)
     for cost in (cost for each in lowering.launched for cost in each.costs):
         mark, _ = next(lowering.shares(cost))
         if own := next(
             (x for x in elements.lineage(mark) if x.stage in ("precision", "core")), None
         ):
-            times[own.id] += cost.microseconds  # type: ignore[arg-type]
+            times[own.id] += cost.microseconds
     best: dict[str, Element] = {}
     candidates = [*elements.of("precision"), *elements.of("core")]
     for element in sorted(candidates, key=lambda x: -times[x.id]):
@@ -102,7 +102,7 @@ def _caption(element: Element, lowering: Lowering) -> str:
         case "opt":
             return f"The pass {details['rule']} makes {label}."
         case "fusion":
-            return f"It runs in the group {element.key} ({label}), which ends as {details.get('stop')}."
+            return f"It runs in {element.key} ({label}). That group ends: {details.get('stop')}."
         case "layout":
             cost = f"{scaled(facts['work'], 'FLOP')} and {scaled(facts['bytes'], 'B')}"
             return (

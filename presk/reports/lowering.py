@@ -53,14 +53,12 @@ def _schedule(nest: NestOp, tiles: tuple[int, ...]) -> str:
     names = {x: axis.name for x, axis in zip(root.labels.result, root.tensor.axes) if axis.name}
 
     def axis(label: str) -> str:
-        return names.get(label) or f"the axis of {root.extents[label]}"
+        return names.get(label) or str(root.extents[label])
 
     cuts = [f"{abs(n)} of {axis(label)}" for label, n in zip(schedule.tiled, tiles) if n]
     parts = [f"tiles of {' × '.join(cuts)}" if cuts else "one tile"]
     if schedule.lanes:
-        parts.append(
-            f"{schedule.rows} rows by panels of {schedule.width} along {axis(schedule.lanes)}"
-        )
+        parts.append(f"{schedule.rows} rows × {schedule.width} lanes in registers")
         parts += [f"{schedule.depth} terms at a time"] * bool(schedule.depth)
     else:
         parts.append(f"vectors of {schedule.width}")
@@ -104,8 +102,9 @@ class Lowering:
         owner = function_of(origin.site) if origin else only_function(self.trace.realize).entry.data
         call, kind = "/".join(self.trace.calls.path(origin)), group.kind.data
         members = [self._name(cost) for cost in costs]
-        label = members[0] if kind == ALONE else f"{kind}: {', '.join(members)}"
+        label = members[0] if kind == ALONE else f"{kind} of {len(members)}"
         facts = {"call": call, "class": CLASSES.get(kind, "one nest"), "runs": runs}
+        facts["nests"] = ", ".join(members)
         element = self.elements.add("fusion", f"g{number}", label, owner, **facts)
         marks = [mark_of(op) for nest in group.nests for op in reversed(_ops(nest))]
         names = (argument_name(read.source) for cost in costs for read in cost.nest.reads)
@@ -119,7 +118,7 @@ class Lowering:
             self._kernels[name] = self.elements.add(
                 "kernel", key, name, owner, dtype=", ".join(types)
             )
-        label = f"{name}" + f" × {runs}" * (runs != 1)
+        label = name + f" ×{runs}" * (runs != 1)
         launch = self.elements.add("launch", f"l{number}", label, owner, call=call, runs=runs)
         launched = Launched(group, runs, costs, element, nests, self._kernels[name], launch)
         launch.facts |= {"predicted_us": round(launched.microseconds, 3)}
@@ -132,12 +131,14 @@ class Lowering:
         if nest.kind != "map":
             return "product" if nest.kind == "contract" else nest.kind
         functions = dict.fromkeys(op_name(op) for op in _ops(nest.op) if isinstance(op, MapOp))
-        return "+".join(functions) or nest_name(nest)
+        return " ".join(functions) or nest_name(nest)
 
     def _nest(self, cost: Cost, group: GroupOp, parent: Element, runs: int) -> Element:
         nest, order = cost.nest.op, _schedule(cost.nest.op, group.tiles.data)
+        schedule = nest.schedule.data
+        tile = f"{schedule.rows}" * bool(schedule.lanes) + f"×{schedule.width}"
         element = self.elements.add(
-            *("layout", f"n{self._nests}", f"{self._name(cost)}: {order}", parent.group),
+            *("layout", f"n{self._nests}", f"{self._name(cost)} {tile}", parent.group),
             site=site_of(nest.root),
             call="/".join(self.trace.calls.path(origin_of(nest.root))),
             shape=type_name(tensor_of(nest.result)),

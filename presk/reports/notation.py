@@ -84,12 +84,11 @@ class Formula:
         return self if self.binding >= binding else listed([self])
 
     def under(self, mark: Formula) -> Formula:
-        text = mark.text if len(mark.text) == 1 else f"[{mark.text}]"
-        return Formula(f"{{{self.tex}}}_{{{mark.tex}}}", self.text + "_" * (len(text) == 1) + text)
+        return Formula(f"{{{self.tex}}}_{{{mark.tex}}}", f"{self.text}[{mark.text}]")
 
     def of(self, *arguments: Formula) -> Formula:
         inner = listed(arguments)
-        return Formula(self.tex + r"\!" + inner.tex, self.text + inner.text)
+        return Formula(self.tex + inner.tex, self.text + inner.text)
 
 
 def joined(parts: Sequence[Formula]) -> Formula:

@@ -17,6 +17,7 @@ _SCRIPTS = (
     "report.js",
     "main.js",
 )
+_STYLES = ("page.css", "pipeline.css", "panels.css", "narrow.css")
 _ESCAPES = {ord(c): f"\\u{ord(c):04x}" for c in "<>&\u2028\u2029"}
 
 
@@ -41,7 +42,7 @@ def page(title: str, data: str) -> str:
     )
     parts = scripts | {
         "title": escape(title),
-        "style": _asset("page.css"),
+        "style": "\n".join(map(_asset, _STYLES)),
         "data": data.translate(_ESCAPES),
         "hashes": " ".join(f"'sha256-{digest}'" for digest in digests),
     }

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from presk.reports.document import Block, Section, code, note, prose, section, table
 from presk.reports.errors import Errors
 from presk.reports.words import number, share
+from presk.reports.writer import Writer
 from presk.tune.certificate import stored_in, stored_limits, summary
-
-if TYPE_CHECKING:
-    from presk.reports.sections import Sections
 
 _MEASURED = "--entry --dim --const --weights --seed --bits --remat --load"
 
@@ -53,13 +51,10 @@ def _bounds(errors: Errors, realize: str) -> list[Block]:
     return blocks
 
 
-def precision_section(sections: Sections) -> Section:
+def precision_section(sections: Writer) -> Section:
     errors, realize = sections.explained.errors, sections.explained.options.realize
-    absent = [
-        prose(
-            f"Not measured: {errors.skipped or 'it needs the reference, and a result that is one real tensor'}."
-        )
-    ]
+    why = errors.skipped or "it needs the reference, and a result that is one real tensor"
+    absent = [prose(f"Not measured: {why}.")]
     envelope = sensitive = absent
     if errors.envelope is not None:
         rows = (

@@ -98,6 +98,8 @@ class Trace(Compilation):
         self.readers: dict[str, list[str]] = {}
         """Of each parameter, the elements that read it."""
         self._kinds: dict[str, str] = {}
+        self._names: dict[str, Formula] = {}
+        self._writer = Equations(self.lets)
         self._written: dict[str, tuple[FunctionDefinitionOp, Operation]] = {}
         self._elaborated: dict[str, str] = {}
         self._writers: dict[FunctionDefinitionOp, tuple[str, Equations]] = {}
@@ -177,13 +179,15 @@ class Trace(Compilation):
             facts["call"] = "/".join(path)
         element = self.elements.add(stage, origin.site, label, group, **facts)
         self._kinds[element.id] = op_name(op)
+        if not op.regions:
+            self._names[element.id] = writer.name(op.results[0])
         return element
 
     # Core
 
     def _inlined(self) -> None:
-        function, writer = only_function(self.flat), Equations(self.lets)
-        writer.declare(function)
+        function, writer = only_function(self.flat), self._writer
+        writer.declare(function, is_brief=True)
         entry = origin_of(function)
         self.entry = self.elaborated(entry) if entry else ""
         self._parameters()
@@ -247,8 +251,13 @@ class Trace(Compilation):
         for mark in set(before.values()) - holders.keys():
             if mark in self.elements.by_id:
                 self.elements[mark].ends = why
-        (writer := Equations(self.lets)).declare(only_function(module))
-        if done.name == "core-differentiate":
+        writer = self._writer = self._writer.successor()
+        writer.declare(only_function(module), is_brief=True)
+        is_sweep = done.name == "core-differentiate"
+        named = (op for op in ops if not (op.regions or (is_sweep and is_adjoint(origin_of(op)))))
+        for mark, op in {mark_of(op): op for op in named}.items():
+            writer.known |= {op.results[0]: self._names[mark]} if mark in self._names else {}
+        if is_sweep:
             self._adjoints([op for op in ops if op not in before], ops, writer)
             self._sites(module, writer)
             return
@@ -272,9 +281,6 @@ class Trace(Compilation):
 
     def _adjoints(self, new: list[Operation], ops: list[Operation], writer: Equations) -> None:
         forward = {mark_of(op): op for op in ops if not is_adjoint(origin_of(op))}
-        for op in ops:
-            if not is_adjoint(origin_of(op)) and not op.regions:
-                writer.binding(op)
         for op in (op for op in new if is_adjoint(origin_of(op))):
             rule, original = self._kinds.get(mark_of(op), ""), forward.get(mark_of(op))
             if isinstance(original, TensorOp) and rule not in self.adjoint_rules:
@@ -285,7 +291,8 @@ class Trace(Compilation):
         """What a realization gives a type: each real that is computed, and each parameter."""
         arguments = only_function(module).arguments
         for parameter in (x for x in self.elements.of("core") if x.group == PARAMETERS):
-            element = self.elements.add("precision", parameter.key, parameter.key, PARAMETERS)
+            brief = ".".join(parameter.key.split(".")[1:][-2:])
+            element = self.elements.add("precision", parameter.key, brief, PARAMETERS)
             element.facts |= {"site": parameter.key, "shape": parameter.facts["shape"]}
             self.elements.link(element, [parameter.id], "choose")
             self.spans[element.id], self.readers[parameter.key] = self.spans[parameter.id], []

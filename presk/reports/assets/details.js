@@ -29,6 +29,7 @@ const FACTS = {
   type: ["type", String],
   dtype: ["computes in", String],
   class: ["class", String],
+  nests: ["nests", String],
   order: ["loops", String],
   why: ["why", String],
   magnitude: ["largest value", tiny],

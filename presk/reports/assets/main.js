@@ -12,6 +12,8 @@ import {
   choose,
   data,
   duration,
+  elements,
+  formula,
   html,
   lineId,
   readAddress,
@@ -135,6 +137,12 @@ function differences() {
     const theirs = [...Object.values(view.rects), ...Object.values(view.routes)].flat(2);
     if (ours.length !== theirs.length || ours.some((x, n) => Math.abs(x - theirs[n]) > 0.1))
       found.push(`view ${name}`);
+  }
+  const facts = [...elements.values()].map((element) => element.facts);
+  const rules = [...Object.values(data.rules.adjoint), ...Object.values(data.rules.rewrite)];
+  const typeset = [...facts, ...data.network.nodes, ...(data.memory.symbolic?.peaks ?? [])];
+  for (const tex of new Set([...typeset.map((each) => each.tex), ...rules])) {
+    if (formula(tex, "").matches(".unset")) found.push(`formula ${tex}`);
   }
   const { symbolic } = data.memory;
   const counted = symbolic && fromPolynomials((name) => symbolic.values[name]);

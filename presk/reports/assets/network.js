@@ -195,7 +195,7 @@ function routeShape({ edge, points, isLabelled }) {
 function nodeDetails(node, share) {
   const facts = factList([
     ["in", node.path],
-    ["parameters", node.params && node.params.toLocaleString("en")],
+    ["parameters", node.params > 0 && node.params.toLocaleString("en")],
     [
       "work, W",
       node.work && `${scaled(node.work, "FLOP")}: ${percent(node.work, root.work)} of all`,

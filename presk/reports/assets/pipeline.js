@@ -22,17 +22,17 @@ import {
 } from "./shared.js";
 
 const PURPOSES = {
-  elab: "as the checker typed it",
-  core: "with every call inlined",
-  ad: "what the gradient adds",
-  precision: "the type of each value",
-  opt: "taken apart, or replaced",
-  fusion: "what runs together",
+  elab: "with its types",
+  core: "calls inlined",
+  ad: "for the gradient",
+  precision: "how it is rounded",
+  opt: "by Core’s passes",
+  fusion: "run together",
   layout: "tiles and vectors",
   kernel: "loops and loads",
-  launch: "in the order of a run",
-  c: "the exported function",
-  machine: "what the processor runs",
+  launch: "by the host",
+  c: "as exported",
+  machine: "for this CPU",
 };
 const SHOWN_AT_ONCE = 80;
 const MOST_ARROWS = 400;

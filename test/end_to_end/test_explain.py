@@ -1,0 +1,270 @@
+import hashlib
+import json
+import math
+import os
+import random
+import re
+import shlex
+import subprocess
+import sys
+from itertools import combinations, pairwise
+from xml.etree import ElementTree
+
+import pytest
+from explained import FLAGS, HOSTILE, NAME, explained, line_of, write_source
+
+from presk.driver.compilation import Compilation
+from presk.driver.options import Options
+from presk.reports import drawing
+from presk.reports.diagram import Diagram
+from presk.reports.document import markdown
+from presk.reports.explanation import lowered
+from presk.reports.network import Network
+from presk.reports.notation import tex_text
+from presk.targets.llvm.listing import elf_kernels
+
+DIMS = (("B", 2), ("T", 5))
+SMALL = """\
+module M {
+  param w : ℝ[4, 4]  init = xavier_uniform
+  fn apply(x : ℝ[3, 4]) -> ℝ[3, 4] =
+    let h = tanh(x · w)
+    exp(h) · w
+}
+fn slope(x : ℝ[3]) -> ℝ[3] = grad(λ y. sum(sin(y) * y))(x)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return explained(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def record(folder):
+    return json.loads((folder / "out/explain.json").read_text("utf-8"))
+
+
+@pytest.fixture
+def small(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.psk").write_text(SMALL, "utf-8")
+    return tmp_path
+
+
+def elements_of(record):
+    return {f"{s['stage']}:{x['key']}": x for s in record["stages"] for x in s["elements"]}
+
+
+def stage(record, name):
+    return next(each["elements"] for each in record["stages"] if each["stage"] == name)
+
+
+def files_in(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def test_the_document_has_every_section_and_rebuilds_the_markdown(folder, record):
+    numbers = [section["number"] for section in record["document"]["sections"]]
+    assert numbers == [*(str(n) for n in range(14) if n != 11), "Appendix"]
+    assert markdown(record["document"]) == (folder / "out/explain.md").read_text("utf-8")
+    for line in (folder / "out/artifacts/SHA256SUMS").read_text().splitlines():
+        digest, name = line.split("  ")
+        assert hashlib.sha256((folder / "out/artifacts" / name).read_bytes()).hexdigest() == digest
+
+
+def test_another_process_in_another_folder_writes_the_same_bytes(folder, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "presk",
+        "explain",
+        write_source(tmp_path),
+        *FLAGS,
+        "-o",
+        "out",
+    ]
+    subprocess.run(
+        command,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONHASHSEED": "7", "PRESK_VERIFY": "0"},
+        check=True,
+    )
+    ours, theirs = files_in(folder / "out"), files_in(tmp_path / "out")
+    assert [name for name in ours | theirs if ours.get(name) != theirs.get(name)] == []
+    assert not any(str(folder).encode() in data for data in ours.values())
+
+
+def test_every_element_has_parents_and_a_successor_or_a_reason(record):
+    elements, order = elements_of(record), [each["stage"] for each in record["stages"]]
+    assert order == ["source", "elab", "core", "precision", "opt", "fusion", "layout", "kernel", "launch", "c"]
+    links = {link["child"]: link for link in record["links"]}
+    parents = {parent for link in links.values() for parent in link["parents"]}
+    assert parents <= elements.keys()
+    for id, element in elements.items():
+        assert id in links or id.startswith("source:")
+        assert (id in parents) != bool(element["ends"]) or id.startswith(("launch:", "c:"))
+    assert all(links[f"fusion:{x['key']}"]["stop"] for x in stage(record, "fusion"))
+    assert all(x["facts"]["why"] for name in ("precision", "layout") for x in stage(record, name))
+
+
+def test_the_figures_add_up(record):
+    precision, lines = record["precision"], record["lines"]
+    terms = sum(x["facts"]["term"] or 0 for x in stage(record, "precision"))
+    assert terms == pytest.approx(precision["estimate"]) == sum(x["own_error"] for x in lines)
+    assert 0 < precision["measured"] <= float(precision["bound"])
+    assert sum(x["own_time"] for x in lines) == pytest.approx(record["time"]["predicted_us"])
+    memory = record["memory"]
+    assert sum(x["own_memory"] for x in lines) == memory["params"]["bytes"] + memory["peak"]
+XX
+    assert call["time"] == pytest.approx(record["time"]["predicted_us"]) and not call["own_time"]
+
+
+def test_the_listed_machine_code_is_what_runs(folder, record):
+    artifact = Compilation(folder / NAME, Options("forward", DIMS, realize="bf16")).artifact
+    shipped = elf_kernels(artifact.code)
+    for kernel in stage(record, "kernel"):
+        facts, lines = kernel["facts"], kernel["facts"]["text"].split("\n")
+        assert facts["hex"] == shipped[kernel["label"]][1].hex()
+        ends = [0, *(end for _, end, _ in facts["ranges"])]
+        assert [start for start, _, _ in facts["ranges"]] == ends[:-1] and ends[-1] == facts[
+            "bytes"
+        ]
+        assert {n for _, _, n in facts["ranges"]} - {1} == {n for n, _ in facts["disasm"]} - {1}
+        fused = [lines[n - 1] for n, text in facts["disasm"] if "fmadd" in text]
+        assert all("fma" in line for line in fused)
+
+
+def test_the_quoted_memory_is_the_commands(cli, folder, record, monkeypatch):
+    monkeypatch.chdir(folder)
+    section = record["document"]["sections"][-2]
+    assert section["blocks"][0]["text"] in cli(*shlex.split(section["commands"][0])[1:]).out
+
+
+def test_hostile_text_stays_text(folder, record):
+    assert HOSTILE in record["sources"][0]["text"] and record["sources"][0]["path"] == NAME
+    page = (folder / "out/explain.html").read_text("utf-8")
+    assert page.count("</script") == 3 and "<img" not in page and "<b>" not in page
+    assert json.loads(re.search(r'id="data">(.*?)</script>', page, re.S)[1]) == record
+    text = (folder / "out/explain.md").read_text("utf-8")
+    outside = re.sub(r"(?ms)^(`{3,})\w+\n.*?^\1$", "", text)
+    assert "<" not in outside and not re.search(r"(?<!\\)[$`]", outside)
+    assert tex_text(r"\input{x} $&_%") == r"\textbackslash{}input\{x\} \$\&\_\%"
+
+
+@pytest.fixture(scope="module", params=["forward", "training.step"])
+def diagram(request, folder):
+    options = Options(request.param, DIMS, training=True, remat="recompute")
+    lowering = lowered(Compilation(folder / NAME, options), 1)
+    return lowering, Diagram(Network(lowering))
+
+
+def overlap(first, second):
+    return all(
+        first[n] < second[n] + second[n + 2] - 0.01 and second[n] < first[n] + first[n + 2] - 0.01
+        for n in (0, 1)
+    )
+
+
+def test_the_diagrams_invariants_hold_on_random_openings(diagram):
+    lowering, diagram = diagram
+    nodes, boxes, rng = diagram.nodes, diagram.opening(None), random.Random(0)
+    assert all(node.element in lowering.elements.by_id for node in nodes.values())
+    costs = [cost for each in lowering.launched for cost in each.costs]
+    whole = {
+        "work": sum(x.work for x in costs),
+        "bytes": sum(x.traffic for x in costs),
+        "params": 232,
+    }
+    for chance in (0, 1, *[0.7] * 20):
+        opened = [boxes[0], *(box for box in boxes if rng.random() < chance)]
+        is_whole = chance != 0.7 or rng.random() < 0.5
+        view = diagram.view("", opened, keys=is_whole, backward=is_whole)
+        closed = [id for id in view.rects if id not in opened]
+        for amount, total in whole.items() if is_whole else ():
+            assert sum(getattr(nodes[id], amount) for id in closed) == total
+        for box in (nodes[id] for id in view.rects if id in opened):
+            x, y, width, height = view.rects[box.id]
+            inner = [view.rects[child.id] for child in box.children if child.id in view.rects]
+            assert all(
+                x < a and y < b and a + w < x + width and b + h < y + height for a, b, w, h in inner
+            )
+            assert not any(overlap(*pair) for pair in combinations(inner, 2))
+            for layer in diagram.layers[box]:
+                lefts = [view.rects[id][0] for id in layer if id in view.rects]
+                assert lefts == sorted(lefts)
+        for edge in (edge for edge in diagram.network.edges if edge.id in view.routes):
+            others = [view.rects[x.id] for x in edge.source.parent.children if x.id in view.rects]
+            for (x, y), (to_x, to_y) in pairwise(view.routes[edge.id]):
+                swept = min(x, to_x), y, abs(to_x - x), to_y - y
+                assert to_y >= y and not any(overlap(swept, rect) for rect in others)
+
+
+def test_the_drawings_agree_and_keep_text(diagram):
+    _, diagram = diagram
+    view = diagram.view("all", diagram.opening(None))
+    picture = ElementTree.fromstring(drawing.svg(diagram, view))
+    for rect in picture.iterfind("{*}rect"):
+        drawn = [float(rect.get(name)) for name in ("x", "y", "width", "height")]
+        assert drawn == pytest.approx(view.rects[rect.get("id")], abs=0.1)
+    assert any("</script>" in text.text for text in picture.iterfind("{*}text"))
+    tikz = drawing.tikz(diagram, view)
+    assert tikz.count(" rectangle ") == len(view.rects) and r"\textless{}/script" in tikz
+    assert not re.search(r"(?<!\\)[$&%_#]", tikz)
+
+
+def test_dump_draws_the_network_and_prints_equations(cli, small):
+    outline = cli("dump", "m.psk", "--stage", "network", "--entry", "M.apply", "--memory").out
+    assert "param w   ℝ[4, 4] f32" in outline and "at the peak" in outline
+    equations = cli("dump", "m.psk", "--stage", "elab", "--format", "unicode", "--module", "M").out
+    assert equations == "h = tanh(x · w)\nM.apply(θ, x) = exp(h) · w\n"
+    flags = ("--stage", "core-after-ad", "--entry", "slope", "--format", "latex", "--standalone")
+    latex = cli("dump", "m.psk", *flags).out
+    assert latex.startswith(r"\documentclass") and r"\textrm{cos}\left(x\right)" in latex
+
+
+def test_a_budget_on_a_menu_gives_each_type_a_reason_and_is_measured(cli, small):
+    flags = ("--entry", "M.apply", "--budget", 1e-3, "--menu", "f64,f32,bf16", "--measure")
+    outcome = cli("explain", "m.psk", *flags, "--threads", 1, "--format", "json", "-o", "out")
+    assert outcome.code == 0, outcome.err
+    record = json.loads((small / "out/explain.json").read_text("utf-8"))
+    assert record["precision"]["measured"] <= record["precision"]["budget"]
+    decided = [x["facts"] for x in stage(record, "precision") if x["facts"]["role"] == "decision"]
+    assert all(re.match("narrowed to|kept|widened to", facts["why"]) for facts in decided)
+    assert any(re.search(r"at move \d+, saving", facts["why"]) for facts in decided)
+    assert "11" in [section["number"] for section in record["document"]["sections"]]
+    spent = [x["facts"]["measured_us"] for x in stage(record, "launch")]
+    assert min(spent) > 0 and math.isclose(
+        sum(spent), sum(x["own_time"] for x in record["lines"]), abs_tol=0.01
+    )
+
+    solve = ("--precision", "out/artifacts/envelope.json", "--budget", 1e-3, "-o", "R.json")
+    assert cli("solve", "m.psk", *solve).code == 0
+    ours, theirs = (
+        json.loads((small / x).read_text()) for x in ("out/artifacts/realization.json", "R.json")
+    )
+    assert theirs == ours | {"envelope": solve[1]}
+
+
+def test_a_certificate_and_a_derivative_are_shown(cli, small):
+    flags = ("--entry", "slope", "--budget", 0.05, "--no-exact", "--format", "json", "-o", "out")
+    outcome = cli("explain", "m.psk", *flags)
+    assert outcome.code == 0, outcome.err
+    record = json.loads((small / "out/explain.json").read_text("utf-8"))
+    assert record["precision"]["certificate"]["upper95"] <= record["precision"]["budget"] == 0.05
+    assert record["program"]["differentiated"] and "cos" in record["rules"]["adjoint"]["sin"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--site M.apply/%99", "has no site `M.apply/%99`; did you mean"),
+        ("--target native,gpu", "unknown target `gpu`"),
+        ("--menu f32", "--menu needs --budget"),
+        ("--budget 0.1 --realize f32", "a budget chooses the realization"),
+        ("--out m.psk/out", "is not a folder"),
+    ],
+)
+def test_refusals_write_nothing(cli, small, flags, message):
+    outcome = cli("explain", "m.psk", "--entry", "M.apply", "--out", "out", *flags.split())
+    assert outcome.code == 2 and message in outcome.err and not (small / "out").exists()
