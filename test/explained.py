@@ -15,7 +15,7 @@ import "std/nn" as nn
 const D = 8
 dim B
 dim T <= 64
-assert D % 2 == 0
+static assert D % 2 == 0
 
 module Block {{
   use norm : nn.RMSNorm{{D}}
@@ -55,7 +55,7 @@ training run {{
 }}
 """
 ENTRY = ["--entry", "forward", "--dim", "B=2", "--dim", "T=5"]
-FLAGS = [*ENTRY, "--threads", "1", "--realize", "bf16", "--format", "html", "--target", "native,c"]
+FLAGS = [*ENTRY, "--threads", "1", "--format", "html", "--target", "native,c"]
 
 
 def line_of(text):
@@ -68,9 +68,9 @@ def write_source(folder):
 
 
 @cache
-def explained(tmp_path_factory):
+def explained(base):
     """The folder with the source, and its explanation in `out`."""
-    folder = tmp_path_factory.mktemp("explained")
+    (folder := base / "explained").mkdir()
     with chdir(folder):
         path = os.fspath(write_source(folder))
         assert run(presk, "presk", ["explain", path, *FLAGS, "--out", "out"]) == 0

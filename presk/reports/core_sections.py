@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from presk.dialects.core.structure import only_function
 from presk.frontend import listing, syntax
 from presk.frontend.program import File
-from presk.reports.document import Block, Section, code, prose, section, table
+from presk.reports.document import Block, Section, code, note, prose, section, table
 from presk.reports.elements import Element
 from presk.reports.equations import Equations, as_unicode
 from presk.reports.explanation import REWRITES
@@ -180,6 +180,7 @@ class CoreSections(Writer):
             if rows
             else [prose("Nothing was rewritten.")]
         )
+        blocks += [note(f"--opt: {self.trace.summary}.")] * bool(self.trace.summary)
         folded = (
             (
                 ", ".join(x.weights),

@@ -157,7 +157,7 @@ class Explanation:
                 "dims": dict(options.dims),
                 "consts": dict(options.consts),
                 "realization": self.realization_name,
-                "opt": "--opt" in self.request.flags,
+                "opt": options.opt,
                 "planned": not {"--plan", "--profile"}.isdisjoint(self.request.flags),
                 "differentiated": bool(self.elements.of("ad")),
             },

@@ -87,6 +87,7 @@ class Symbolic(Lifetimes):
         return {
             "names": names,
             "values": self.dims,
+            "peak": self.peak_at(self.dims) if len(self.dims) == len(dims) else None,
             "bounds": {dim.name: dim.bound.constant for dim in dims if dim.bound is not None},
             "ceilings": {
                 name: [Polynomial.product([length]).to_json(names), panel]

@@ -275,7 +275,8 @@ class Trace(Compilation):
         element = self._binding(stage, op, writer, origin, function_of(origin.site))
         parent = origin.mark if origin.mark in self.elements.by_id else self.elaborated(origin)
         self.elements.link(element, [parent], how, **details)
-        self.spans[element.id] = self.spans.get(parent, [origin.span])
+        around = (call.origin.span for call in reversed(self.calls.chain(origin)))
+        self.spans[element.id] = [origin.span, *around]
         _mark(op, element.id)
         return element
 

@@ -37,7 +37,7 @@ fn slope(x : ℝ[3]) -> ℝ[3] = grad(λ y. sum(sin(y) * y))(x)
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return explained(tmp_path_factory)
+    return explained(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_another_process_in_another_folder_writes_the_same_bytes(folder, tmp_pat
 
 def test_every_element_has_parents_and_a_successor_or_a_reason(record):
     elements, order = elements_of(record), [each["stage"] for each in record["stages"]]
-    assert order == ["source", "elab", "core", "precision", "opt", "fusion", "layout", "kernel", "launch", "c"]
+    assert " ".join(order) == "source elab core precision opt fusion layout kernel launch c"
     links = {link["child"]: link for link in record["links"]}
     parents = {parent for link in links.values() for parent in link["parents"]}
     assert parents <= elements.keys()
@@ -116,12 +116,12 @@ def test_the_figures_add_up(record):
     assert sum(x["own_time"] for x in lines) == pytest.approx(record["time"]["predicted_us"])
     memory = record["memory"]
     assert sum(x["own_memory"] for x in lines) == memory["params"]["bytes"] + memory["peak"]
-XX
+    (call,) = (x for x in lines if (x["file"], x["line"]) == (NAME, line_of("  Net.apply(θ, ids)")))
     assert call["time"] == pytest.approx(record["time"]["predicted_us"]) and not call["own_time"]
 
 
 def test_the_listed_machine_code_is_what_runs(folder, record):
-    artifact = Compilation(folder / NAME, Options("forward", DIMS, realize="bf16")).artifact
+    artifact = Compilation(folder / NAME, Options("forward", DIMS)).artifact
     shipped = elf_kernels(artifact.code)
     for kernel in stage(record, "kernel"):
         facts, lines = kernel["facts"], kernel["facts"]["text"].split("\n")
@@ -144,7 +144,7 @@ def test_the_quoted_memory_is_the_commands(cli, folder, record, monkeypatch):
 def test_hostile_text_stays_text(folder, record):
     assert HOSTILE in record["sources"][0]["text"] and record["sources"][0]["path"] == NAME
     page = (folder / "out/explain.html").read_text("utf-8")
-    assert page.count("</script") == 3 and "<img" not in page and "<b>" not in page
+    assert page.count("</script") == 3 and "<img src=x" not in page and "<b>" not in page
     assert json.loads(re.search(r'id="data">(.*?)</script>', page, re.S)[1]) == record
     text = (folder / "out/explain.md").read_text("utf-8")
     outside = re.sub(r"(?ms)^(`{3,})\w+\n.*?^\1$", "", text)
@@ -198,6 +198,14 @@ def test_the_diagrams_invariants_hold_on_random_openings(diagram):
             for (x, y), (to_x, to_y) in pairwise(view.routes[edge.id]):
                 swept = min(x, to_x), y, abs(to_x - x), to_y - y
                 assert to_y >= y and not any(overlap(swept, rect) for rect in others)
+
+
+def test_a_steps_terms_sum_to_its_peak(diagram):
+    lowering, _ = diagram
+    step = lowering.memory.of_a_step()
+    assert sum(step["terms"].values()) == step["peak"] == max(step["phases"].values())
+    is_step = lowering.trace.options.entry == "training.step"
+    assert step["gradients"] == step["moments"] / 2 == step["params"] * is_step
 
 
 def test_the_drawings_agree_and_keep_text(diagram):

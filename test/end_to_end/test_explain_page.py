@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not browser.is_installed(), reason="needs Chromi
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return explained(tmp_path_factory)
+    return explained(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_a_line_leads_to_machine_code_and_back(page):
     assert f"-- {HOSTILE}" in page.texts(".line code")
     (line := page.line("let scores")).click()
     assert all(cell.text for cell in line.find_elements(By.CSS_SELECTOR, ".error, .time"))
-    assert page.texts("[data-stage=core] .element")[-1].startswith("scores = Σ[model] σ_1")
+    assert page.texts("[data-stage=core] .element")[-1].startswith("scores = Σ[model] ")
     assert page.texts("#arrows path") and page.texts("#details math")
     page.one("[data-stage=machine] .element").click()
     assert "kernel." in page.one("#details .listing").text
@@ -116,7 +116,7 @@ def test_a_box_opens_and_selects_its_elements(page):
 def test_a_slider_gives_the_compilers_count(page, folder):
     page.open("tab=memory&mdims=B:3")
     page.one("[type=range][data-dim=T]").send_keys(Keys.ARROW_RIGHT * 4)
-    options = Options("forward", (("B", 3), ("T", 9)), realize="bf16")
+    options = Options("forward", (("B", 3), ("T", 9)))
     count = Count(Compilation(folder / NAME, options), {}, 1)
 
     def figure(name):

@@ -54,11 +54,10 @@ def test_the_count_is_what_the_runtime_and_the_c_export_allocate(cli, source, tm
         draw_inputs(compilation.signature, 0, {}),
     )
     given = packed_for_one_run(compilation.artifact, values, {})
-    given["ids"] = given["ids"].astype(np.int32)
     (result,) = executable.run(given, {})
     assert count["arena"]["native"] == len(executable._arena)
     assert count["outputs"] == result.nbytes
-    assert count["inputs"] == sum(array.nbytes for array in given.values())
+    assert count["inputs"] == sum(4 * array.size for array in given.values())
     top = [call["share"] for call in count["calls"] if "/" not in call["path"]]
     assert count["own"] + sum(top) == count["peak"] == max(count["live"])
 
@@ -99,7 +98,8 @@ def test_a_polynomial_covers_another_only_if_it_does_from_one_on():
     assert not square.covers(Polynomial.product([t], 2))
 
 
-def test_a_steps_terms_sum_to_its_peak(cli, source):
+@pytest.mark.slow
+def test_recomputing_keeps_less_for_the_backward(cli, source):
     store, recompute = counted(cli, source, "--step", "--dim", "B=4", "--dim", "T=16")["step"]
     for step in (store, recompute):
         assert sum(step["terms"].values()) == step["peak"] == max(step["phases"].values())

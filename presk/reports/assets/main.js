@@ -146,8 +146,8 @@ function differences() {
   }
   const { symbolic } = data.memory;
   const counted = symbolic && fromPolynomials((name) => symbolic.values[name]);
-  for (const name of counted ? ["peak", "inputs"] : [])
-    if (counted[name] !== data.memory[name]) found.push(name);
+  if (counted && counted.peak !== symbolic.peak) found.push("peak");
+  if (counted && Math.max(...counted.peaks) !== symbolic.peak) found.push("formula");
   return found;
 }
 

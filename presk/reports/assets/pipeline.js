@@ -37,7 +37,7 @@ const PURPOSES = {
 const SHOWN_AT_ONCE = 80;
 const MOST_ARROWS = 400;
 const TOKENS =
-  /(--.*)|("[^"]*")|\b(fn|let|module|param|use|const|dim|import|as|type|stack|params|uses|assert)\b/g;
+  /(--.*)|("[^"]*")|\b(fn|let|module|param|use|const|dim|import|as|type|stack|params|uses|static|assert)\b/g;
 
 const folded = new Set();
 const allowed = new Map();
