@@ -170,9 +170,9 @@ def _typed_flags(reported: Reported) -> dict[str, list[str]]:
     """As other commands take them: with what was implied, and with what a budget chose."""
     typed, given = _typed(), reported.options
     typed["--entry"], typed["--dim"] = [str(given.entry)], [f"{name}={n}" for name, n in given.dims]
-    typed.setdefault(
-        "--realize", ["@artifacts/realization.json" if "{" in given.realize else given.realize]
-    )
+    if "--plan" not in typed:
+        chosen = "@artifacts/realization.json" if "{" in given.realize else given.realize
+        typed.setdefault("--realize", [chosen])
     return {
         flag: [
             w

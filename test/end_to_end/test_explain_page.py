@@ -78,7 +78,7 @@ def test_a_line_leads_to_machine_code_and_back(page):
     ActionChains(page.driver).key_down(Keys.SHIFT).click(page.line("let σ_1")).key_up(
         Keys.SHIFT
     ).perform()
-    assert "RMSNorm.apply" in page.texts(".fold span") and page.texts(".element.chosen")
+    assert "RMSNorm" in page.texts(".fold span") and page.texts(".element.chosen")
     page.press(Keys.ESCAPE)
     assert not page.texts(".lit")
 
@@ -110,7 +110,7 @@ def test_a_box_opens_and_selects_its_elements(page):
     page.one("[data-switch=plain]").click()
     assert "√" in page.texts("#details pre")[0]
     page.one("#details .facts button").click()
-    assert set(page.texts("[data-stage=core] .fold span")) == {"RMSNorm.apply"}
+    assert set(page.texts("[data-stage=core] .fold span")) == {"RMSNorm"}
 
 
 def test_a_slider_gives_the_compilers_count(page, folder):

@@ -115,7 +115,14 @@ function listing({ facts }) {
     more.textContent = `${rows.length - end} more`;
     more.hidden = end >= rows.length;
   };
-  extend();
+  // A reader starts at the arithmetic, not at the pushes before it.
+  const first = rows.findIndex(([line]) => /fma|kernel\.dot/.test(lines[line - 1]));
+  do extend();
+  while (end <= first && end < 4 * ROWS_AT_ONCE);
+  requestAnimationFrame(() => {
+    const row = body.children[first];
+    if (row?.isConnected) row.closest(".listing").scrollTop = row.offsetTop - 60;
+  });
   const titles = ["line", facts.dtype ? "kernel" : "C", facts.disasm && "machine code"];
   const head = html(
     "thead",

@@ -118,12 +118,10 @@ function listen() {
   });
 }
 
-// The main file's costliest line that takes less than all the time, which is only the way in.
+// The main file's line that takes the most time itself, or else with what it calls.
 function firstSelection() {
   const own = data.lines.filter((row) => row.file === data.sources[0].path && row.time);
-  const whole = data.time.measured_us ?? data.time.predicted_us;
-  const inner = own.filter((row) => row.time < whole / 3 || row.own_time === row.time);
-  const [row] = (inner.length ? inner : own).toSorted((a, b) => b.time - a.time);
+  const [row] = own.toSorted((a, b) => b.own_time - a.own_time || a.time - b.time);
   return row ? [lineId(row.file, row.line)] : [];
 }
 

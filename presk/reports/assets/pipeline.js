@@ -123,7 +123,7 @@ function elementRow(element) {
       "data-id": id,
       tabindex: "0",
     },
-    label,
+    facts.equation ? element.key : label,
     call && html("small", {}, call),
   );
   drawn.set(id, row);
@@ -145,7 +145,7 @@ function card(stage, group, members) {
   const title = html(
     "button",
     { type: "button", class: "fold", "aria-expanded": String(!isFolded), onclick: fold },
-    html("span", {}, group),
+    html("span", { title: group }, group.replace(".apply", "")),
     html("small", {}, String(members.own.length)),
   );
   const shown = isFolded

@@ -123,11 +123,9 @@ function addMachineCode() {
   const own = kernels
     .filter((kernel) => kernel.facts.disasm)
     .map(({ key, group, label, facts }) => {
-      const first = facts.disasm.find(([, text]) => /fm|dp|mul|max/.test(text)) ?? facts.disasm[0];
-      const size = facts.bytes ? `, ${bytes(facts.bytes)}` : "";
-      const sample = (first?.[1] ?? "").split("\n").pop();
+      const size = facts.bytes ? `: ${bytes(facts.bytes)}` : "";
       madeFrom.set(`machine:${key}`, { parents: [`kernel:${key}`], how: "compile" });
-      return { key, group, label: `${label}${size}: … ${sample} …`, facts, ends: null };
+      return { key, group, label: label + size, facts, ends: null };
     });
   if (own.length) stages.push({ stage: "machine", title: "Machine code", elements: own });
 }
