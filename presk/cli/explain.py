@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from presk.reports.errors import Errors
     from presk.reports.explanation import Explanation
     from presk.reports.subject import Reported
+    from presk.tune.precision.envelope import Envelope
 
 _TARGETS = ("native", "c", "pytorch")
 _WORDS = "words"
@@ -68,6 +69,7 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
     from presk.reports.sections import Sections
     from presk.runtime.threads import default_threads
     from presk.tune.budget import budget_of
+    from presk.tune.precision.envelope import read_envelope
 
     targets = list(dict.fromkeys(name.strip() for name in flags["target"].split(",")))
     if unknown := [name for name in targets if name not in _TARGETS]:
@@ -75,12 +77,16 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
     if budget_of(flags) is None and flags["menu"] is not None:
         raise UsageError("--menu needs --budget or --budget-abs")
     check_folder(out)
+    envelope = None if flags["envelope"] is None else read_envelope(flags["envelope"])
+    if envelope is not None and not flags["step"]:
+        flags["entry"] = flags["entry"] or envelope.inputs.entry
+        flags["dims"] = flags["dims"] or envelope.inputs.dims
     reported = reports.reported(program, flags)
     if reported.is_step and (budget_of(flags) or flags["envelope"] or flags["exact"]):
         raise UsageError("a step's errors are for `presk calibrate --step` and `solve --step`")
     if reported.is_step and "c" in targets:
         raise UsageError("--target c exports a function, and not a training step")
-    errors = _errors(program, reported, flags)
+    errors = _errors(program, reported, envelope, flags)
     reported = reported.with_options(realize=_realization(reported, errors, flags)).packed()
     typed = _typed_flags(reported)
     request = Request(
@@ -108,13 +114,13 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
     precision.note(f"wrote {', '.join(os.path.join(out, name) for name in files)}")
 
 
-def _errors(program: str, reported: Reported, flags: Mapping[str, Any]) -> Errors:
+def _errors(
+    program: str, reported: Reported, given: Envelope | None, flags: Mapping[str, Any]
+) -> Errors:
     from presk.reports.errors import Errors
-    from presk.tune.precision.envelope import read_envelope
     from presk.tune.precision.inputs import Inputs
 
     entry, path = reported.options.entry, flags["envelope"]
-    given = None if path is None else read_envelope(path)
     if given is not None and given.inputs.entry != entry:
         raise UsageError(f"{path} is an envelope of `{given.inputs.entry}`, not of `{entry}`")
     inputs = Inputs(

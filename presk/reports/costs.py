@@ -57,7 +57,7 @@ def argument_name(value: SSAValue) -> str | None:
 
 def _bytes(value: SSAValue, arguments: Mapping[str, int]) -> int:
     elements = count(tensor_of(value).lengths)
-    if (behind := argument_behind(value)) and (name := argument_name(value)) in arguments:
+    if (behind := argument_behind(value)) and (name := argument_name(value) or "") in arguments:
         return arguments[name] * elements // max(count(tensor_of(behind[0]).lengths), 1)
     if quantizer := quantizer_of(value):
         return elements * quantizer.bits // 8

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, cast
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Data, Operation, SSAValue
 
 from presk.dialects.core.base import TensorOp
 from presk.dialects.core.builder import Builder
@@ -120,8 +120,8 @@ def _tensor_op(op: TensorOp, x: Sequence[Formula]) -> Formula:
         head = head.under(infix(_atom(consumed), r"\to", "→", _atom(produced), notation.LOGIC))
     elif consumed.text or produced.text:
         head = head.under(consumed if consumed.text else produced)
-    given: Iterable[tuple[str, Any]] = ((n, op.properties.get(n)) for n in op.PARAMETERS)
-    settings = [Formula.word(f"{name}={p.data}") for name, p in given if p and str(p.data)]
+    given = ((n, cast(Data, op.properties[n])) for n in op.PARAMETERS if n in op.properties)
+    settings = [Formula.word(f"{name}={p.data}") for name, p in given if str(p.data)]
     return head.of(*x, *settings) if x or settings else head
 
 

@@ -39,7 +39,7 @@ REWRITES = {
 class Request:
     program: str
     """As it is shown in commands."""
-    flags: dict[str, Sequence[str]]
+    flags: dict[str, list[str]]
     """The words of each flag that was given, for commands."""
     seed: int = 0
     threads: int = 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from presk.dialects.core.structure import only_function
@@ -15,7 +16,7 @@ from presk.numerics.layouts import STORAGE_BYTES
 from presk.reports.calls import Calls
 from presk.reports.memory import Lifetimes, stored_type
 from presk.reports.polynomials import Polynomial
-from presk.reports.subject import MODEL_LENGTH, Reported, batch_dims, unbound
+from presk.reports.subject import MODEL_LENGTH, Reported, aside, batch_dims, prefix_dims, unbound
 from presk.reports.words import reason, shown_path, without_paths
 from presk.runtime.arena import padded
 from presk.support import step
@@ -29,9 +30,12 @@ _POSITIONS = 64
 class Symbolic(Lifetimes):
     """The entry as it is compiled for run-time dimensions."""
 
+    @aside()
     def __init__(self, reported: Reported, known: Lifetimes | None = None) -> None:
         """`known` has been compiled already, and serves if no dimension was fixed."""
-        compilation, self.dims = unbound(reported)
+        compilation, dims = unbound(reported)
+        self._given_names = dict(zip(prefix_dims(compilation), prefix_dims(reported.compilation)))
+        self.dims = {self._given_names.get(name, name): n for name, n in dims.items()}
         super().__init__(known.compilation if known and not reported.options.dims else compilation)
         self._ceilings: dict[str, tuple[Dim, int]] = {}
         self._sizes = [self._size(each.buffer) for each in self.held]
@@ -42,7 +46,8 @@ class Symbolic(Lifetimes):
         self.peaks = self._peaks()
 
     def _size(self, buffer: Buffer) -> Polynomial:
-        lengths, layout = list(buffer.shape), buffer.layout
+        renamed = {name: Dim.of(given) for name, given in self._given_names.items()}
+        lengths, layout = [length.substitute(renamed) for length in buffer.shape], buffer.layout
         if not any(length.terms for length in lengths):
             return Polynomial.product([], buffer.size({}))
         if layout.panel and (length := lengths[layout.blocked]).constant is not None:
@@ -70,7 +75,8 @@ class Symbolic(Lifetimes):
         return max(peak.at({**dims, **values}) for peak in self.peaks)
 
     def to_json(self) -> dict[str, Any]:
-        dims = [dim for dim in self.compilation.signature.dims if dim.used]
+        used = (dim for dim in self.compilation.signature.dims if dim.used)
+        dims = [replace(dim, name=self._given_names.get(dim.name, dim.name)) for dim in used]
         names, last = [*(dim.name for dim in dims), *self._ceilings], max(self.launches - 1, 0)
 
         def buffer(size: Polynomial, of: Buffer, span: tuple[int, int], call: str) -> Any:
@@ -112,6 +118,7 @@ class Symbolic(Lifetimes):
         }
 
 
+@aside()
 def derived_cache(reported: Reported) -> dict[str, Any] | None:
     """None unless the entry reads a sequence of ids. `refused` says why it can have no cache."""
     try:

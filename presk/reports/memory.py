@@ -74,8 +74,9 @@ class Lifetimes:
             and not buffer.name.startswith(_MOMENTS)
         ]
         is_step = compilation.options.entry == training.STEP
+        last = max(self.launches - 1, 0)
         self.held = [
-            Held(b, *(b.lifetime or (0, max(self.launches - 1, 0))), self.calls.path(b.maker))
+            Held(b, min(b.lifetime or [0]), max(b.lifetime or [last]), self.calls.path(b.maker))
             for b in self.buffers
             if b.role == "temporary"
             or (b.role == "result" and not (is_step and int(b.name) >= _STEP_REPORTS))
@@ -210,7 +211,7 @@ class Count(Lifetimes):
             else "temporaries"
             for each in self.held
         ]
-        whole, at_peak = Counter[str](), dict.fromkeys(("gradients", "kept", "temporaries"), 0)
+        whole, at_peak = Counter[str](), {"gradients": 0, "kept": 0, "temporaries": 0}
         for each, size, kind in zip(self.held, self.sizes, kinds):
             whole[kind] += size
             at_peak[kind] += size * (each.first <= self.at <= each.last)

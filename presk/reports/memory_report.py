@@ -58,7 +58,7 @@ def entry_lines(record: Record, depth: int = USUAL_DEPTH) -> list[str]:
         ("outputs", record["outputs"], ""),
         ("needs", record["needs"], "inputs + peak"),
         ("C arena", arena["total"], f"with {arena['scratch']:,} of scratch a thread, {threads}"),
-        ("placed", record["placed"], f"{record['buffers']} buffers, by their lifetimes"),
+        ("placed", record["placed"], "the buffers in one block, by their lifetimes"),
         ("native arena", arena["native"], "temporaries and scratch; the outputs lie apart"),
     ]
     lines = columns(((a, f"{n:,}", "bytes", scaled(n, "B"), b) for a, n, b in rows), "<><><")

@@ -333,7 +333,7 @@ class Network:
             key, label, text = "kept", "kept values", ""
         else:
             call = self._trace.calls.by_path.get(box.path)
-            formals = call.formals.items() if call and box.phase == "forward" else ()
+            formals: Any = call.formals.items() if call and box.phase == "forward" else ()
             known: Mapping[Any, SSAValue] = self._trace.core_values
             names = (name for given, name in formals if given in known and _is(known[given], value))
             usual = (

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -104,11 +107,26 @@ def batch_dims(signature: Signature) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+@contextmanager
+def aside() -> Iterator[None]:
+    """For a further compilation of the entry, of which `--opt` should say nothing."""
+    logger = logging.getLogger("presk.opt")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def prefix_dims(compilation: Compilation) -> list[str]:
+    return [dim.name for dim in compilation.signature.dims if dim.role == "prefix"]
+
+
 def unbound(reported: Reported) -> tuple[Compilation, dict[str, int]]:
     """The entry with run-time dimensions, and the values that were given for them."""
     given = dict(reported.options.dims)
-    prefix = [dim.name for dim in reported.compilation.signature.dims if dim.role == "prefix"]
+    prefix = prefix_dims(reported.compilation)
     compilation = reported.compilation.with_options(dims=(), prefix_rank=len(prefix) or None)
-    names = [dim.name for dim in compilation.signature.dims if dim.role == "prefix"]
+    names = prefix_dims(compilation)
     given |= {new: given[old] for new, old in zip(names, prefix) if old in given}
     return compilation, {n: given[n] for n in compilation.signature.run_time_dims if n in given}

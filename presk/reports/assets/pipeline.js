@@ -34,7 +34,7 @@ const PURPOSES = {
   c: "as exported",
   machine: "for this CPU",
 };
-const SHOWN_AT_ONCE = 80;
+const SHOWN_AT_ONCE = 40;
 const MOST_ARROWS = 400;
 const TOKENS =
   /(--.*)|("[^"]*")|\b(fn|let|module|param|use|const|dim|import|as|type|stack|params|uses|static|assert)\b/g;
@@ -132,15 +132,17 @@ function elementRow(element) {
 
 function card(stage, group, members) {
   const key = `${stage} ${group}`;
-  const most = allowed.get(key) ?? Math.max(8, SHOWN_AT_ONCE - members.cards * 4);
+  const most = allowed.get(key) ?? Math.max(5, SHOWN_AT_ONCE - members.cards * 4);
   const isFolded = folded.has(group);
   const fold = () => {
     if (!folded.delete(group)) folded.add(group);
     drawStages();
+    drawArrows();
   };
   const more = () => {
     allowed.set(key, most + SHOWN_AT_ONCE);
     drawStages();
+    drawArrows();
   };
   const title = html(
     "button",
@@ -189,7 +191,6 @@ function drawStages() {
   byId("columns").replaceChildren(...columns);
   for (const column of columns)
     column.lastChild.scrollTop = scrolled.get(column.dataset.stage) ?? 0;
-  drawArrows();
 }
 
 function reveal(row) {
@@ -235,6 +236,7 @@ export function drawArrows() {
     byId("stages").getBoundingClientRect().left,
   ];
   const places = new Map();
+  const columns = [byId("source"), ...byId("columns").children];
   const place = (row) => {
     if (!places.has(row)) {
       const [own, frame] = [row, row.closest(".list")].map((node) => node.getBoundingClientRect());
@@ -242,7 +244,7 @@ export function drawArrows() {
       const right = Math.min(own.right, frame.right);
       const isSeen =
         y > frame.top && y < frame.bottom && (own.left >= edge || row.matches(".line"));
-      const order = [...byId("flow").querySelectorAll(".column")].indexOf(row.closest(".column"));
+      const order = columns.indexOf(row.closest(".column"));
       places.set(row, isSeen && { left: own.left, right, y: y - origin.top, order });
     }
     return places.get(row);
