@@ -159,6 +159,17 @@ class Product:
         """Whether the left factor is transposed, as in the gradient of weights."""
         return len(self.rows) == 1 and runs_along(self.left, self.rows[0])
 
+    def can_be_copied(self, nest: Nest) -> bool:
+        """Whether tiles of its factors can be copied into plain matrices."""
+        is_plain = _is_plain(nest.op.pipeline.data) and not nest.grouped_weights
+        if not is_plain or self.runs or self.reduction.support is not None:
+            return False
+        if any(extent.constant == 0 for extent in self.piece.extents.values()):
+            return False
+        tiled = nest.op.schedule.data.tiled
+        is_cut = all(v in tiled or extent.constant for v, extent in nest.domain.items())
+        return is_cut and all(v or not i.terms for v, i in zip(nest.written, self.piece.write))
+
     def takes_chains(self, pipeline: Pipeline) -> bool:
         """Whether it can run a chain at a time, with the running sums in its result."""
         over, support = self.reduction.over, self.reduction.support

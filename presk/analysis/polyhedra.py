@@ -67,6 +67,18 @@ class Conditions:
         exists = f"exists ({', '.join(hidden)} : {met})" if hidden else met
         return self._set(points, hidden).is_subset(self._set([*points, exists], hidden))
 
+    def is_parallel(self, loops: Domain, write: Iterable[Index], variable: str) -> bool:
+        """Whether points that differ in `variable` never write one element."""
+
+        def primed(index: Index) -> Index:
+            terms = (Index.of(f"{t}'") * c for t, c in index.terms if isinstance(t, str))
+            return sum(terms, Index() + index.offset)
+
+        both = {**loops, **{f"{v}'": extent for v, extent in loops.items()}}
+        same = [self.compare(index, "=", primed(index)) for index in write]
+        before = self.compare(Index.of(variable), "<", Index.of(f"{variable}'"))
+        return not self.can_hold([*self.within(both), *same, before])
+
     def _set(self, constraints: Iterable[str | None], hidden: Iterable[str] = ()) -> islpy.Set:
         known = [f"({constraint})" for constraint in constraints if constraint is not None]
         known += [f"{name} >= 0" for name in self._names.values() if name.startswith("n")]

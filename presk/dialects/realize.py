@@ -296,6 +296,15 @@ class Schedule:
     """Terms of a contraction whose factors are copied into panels at once; 0 is all of them."""
     wide: int = 0
     """If 1, a narrow result lies in memory as `f32`."""
+    across: str = ""
+    """The labels that a contraction flattens into columns, if it copies its factors into matrices.
+    Its register tile is then `sweep` vectors of `width` wide."""
+    down: str = ""
+    """The labels that it flattens into rows."""
+    columns_first: int = 0
+    """If 1, its outer loop is over the columns."""
+    copies_left: int = 0
+    """If 0, it reads the factor of the rows where that lies."""
 
 
 @irdl_attr_definition
@@ -383,7 +392,8 @@ class NestOp(IRDLOperation):
         if isinstance(arith := self.pipeline.data.arith, Affine):
             raise VerifyException(f"a nest cannot compute in {arith}")
         schedule = self.schedule.data
-        if unknown := set(schedule.tiled + schedule.lanes) - set(self.root.labels.labels):
+        named = schedule.tiled + schedule.lanes + schedule.across + schedule.down
+        if unknown := set(named) - set(self.root.labels.labels):
             raise VerifyException(f'the nest has no label "{min(unknown)}"')
         if schedule.width & (schedule.width - 1):
             raise VerifyException("a vector's width is a power of two")

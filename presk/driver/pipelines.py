@@ -141,12 +141,13 @@ def _own_passes(stage: str, options: Options) -> list[ModulePass]:
         realization = parse_realization(options.realize)
         if options.training and (realization.params or realization.quant):
             raise error("E7001", "training keeps its weights in `default`: no `params` or `quant`")
+        plan = options.realize if realization.layout else ""
         weights = ",".join(f"{name}:{stored}" for name, stored in options.weights)
         return [
             *([] if in_parts else decomposition),
             _pass("core-to-realize", realize=options.realize, weights=weights),
             _pass("realize-fuse", chip=options.chip, hold=options.hold),
-            _pass("realize-layout", chip=options.chip),
+            _pass("realize-layout", chip=options.chip, plan=plan),
         ]
     return _passes("realize-to-kernel", "kernel-share", "kernel-lifetimes")
 

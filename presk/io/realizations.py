@@ -17,6 +17,11 @@ def read_realization(given: str) -> str:
     path = os.path.expanduser(given[1:])
     text = read_object(path, "a realization")
     parse_realization(text, path)
+    return with_codes_beside(text, path)
+
+
+def with_codes_beside(text: str, path: str) -> str:
+    """A record names its file of codes relative to the file `path` that it stands in."""
     if codes := (record := json.loads(text)).get("codes"):
         codes["file"] = os.path.abspath(os.path.join(os.path.dirname(path), codes["file"]))
     return json.dumps(record)

@@ -13,6 +13,7 @@ from presk.numerics import formats
 from presk.numerics.formats import F32, F64, Affine, Float, Format, Integer, holds, parse_format
 from presk.numerics.grouped import ACTIVATIONS, GROUPS, WIDTHS, Grouping, Runs
 from presk.numerics.pipeline import ORDERS, STANDARD, Order
+from presk.numerics.plans import NestLayout, parse_layouts
 from presk.numerics.rewrites import BLOCKS, CodesFile, Rewrite
 from presk.support.diagnostics import PreskError, UsageError, error
 from presk.support.records import at, parse_record, record_of, require_version
@@ -75,6 +76,8 @@ class Realization:
     """Of the second factor in each product of two computed matrices: keys and values."""
     rewrites: tuple[Rewrite, ...] = ()
     codes: CodesFile | None = None
+    layout: Mapping[str, NestLayout] = field(default_factory=dict, compare=False, repr=False)
+    """Those of a plan, by site."""
 
     @property
     def sites(self) -> list[str]:
@@ -156,10 +159,23 @@ def parse_realization(text: str, source: str = "the realization") -> Realization
     return parse_record(text, source, _record)
 
 
+def with_layouts(realize: str, layouts: Mapping[str, Any]) -> str:
+    """A plan travels as its realization's text. No `layouts` takes them out again."""
+    plain = {"order": {"kind": "standard"}, "fma": True}
+    is_record = realize.lstrip().startswith("{")
+    record = json.loads(realize) if is_record else {"default": realize, **plain}
+    if layouts:
+        return json.dumps(record | {"layout": layouts})
+    if record.pop("layout", None) is None:
+        return realize
+    is_named = record == {"default": record["default"], **plain}
+    return record["default"] if is_named else json.dumps(record)
+
+
 def _record(given: Any) -> Realization:
     require_version(given, VERSION)
     optional = "version", "fma", *_MAPS, "cache", "rewrites", "codes", "envelope", "certificate"
-    record = record_of(given, ("default", "order"), optional)
+    record = record_of(given, ("default", "order"), (*optional, "layout"))
     if not isinstance(record.get("certificate", {}), dict):
         raise ValueError("`certificate` must be an object")
     if not isinstance(fma := record.get("fma", False), bool):
@@ -181,6 +197,7 @@ def _record(given: Any) -> Realization:
         at("order", _order, record["order"]),
     )
     cache = _float(_choice(record, "cache", ("f16", "bf16"))) if "cache" in record else None
+    maps["layout"] = at("layout", parse_layouts, record.get("layout", {}))
     return Realization(default, order, fma, cache=cache, rewrites=rewrites, codes=file, **maps)
 
 

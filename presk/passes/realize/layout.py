@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from presk.analysis.blocking import length_of
 from presk.analysis.forms import support_bounds
 from presk.analysis.nests import Nest, Product, lane_axis, read_behind
 from presk.chips import find_chip
@@ -35,17 +36,24 @@ from presk.numerics.cpus import Cpu
 from presk.numerics.grouped import Grouping, streams_of
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.numerics.pipeline import CHAIN
+from presk.numerics.plans import NestLayout
+from presk.numerics.profiles import DEFAULT
+from presk.numerics.realization import parse_realization
+from presk.passes.realize import copied, planned
 from presk.passes.realize.blocks import block_tiles
 from presk.runtime.cpu import resolve_cpu
 from presk.support.dims import Dim
 
 _TILE_ELEMENTS = 8192
 """Of a nest without a contraction: enough to be worth a thread, and at home in the first cache."""
-_GUESSED_LENGTH = 256
 _LINE = 64
 """A cut axis starts each tile at a multiple of this, so that vectors do not straddle panels."""
 _MAX_COLUMNS = 256
 """That a tile sums down. Fewer are slower to read, and at least two threads should have some."""
+
+_WORTH_COPYING = 1 << 15
+"""Multiply-adds of an irregular product."""
+_OPEN = NestLayout()
 
 _MAX_SWEEP = 6
 """Their running sums fill the registers of AVX2."""
@@ -63,11 +71,7 @@ _STAGED_ATTENTION_ROWS = 72
 """More, where each tile first copies its keys and values into panels."""
 
 
-def _length(extent: Dim) -> int:
-    return _GUESSED_LENGTH if extent.constant is None else max(extent.constant, 1)
-
-
-class _Layouts:
+class Layouts:
     def __init__(self, function: FunctionOp, cpu: Cpu) -> None:
         self._cpu, self._arguments = cpu, function.arguments
         self.storage = storage_of(function)
@@ -107,7 +111,7 @@ class _Layouts:
         found = filter(None, (Product.along(nest.pieces[0], v) for v in reversed(nest.domain)))
 
         def merit(product: Product) -> tuple[bool, int]:
-            filled = min(_length(nest.domain[product.lanes]), panel)
+            filled = min(length_of(nest.domain[product.lanes]), panel)
             return self._packable(product, panel) is not None, filled
 
         product = max(found, key=merit, default=None)
@@ -119,7 +123,7 @@ class _Layouts:
 
     def _is_blocked(self, nest: Nest, product: Product, panel: int) -> bool:
         """A few rows are better served by broad register tiles."""
-        rows = math.prod(_length(nest.domain[v]) for v in product.rows)
+        rows = math.prod(length_of(nest.domain[v]) for v in product.rows)
         return (
             rows > self._cpu.rows
             and not nest.grouped_weights
@@ -127,16 +131,57 @@ class _Layouts:
             and product.takes_chains(nest.op.pipeline.data)
         )
 
-    def schedule(self, group: GroupOp) -> None:
+    def _wants_copies(self, nests: list[Nest], panel: int) -> bool:
+        """For a lone product of fixed lengths, with no weights to pack, that is not regular."""
+        nest, *others = [nest for nest in nests if nest.kind == "contract"] or [None]
+        if nest is None or others or not copied.sides(nest):
+            return False
+        lengths = (extent.constant or 0 for extent in nest.pieces[0].extents.values())
+        if math.prod(lengths) < _WORTH_COPYING or not set(nest.domain) <= set(_tiled(nest)):
+            return False
+        found = filter(None, (Product.along(nest.pieces[0], v) for v in nest.domain))
+        if any(self._packable(product, panel) for product in found):
+            return False
+        product = self._product(nest, panel)
+        return product is not None and not copied.is_regular(nest, product, panel)
+
+    def _copy(self, group: GroupOp, nests: list[Nest], layout: NestLayout) -> None:
+        (leader,), cpu = (nest for nest in nests if nest.kind == "contract"), self._cpu
+        sides = copied.sides(leader)
+        chosen = copied.choose(sides, cpu, layout, DEFAULT)
+        side = sides[bool(chosen.swap)]
+        how = copied.blocking(side.shape, chosen, cpu)
+        tiles = {}
+        for label in sorted(_tiled(leader), key=list(leader.domain).index):
+            size = how.tiles.get(label, 1)
+            tiles[_tiled(leader).index(label)] = _cut(leader.domain[label], size)
+        planned.split(tiles, nests, layout)
+        _keep_groups_whole(tiles, nests)
+        for nest in nests:
+            own = Schedule(width=min(2 * cpu.vector_bytes // side.shape.item, 16))
+            own = copied.schedule_of(side.shape, how) if nest is leader else own
+            tiled = "".join(_tiled(nest)[axis] for axis in tiles)
+            nest.op.schedule = ScheduleAttr(replace(own, tiled=tiled))
+        group.tiles = TilesAttr(tuple(tiles.values()))
+        _keep_wide(side.product.left)
+
+    def schedule(self, group: GroupOp, layout: NestLayout = _OPEN) -> None:
+        """A group may be scheduled again, with another layout."""
         nests, cpu = [Nest(op) for op in group.nests], self._cpu
+        planned.check(nests, layout)
         leader = next((nest for nest in nests if nest.kind == "contract"), nests[0])
         leader = next((nest for nest in nests if nest.grouped_weights), leader)
         vector = cpu.vector_bytes // STORAGE_BYTES[leader.op.pipeline.data.carrier]
         panel = 2 * vector
+        if layout.form or self._wants_copies(nests, panel):
+            self._copy(group, nests, layout)
+            return
         products = {n: p for n in nests if n.kind == "contract" and (p := self._product(n, panel))}
         blocked = {n for n, product in products.items() if self._is_blocked(n, product, panel)}
         tiles = None
-        if len(blocked) == len(products) == 1:
+        if products and layout.block:
+            tiles = _product_tiles(products, panel, *layout.block)
+        elif len(blocked) == len(products) == 1:
             tiles = block_tiles(products, cpu.rows, panel)
         if tiles is None and products:
             stops_early = any(_is_bounded(product) for product in products.values())
@@ -147,7 +192,8 @@ class _Layouts:
                 row_budget = _ROUTED_ROWS
             tiles = _product_tiles(products, panel, row_budget)
         elif tiles is None:
-            tiles = _plain_tiles(nests)
+            tiles = _plain_tiles(nests, math.prod(layout.block or [_TILE_ELEMENTS]))
+        planned.split(tiles, nests, layout, {p.lanes: panel for p in products.values()})
         _keep_groups_whole(tiles, nests)
         for nest in nests:
             tiled = "".join(nest.op.schedule.data.tiled[axis] for axis in tiles)
@@ -158,19 +204,23 @@ class _Layouts:
                     if product.lanes in tiled
                     else 0
                 )
-                panels = -(-(tile or _length(nest.domain[product.lanes])) // panel)
+                panels = -(-(tile or length_of(nest.domain[product.lanes])) // panel)
                 sweep = panels if panels <= _MAX_SWEEP else 4
                 schedule = Schedule(tiled, panel, product.lanes, cpu.rows, sweep)
                 if nest in blocked:
                     schedule = replace(schedule, sweep=0, depth=CHAIN)
                 if nest.grouped_weights:
                     rows = cpu.rows if cpu.sums_quads else _INTEGER_ROWS
-                    streams = streams_of(-(-_length(nest.domain[product.lanes]) // panel))
+                    streams = streams_of(-(-length_of(nest.domain[product.lanes]) // panel))
                     schedule = replace(schedule, rows=rows, sweep=streams)
             nest.op.schedule = ScheduleAttr(schedule)
         group.tiles = TilesAttr(tuple(tiles.values()))
         for product in products.values():
             _keep_wide(product.left)
+
+
+def _tiled(nest: Nest) -> str:
+    return nest.op.schedule.data.tiled
 
 
 def _keep_groups_whole(tiles: dict[int, int], nests: list[Nest]) -> None:
@@ -194,14 +244,14 @@ def _sweep(columns: Dim, panel: int) -> int:
     """The panels of a task. Each is a stream from memory, and more of them read faster; but two
     threads should get equal shares.
     """
-    panels = -(-_length(columns) // panel)
+    panels = -(-length_of(columns) // panel)
     sweeps = range(1, min(panels, _MAX_SWEEP) + 1)
     return min(sweeps, key=lambda sweep: -(-panels // (2 * sweep)) * (sweep + 0.5))
 
 
 def _grouped_sweep(columns: Dim, panel: int) -> int:
     """One or two panels from each stream."""
-    panels = -(-_length(columns) // panel)
+    panels = -(-length_of(columns) // panel)
     streams = streams_of(panels)
     return 2 * streams if panels % (4 * streams) == 0 or panels > 32 * streams else streams
 
@@ -215,7 +265,7 @@ def _cut(extent: Dim, wanted: int) -> int:
     return 0 if extent.constant is not None and extent.constant <= wanted else wanted
 
 
-def _product_tiles(products: dict[Nest, Product], panel: int, row_budget: int) -> dict[int, int]:
+def _product_tiles(products: dict[Nest, Product], panel: int, row_budget: int, width: int = 0) -> dict[int, int]:
     """By the axis's old number, in the new order: batches, then rows, then columns."""
     nest, product = next(iter(products.items()))
     tiled = nest.op.schedule.data.tiled
@@ -224,6 +274,8 @@ def _product_tiles(products: dict[Nest, Product], panel: int, row_budget: int) -
         if own.lanes in (labels := other.op.schedule.data.tiled):
             extent = other.domain[own.lanes]
             sweep = (_grouped_sweep if other.grouped_weights else _sweep)(extent, panel)
+            if width and not other.grouped_weights:
+                sweep = -(-width // panel)
             columns[labels.index(own.lanes)] = _cut(extent, sweep * panel)
     rows: dict[int, int] = {}
     for label in reversed(product.rows):
@@ -237,47 +289,52 @@ def _product_tiles(products: dict[Nest, Product], panel: int, row_budget: int) -
             elif extent.terms and tile > 1:
                 row_budget = 0  # how much of the next axis fits is known at run time
             else:
-                row_budget = max(row_budget // (tile or _length(extent)), 1)
+                row_budget = max(row_budget // (tile or length_of(extent)), 1)
     batches = {axis: 1 for axis in range(len(tiled)) if axis not in rows and axis not in columns}
     return {**batches, **dict(reversed(rows.items())), **columns}
 
 
-def _plain_tiles(nests: list[Nest]) -> dict[int, int]:
+def _plain_tiles(nests: list[Nest], elements: int) -> dict[int, int]:
     def elements_per_point(nest: Nest) -> int:
         tiled = nest.op.schedule.data.tiled
         inner = (
-            math.prod(_length(e) for v, e in p.extents.items() if v not in tiled)
+            math.prod(length_of(e) for v, e in p.extents.items() if v not in tiled)
             for p in nest.pieces
         )
         return sum(inner)
 
-    budget = max(_TILE_ELEMENTS // max(map(elements_per_point, nests)), 1)
+    budget = max(elements // max(map(elements_per_point, nests)), 1)
     tiled, tiles = nests[0].op.schedule.data.tiled, {}
     maps_only = all(nest.kind in ("map", "scatter", "running") for nest in nests)
     for axis, label in reversed(list(enumerate(tiled))):
         extent = nests[0].domain[label]
         if not tiles and any(nest.sums_columns for nest in nests):
-            budget = min(-(-_length(extent) // (2 * _LINE)) * _LINE, _MAX_COLUMNS)
+            budget = min(-(-length_of(extent) // (2 * _LINE)) * _LINE, _MAX_COLUMNS)
         if not tiles and (maps_only or budget > _LINE):
             budget = -(-budget // _LINE) * _LINE
         tiles[axis] = _cut(extent, budget)
-        budget = max(budget // _length(extent), 1)
+        budget = max(budget // length_of(extent), 1)
     return dict(reversed(tiles.items()))
 
 
 @dataclass(frozen=True)
 class LayoutPass(ModulePass):
-    """Realize to Realize: schedules each group for a level of CPU. Changes no bit."""
+    """Realize to Realize: schedules each group for a level of CPU. Changes no bit.
+
+    `plan` is a realization's text, whose `layout` overrides the pass's own choices.
+    """
 
     name = "realize-layout"
     chip: str = "cpu"
+    plan: str = ""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         cpu = resolve_cpu(find_chip(self.chip).level)
+        plan = parse_realization(self.plan).layout if self.plan else {}
         for function in functions(op):
-            layouts = _Layouts(function, cpu)
+            layouts = Layouts(function, cpu)
             for group in function.walk():
                 if isinstance(group, GroupOp):
-                    layouts.schedule(group)
+                    layouts.schedule(group, planned.layout_of(group, plan))
             set_storage(function, list(layouts.storage.values()))
             function.attributes["cpu"] = TextAttr(cpu.name)

@@ -25,6 +25,7 @@ from presk.numerics.machine import Number
 from presk.numerics.pipeline import CHAIN
 from presk.passes.realize_to_kernel.blocked_product import BlockedProduct
 from presk.passes.realize_to_kernel.contraction import TiledProduct
+from presk.passes.realize_to_kernel.copied_product import CopiedProduct
 from presk.passes.realize_to_kernel.emitter import Emitter, remove_unused
 from presk.passes.realize_to_kernel.grouped import GroupedPlace, quantize_rows
 from presk.passes.realize_to_kernel.host import Host, Stored, stored_shape
@@ -221,6 +222,9 @@ class GroupKernel:
             return
         output = self._outputs.get(op.result)
         kept = None if output is None else self._reach(self._host.destination(output))
+        if schedule.across:
+            self._copied(point, nest, kept)
+            return
         target = self._own_tile(nest) if kept is None or schedule.lanes else kept
         self._places[op.result] = target
         if isinstance(op.root, QuantizeOp):
@@ -255,6 +259,26 @@ class GroupKernel:
             with self._emit.fence():
                 copy = replace(first, value=Read(op.result, first.write), reduction=None)
                 lower_piece(point, copy, ranges, tensor, kept, min(schedule.width, 16))
+
+    def _copied(self, point: Point, nest: Nest, kept: Place | None) -> None:
+        op, first, schedule = nest.op, nest.pieces[0], nest.op.schedule.data
+        product = Product.along(first, schedule.lanes) if nest.kind == "contract" else None
+        most = {v: self._tile_length(nest, v, length)[1] for v, length in nest.domain.items()}
+        if (
+            not product
+            or not product.can_be_copied(nest)
+            or set(schedule.down) != set(product.rows)
+            or not variables(product.left).isdisjoint(schedule.across)
+            or not all((schedule.rows, schedule.sweep, schedule.depth))
+            or not all(length.constant for length in most.values())
+            or schedule.depth % CHAIN
+        ):
+            raise UsageError(f'{op.root.name} cannot have the columns "{schedule.across}"')
+        copied = CopiedProduct(point, product, schedule, self._ranges(point, nest, first), most)
+        self._places[op.result] = copied.lower(nest.written)
+        if kept is not None:
+            with self._emit.fence():
+                copied.write_out(Read(op.result, first.write), kept)
 
     def _description(self, name: str) -> Launch:
         products = [nest for nest in self._nests if nest.kind == "contract"]

@@ -1,0 +1,97 @@
+"""A machine's profile: the constants of the cost models."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from presk.support.records import at, require_version, typed
+
+VERSION = 1
+
+COSTS = {
+    "launch": 1e-6,
+    "spawn": 2e-6,
+    "task": 1e-7,
+    "multiply": 1.6e-10,
+    "load": 2e-11,
+    "wait": 1.5e-10,
+    "tile": 6e-9,
+    "total": 5e-10,
+    "copy": 7e-10,
+    "transpose": 9e-9,
+    "scalar": 5e-10,
+    "divide": 2e-9,
+    "write": 7e-10,
+    "gather": 5e-10,
+    "l2": 3e-10,
+    "l3": 2e-9,
+    "run": 3e-9,
+    "memory": 2e-9,
+}
+"""Seconds for one of each event of the layout model; `presk.analysis.blocking` counts them."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The defaults are those of two cores with AVX2."""
+
+    pi: float = 1.6e11
+    """Operations a second in `f32`, of all `workers` together."""
+    beta: float = 3e10
+    """Bytes a second from memory."""
+    latency: float = 2e-6
+    workers: int = 2
+    caches: tuple[int, ...] = (32 << 10, 512 << 10, 16 << 20)
+    costs: Mapping[str, float] = field(default_factory=COSTS.copy)
+    uncertainty: float = 0.13
+    """The median relative residual of the layout model."""
+
+    def roofline(self, work: float, traffic: float, item: int = 4) -> float:
+        """Seconds for a launch of `work` operations on floats of `item` bytes."""
+        return self.latency + max(work * max(item, 4) / 4 / self.pi, traffic / self.beta)
+
+    def seconds(self, events: Mapping[str, float]) -> float:
+        return sum(self.costs[name] * count for name, count in events.items())
+
+
+DEFAULT = Profile()
+
+
+def parse_profile(given: Any) -> Profile:
+    """Keys that no model here has a use for are passed over."""
+    require_version(typed(given, dict, "an object"), VERSION)
+    if missing := [key for key in ("pi", "beta", "lambda") if given.get(key) is None]:
+        raise ValueError(f"the key `{missing[0]}` is missing")
+    pi, beta = (at(key, _positive, given[key]) for key in ("pi", "beta"))
+    machine, layout = (at(k, _object, given.get(k)) for k in ("machine_desc", "layout"))
+    sizes = dict(zip(("workers", "l1", "l2", "l3"), (DEFAULT.workers, *DEFAULT.caches)))
+    workers, *caches = (
+        math.ceil(at(key, _positive, machine.get(key) or usual)) for key, usual in sizes.items()
+    )
+    pi *= 2 if given.get("dtype") == "f64" else 1
+    costs = at("costs", _object, layout.get("costs"))
+    if unknown := [name for name in costs if name not in COSTS]:
+        raise ValueError(f"unknown cost `{unknown[0]}`; use {', '.join(COSTS)}")
+    costs = COSTS | {name: at(name, _amount, cost) for name, cost in costs.items()}
+    profile = Profile(pi, beta, at("lambda", _amount, given["lambda"]), workers, tuple(caches))
+    uncertainty = at("u", _amount, layout.get("u") or DEFAULT.uncertainty)
+    return replace(profile, costs=costs, uncertainty=uncertainty)
+
+
+def _object(given: Any) -> dict[str, Any]:
+    return {} if given is None else typed(given, dict, "an object")
+
+
+def _amount(given: Any) -> float:
+    if not 0 <= typed(given, int | float, "a number") < 1e30:
+        raise ValueError(f"expected a finite number that is not negative, not {str(given)[:40]}")
+    return float(given)
+
+
+def _positive(given: Any) -> float:
+    if _amount(given) < 1:
+        raise ValueError(f"expected a number of at least 1, not {given}")
+    return float(given)

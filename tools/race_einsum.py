@@ -1,0 +1,84 @@
+"""Races a 1024³ product and seeded random `ein`s against PyTorch, in one process.
+
+    python tools/race_einsum.py --seed 7 --count 30
+
+Both sides are called from Python, take row-major `f32` arrays and return one. A time is the median
+of calls in several turns, and each result is compared with PyTorch's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import presk
+from presk.tune.machine.einsums import Einsum, random_einsums
+
+_TURNS, _TURN_SECONDS = 3, 0.03
+_SETTLE = 0.01
+"""Seconds for the other side's workers to stop spinning."""
+
+
+def _race(*calls: Callable[[], object]) -> list[float]:
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(_TURNS):
+        for call, own in zip(calls, times):
+            time.sleep(_SETTLE)
+            call()
+            end, enough = time.perf_counter() + _TURN_SECONDS, len(own) + 3
+            while (started := time.perf_counter()) < end or len(own) < enough:
+                call()
+                own.append(time.perf_counter() - started)
+    return [statistics.median(own) for own in times]
+
+
+def _ratio(case: Einsum, function: presk.Function) -> float:
+    import torch
+
+    arrays = case.operands()
+    tensors = [torch.from_numpy(each) for each in arrays]
+
+    def peer() -> torch.Tensor:
+        return torch.einsum(case.subscripts, *tensors).contiguous()
+
+    expected = peer().numpy()
+    np.testing.assert_allclose(function(*arrays), expected, atol=1e-4 * np.abs(expected).max())
+    ours, theirs = _race(lambda: function(*arrays), peer)
+    rates = "".join(f"{case.flops / seconds / 1e9:8.1f}" for seconds in (ours, theirs))
+    print(f"{case!s:62}{case.flops / 1e6:8.0f}{rates}{theirs / ours:7.2f}", flush=True)
+    return theirs / ours
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=30)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--compile-only", action="store_true", help="fill the cache, and stop")
+    flags = parser.parse_args()
+    square = Einsum("ik,kj->ij", dict.fromkeys("ijk", 1024))
+    cases = [square, *random_einsums(flags.seed, flags.count)]
+    path = Path(tempfile.gettempdir(), f"presk-einsums-{flags.seed}.psk")
+    path.write_text("".join(case.source(f"f{n}") for n, case in enumerate(cases)))
+    functions = [presk.compile(path, f"f{n}", threads=flags.threads) for n in range(len(cases))]
+    if flags.compile_only:
+        return
+    import torch
+
+    torch.set_num_threads(flags.threads)
+    print(f"{'GFLOP/s':62}{'MFLOP':>8}{'presk':>8}{'PyTorch':>8}{'ratio':>7}")
+    _, *ratios = map(_ratio, cases, functions)
+    if ratios:
+        mean = math.exp(statistics.fmean(map(math.log, ratios)))
+        print(f"random eins: least {min(ratios):.2f}, geometric mean {mean:.2f}")
+
+
+if __name__ == "__main__":
+    main()
