@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import peaks
 
 from presk.driver.build import Builder
 from presk.driver.options import Options
@@ -24,6 +23,7 @@ from presk.numerics.buffers import Launch, amount
 from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
 from presk.support import step
+from presk.tune.machine import peaks
 
 Phase = tuple[str, list, dict[str, int]]
 """A title, the timed rounds, and the dimensions at which work is counted."""

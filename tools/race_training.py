@@ -248,10 +248,10 @@ def report(name: str, results: dict[str, dict[str, Any]]) -> None:
 
 def profile(name: str, threads: int) -> None:
     """presk's step by kernel, against the machine's peaks."""
-    import peaks
     from profile_kernels import report, timed
 
     from presk.support.training import STEP
+    from presk.tune.machine import peaks
 
     shape = MODELS[name]
     step, batch = presk_step(shape, threads), draw_batch(shape)

@@ -19,6 +19,7 @@ from presk.api.keywords import (
     constants,
     dimensions,
     natural,
+    planned,
     plug_in,
     realization,
     refuse_others,
@@ -49,6 +50,7 @@ def compile(
     dims: Mapping[str, int] | None = None,
     consts: Mapping[str, int | float] | None = None,
     realize: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    plan: str | os.PathLike[str] | None = None,
     budget: float | None = None,
     budget_abs: float | None = None,
     budget_kl: float | None = None,
@@ -74,6 +76,7 @@ def compile(
     backend = "native" if backend == "llvm" else backend
     choose("backend", backend, "native", "kernel", "interp")
     limits = budget, budget_abs, budget_kl, budget_top1
+    realize = planned(plan, realize, limits)
     given = budget_keywords(limits, calibration, minimize) | {"realize": realize}
     if (wanted := budget_of(given, as_flags=False)) is None and weights is not None:
         raise UsageError("weights= are those that a budget is solved for, and there is no budget")

@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from presk.driver.options import OPT
+from presk.io.plans import read_plan
 from presk.io.realizations import read_realization
 from presk.support import plugins
 from presk.support.diagnostics import UsageError
 from presk.tune.budget import METRICS
 
 _MAX_THREADS = 1024
-_UNIMPLEMENTED = ("plan", "profile")
+_UNIMPLEMENTED = ("profile",)
 
 
 def refuse_others(function: str, others: Mapping[str, Any]) -> None:
@@ -52,6 +53,17 @@ def realization(realize: Any) -> str:
     if not isinstance(realize, str):
         raise UsageError(f"realize must be a format, '@FILE' or a dict; got {realize!r}")
     return read_realization(realize)
+
+
+def planned(plan: Any, realize: Any, limits: Sequence[Any]) -> Any:
+    """`realize`, or in its place the realization and the layouts in the file `plan`."""
+    if plan is None:
+        return realize
+    if realize is not None or any(limit is not None for limit in limits):
+        raise UsageError("a plan has its own realization; give plan= without realize= or a budget")
+    if not isinstance(plan, str | os.PathLike):
+        raise UsageError(f"plan must be the path of a file; got {plan!r}")
+    return read_plan(os.fspath(plan))
 
 
 def budget_keywords(limits: Sequence[Any], calibration: Any, minimize: Any) -> dict[str, Any]:

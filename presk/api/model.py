@@ -19,6 +19,7 @@ from presk.api.keywords import (
     budget_keywords,
     constants,
     natural,
+    planned,
     plug_in,
     real,
     realization,
@@ -44,6 +45,7 @@ def load(
     model: PathName,
     *,
     realize: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    plan: str | os.PathLike[str] | None = None,
     budget: float | None = None,
     budget_abs: float | None = None,
     budget_kl: float | None = None,
@@ -68,6 +70,7 @@ def load(
     refuse_others("load", later)
     realize = None if realize is None else realization(realize)
     limits = budget, budget_abs, budget_kl, budget_top1
+    realize = planned(plan, realize, limits)
     given = budget_keywords(limits, calibration, minimize) | {"realize": realize}
     settings = Settings(
         realize=realize,

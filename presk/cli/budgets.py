@@ -5,7 +5,10 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+import click
 
 from presk.support.diagnostics import UsageError
 
@@ -45,6 +48,11 @@ def solved(
     from presk.tune.certificate import summary
     from presk.tune.solving import solve
 
+    if path := click.get_current_context().params.get("profile"):
+        from presk.io.plans import read_profile
+
+        profile = read_profile(path)
+        budget = replace(budget, balance=profile.pi / profile.beta)
     solution = solve(subject, budget, Progress(command), then)
     if command != "solve":
         print(f"presk {command}: {summary(solution.certificate)}", file=sys.stderr)

@@ -28,6 +28,9 @@ COMMANDS = {
     "explain": "presk.cli.explain:command",
     "memory": "presk.cli.memory:command",
     "bench": "presk.cli.bench:command",
+    "plan": "presk.cli.plan:plan",
+    "autotune": "presk.cli.plan:autotune",
+    "rank": "presk.cli.plan:rank",
     "dump": "presk.cli.dump:command",
     "calibrate": "presk.cli.calibrate:command",
     "scales": "presk.cli.scales:command",
@@ -40,8 +43,6 @@ COMMANDS = {
 }
 """Each command is imported only when it is asked for."""
 
-UNIMPLEMENTED = ("autotune", "plan", "rank")
-
 INTERRUPTED, CLOSED_PIPE = 130, 141
 
 
@@ -50,8 +51,6 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in UNIMPLEMENTED:
-            raise UsageError(f"the command `{cmd_name}` is not implemented yet")
         if cmd_name not in COMMANDS:
             return None
         module, _, name = COMMANDS[cmd_name].partition(":")

@@ -149,6 +149,25 @@ def opt(command: Callable[..., Any]) -> Any:
     return click.option("--opt", is_flag=True, help=help)(with_opt)
 
 
+def plan(command: Any) -> Any:
+    """`--plan` reaches the command as its `realize`, a text that also has the layouts."""
+
+    @wraps(command)
+    def planned(*arguments: Any, plan: str | None = None, **flags: Any) -> Any:
+        if plan is not None:
+            from presk.io.plans import read_plan
+
+            given = [name for name, x in flags.items() if x is not None]
+            for name in (n for n in given if n == "realize" or n.startswith("budget")):
+                flag = "--" + name.replace("_", "-")
+                raise UsageError(f"a plan has its own realization; give --plan or {flag}")
+            flags["realize"] = read_plan(plan)
+        return command(*arguments, **flags)
+
+    help = "A realization with layouts, from presk plan or autotune."
+    return click.option("--plan", metavar="@FILE", help=help)(planned)
+
+
 def unimplemented(*flags: str) -> Decorator:
     return refusing(flags, "is not implemented yet")
 
@@ -223,4 +242,4 @@ budgets = _all_of(
         help="What a budget is spent on (default time).",
     ),
 )
-planning = _all_of(opt, unimplemented("--plan", "--profile"))
+planning = _all_of(opt, plan, unimplemented("--profile"))

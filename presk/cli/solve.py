@@ -36,6 +36,7 @@ _MODES = {
 @options.dims
 @options.consts
 @options.seed
+@click.option("--profile", metavar="P.json", help="The machine to be fastest on, as calibrated.")
 @options.chip
 @options.threads
 @options.load

@@ -62,11 +62,12 @@ class Compilation:
     @property
     def warnings(self) -> tuple[Diagnostic, ...]:
         realization = parse_realization(self.options.realize)
-        if not realization.sites and not realization.functions:
+        if not realization.sites and not realization.functions and not realization.layout:
             return tuple(self.program.warnings)
-        from presk.driver.sites import idle_sites, unknown_names
+        from presk.driver.sites import idle_layouts, idle_sites, unknown_names
 
         found = [*self.program.warnings, *unknown_names(realization, self.presk)]
+        found += idle_layouts(realization, self.presk, self.options.opt)
         if realization.sites and self.options.entry is not None:
             found += idle_sites(realization, self._in_parts())
         return tuple(found)

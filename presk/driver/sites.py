@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from difflib import get_close_matches
 
 from xdsl.dialects.builtin import ModuleOp
@@ -13,14 +15,15 @@ from presk.dialects.core.base import TensorOp
 from presk.dialects.presk.declarations import ConfigOp
 from presk.dialects.syntax import site_of, within_of
 from presk.numerics.realization import Realization
-from presk.support.diagnostics import Diagnostic
+from presk.support.diagnostics import Diagnostic, error
 
 _DERIVATIVES = re.compile(r"(\.vjp|\.bwd)+(?=/%|$)")
+_MADE = re.compile(r"\.(vjp|bwd|fwd|grad|value_vjp)/%")
 _SHOWN = 5
 
 
-def unknown_names(realization: Realization, program: ModuleOp) -> list[Diagnostic]:
-    """`program` is in the Presk dialect. A file may serve several programs: no name is an error."""
+def _unknown(names: Iterable[str], program: ModuleOp) -> tuple[list[str], str | None]:
+    """Those that `program`, in the Presk dialect, lacks; and advice on the first."""
     sites = {site for op in program.walk() if "/%" in (site := site_of(op))}
     known = sites | {site.rpartition("/")[0] for site in sites}
     blocks = tuple(
@@ -28,15 +31,44 @@ def unknown_names(realization: Realization, program: ModuleOp) -> list[Diagnosti
     )
     unknown = [
         name
-        for name in dict.fromkeys([*realization.sites, *realization.functions])
+        for name in dict.fromkeys(names)
         if _DERIVATIVES.sub("", name) not in known and not name.startswith(blocks)
     ]
+    near = get_close_matches(unknown[0], known, 1) if unknown else []
+    return unknown, f"did you mean `{near[0]}`?" if near else None
+
+
+def idle_layouts(realization: Realization, program: ModuleOp, opt: bool) -> list[Diagnostic]:
+    """Refuses a plan that is not for `program`, and names its keys that are left to the planner."""
+    if opt and realization.layout:
+        raise error("E7002", "a plan's layouts name sites, which --opt does not keep")
+    # Sites inside derivatives are numbered by the compiler that made the plan.
+    own = [site for site in realization.layout if not _MADE.search(site)]
+    unknown, advice = _unknown(own, program)
+    if unknown := unknown or [name for name in own if "/%" not in name]:
+        message = f"the plan names the nest `{unknown[0]}`, which the program does not have"
+        raise error("E7002", message, help=advice)
+    unused = {site: each.unused for site, each in realization.layout.items() if each.unused}
+    if not unused:
+        return []
+    keys = ", ".join(f"`{key}`" for key in dict.fromkeys(itertools.chain(*unused.values())))
+    sites = ", ".join(f"`{site}`" for site in list(unused)[:_SHOWN]) + ", …" * (
+        len(unused) > _SHOWN
+    )
+    message = (
+        f"the plan's {keys} at {sites}: of no use to this code generator, so left to the planner"
+    )
+    return [Diagnostic("W0004", message, help="no bit changes; presk plan writes a new plan")]
+
+
+def unknown_names(realization: Realization, program: ModuleOp) -> list[Diagnostic]:
+    """A file may serve several programs: no name is an error."""
+    unknown, advice = _unknown([*realization.sites, *realization.functions], program)
     if not unknown:
         return []
     listed = ", ".join(f"`{name}`" for name in unknown[:_SHOWN]) + ", …" * (len(unknown) > _SHOWN)
     message = f"the realization names {listed}, which the program does not have"
-    near = get_close_matches(unknown[0], known, 1)
-    return [Diagnostic("W0004", message, help=f"did you mean `{near[0]}`?" if near else None)]
+    return [Diagnostic("W0004", message, help=advice)]
 
 
 def idle_sites(realization: Realization, core: ModuleOp) -> list[Diagnostic]:

@@ -39,7 +39,7 @@ BUDGETS = "--budget --budget-abs --budget-kl --budget-top1 --calibration --minim
 
 _COMPILED = (
     "--entry --dim --const --seed --weights --realize --chip --threads --remat --load --insert-pass"
-    f" --serve --tokenizer --no-exact --straight-line --opt {BUDGETS}"
+    f" --plan --serve --tokenizer --no-exact --straight-line --opt {BUDGETS}"
 )
 _PYTORCH = (
     "--dim --const --seed --weights --remat --load --shapes --stack --conformance-entry --train"

@@ -93,7 +93,9 @@ def _one_of(*choices: Any) -> Any:
 
 def _count(given: Any, most: int, least: int = 1) -> int:
     if type(given) is not int or not least <= given <= most:
-        raise ValueError(f"expected an integer from {least} to {most}, not {json.dumps(given)[:40]}")
+        raise ValueError(
+            f"expected an integer from {least} to {most}, not {json.dumps(given)[:40]}"
+        )
     return given
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from presk.io.checkpoint import Checkpoint
 from presk.io.hub import Repository
-from presk.numerics.realization import parse_realization
+from presk.numerics.realization import parse_realization, with_layouts
 from presk.support.signature import NumberSpec, walk
 from presk.train.data import file_digest
 from presk.train.job import Job
@@ -93,7 +93,7 @@ def _weights_name(job: Job, folder: str | None) -> str | None:
 
 
 def _realization_name(realize: str) -> str:
-    if not realize.startswith("{"):
+    if not (realize := with_layouts(realize, {})).startswith("{"):
         return str(parse_realization(realize).default)
     record = json.loads(realize)
     acting = {k: v for k, v in record.items() if k not in ("envelope", "certificate", "version")}

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from presk.numerics.profiles import DEFAULT
 from presk.support.diagnostics import UsageError
 
 METRICS = {
@@ -38,6 +39,8 @@ class Budget:
     formats: tuple[str, ...] = ()
     """If there are any, weights are narrowed only to these."""
     seed: int = 0
+    balance: float = DEFAULT.pi / DEFAULT.beta
+    """Operations in the time of a byte from memory, on the machine that is to be fastest."""
 
     def __post_init__(self) -> None:
         for metric, limit in self.limits:

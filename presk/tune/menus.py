@@ -32,8 +32,10 @@ _ACTIVATION_NOISE = {8: 3e-5, 16: 0.0}
 """Beside `rounding.NOISE`. It is less than the true noise, as the weights' estimates are."""
 _ARITHMETIC = {2: 1.0, 3: 1.0, 4: 1.0, 5: 1.0, 6: 1.1, 7: 1.4, 8: 1.9}
 """The time of a product of many rows, by the weights' bits."""
-_PROMPT_SHARE = 0.1
-"""What a unit of that costs in a generation, in bytes read."""
+_PROMPT_OPERATIONS = 0.53
+"""What a unit of that costs in a generation, in float operations a weight and a token."""
+_ROW_OPERATIONS = 1.0
+"""What it costs for the generated row itself."""
 _TIE_BREAK = 0.01
 
 
@@ -118,13 +120,15 @@ class Widths:
         return len(lengths) == 2 and all(lengths) and not (lengths[1] or 1) % _GROUPS[-1]
 
     def _cost(self, part: _Part, bits: int) -> float:
-        """Of one weight. A step of generation takes as long as reading them all."""
+        """Of one weight. By the roofline, in the time that reading a byte takes."""
         size = bits / 8 + 2 / self._group
         if self._budget.minimize == "bytes":
             return size
         if self._subject.has_many_rows:
             return _ARITHMETIC[bits] + _TIE_BREAK * size
-        return size + _PROMPT_SHARE * _ARITHMETIC[bits] * (not part.is_head)
+        arithmetic = _ARITHMETIC[bits] / self._budget.balance
+        step = max(size, _ROW_OPERATIONS * arithmetic) + _TIE_BREAK * size * (size < arithmetic)
+        return step + _PROMPT_OPERATIONS * arithmetic * (not part.is_head)
 
 
 def _parts(item: Item) -> Iterator[_Part]:

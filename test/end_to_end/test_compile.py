@@ -198,7 +198,7 @@ def test_bad_arguments_are_named(program, tail):
         ({"entry": "tail", "dims": {"T": -1}}, "dimension T"),
         ({"entry": "tail", "threads": 0}, "threads"),
         ({"entry": "tail", "realize": "f33"}, "`f33` is no format"),
-        ({"entry": "tail", "plan": "p.json"}, "plan= is not implemented"),
+        ({"entry": "tail", "plan": "p.json"}, "cannot read p.json"),
         ({"entry": "tail", "budget": 0.1, "backend": "interp"}, "no use for a budget"),
         ({"entry": "tail", "weights": "w.safetensors"}, "there is no budget"),
     ],

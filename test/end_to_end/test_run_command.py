@@ -415,7 +415,7 @@ def test_an_entry_that_cannot_run_is_refused(run, flags, said):
         ("--entry kinds --out r.npy", "one tensor"),
         ("--entry third --digits 0", "--digits"),
         ("--entry third --const N=1_0", "--const takes NAME=N"),
-        *((f"--entry third {f}", f"{f} is not implemented") for f in ("--plan",)),
+        ("--entry third --plan @p.json --realize f32", "give --plan or --realize"),
     ],
 )
 def test_a_usage_error_is_one_line(run, flags, said):

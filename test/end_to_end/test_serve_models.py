@@ -167,7 +167,7 @@ def test_without_a_tokenizer_the_prompt_is_ids(cli, serve, copy, tokenizer, tmp_
         (["--prompt", "a", "--dim", "T=4"], 2, "no --dim for B or T"),
         (["--host", "localhost"], 2, "--host needs --port"),
         (["--prompt", "a", "--budget-kl", "-1"], 2, "a budget must be a finite number above 0"),
-        (["--prompt", "a", "--plan", "@p.json"], 2, "--plan is not implemented"),
+        (["--prompt", "a", "--plan", "@p.json"], 2, "cannot read p.json"),
     ],
 )
 def test_a_bad_request_gives_one_message(cli, folder, flags, code, words):

@@ -122,16 +122,20 @@ def space(found: dict[bool, Side], cpu: Cpu, given: NestLayout) -> Iterator[Nest
             yield NestLayout(COPIED, swap=swap, **dict(zip(choices, point)))
 
 
+def seconds(found: dict[bool, Side], cpu: Cpu, layout: NestLayout, profile: Profile) -> float:
+    shape = found[bool(layout.swap)].shape
+    return profile.seconds(events(shape, blocking(shape, layout, cpu), profile))
+
+
 def choose(found: dict[bool, Side], cpu: Cpu, given: NestLayout, profile: Profile) -> NestLayout:
     """The cheapest of `space`. The blocks come first, and then the loops within them."""
 
-    def seconds(layout: NestLayout) -> float:
-        shape = found[bool(layout.swap)].shape
-        return profile.seconds(events(shape, blocking(shape, layout, cpu), profile))
+    def cost(layout: NestLayout) -> float:
+        return seconds(found, cpu, layout, profile)
 
     usual = replace(given, kblock=given.kblock or CHAIN, order=given.order or "JI")
-    best = min(space(found, cpu, usual), key=seconds)
-    return min(space(found, cpu, replace(given, block=best.block, swap=best.swap)), key=seconds)
+    best = min(space(found, cpu, usual), key=cost)
+    return min(space(found, cpu, replace(given, block=best.block, swap=best.swap)), key=cost)
 
 
 def schedule_of(shape: Geometry, how: Blocking) -> Schedule:

@@ -131,6 +131,12 @@ class Layouts:
             and product.takes_chains(nest.op.pipeline.data)
         )
 
+    def packs(self, nest: Nest) -> bool:
+        """Whether a factor of the contraction is weights or state that can lie in panels."""
+        panel = 2 * self._cpu.vector_bytes // STORAGE_BYTES[nest.op.pipeline.data.carrier]
+        found = filter(None, (Product.along(nest.pieces[0], v) for v in nest.domain))
+        return any(self._packable(product, panel) for product in found)
+
     def _wants_copies(self, nests: list[Nest], panel: int) -> bool:
         """For a lone product of fixed lengths, with no weights to pack, that is not regular."""
         nest, *others = [nest for nest in nests if nest.kind == "contract"] or [None]
@@ -139,8 +145,7 @@ class Layouts:
         lengths = (extent.constant or 0 for extent in nest.pieces[0].extents.values())
         if math.prod(lengths) < _WORTH_COPYING or not set(nest.domain) <= set(_tiled(nest)):
             return False
-        found = filter(None, (Product.along(nest.pieces[0], v) for v in nest.domain))
-        if any(self._packable(product, panel) for product in found):
+        if self.packs(nest):
             return False
         product = self._product(nest, panel)
         return product is not None and not copied.is_regular(nest, product, panel)
@@ -265,7 +270,9 @@ def _cut(extent: Dim, wanted: int) -> int:
     return 0 if extent.constant is not None and extent.constant <= wanted else wanted
 
 
-def _product_tiles(products: dict[Nest, Product], panel: int, row_budget: int, width: int = 0) -> dict[int, int]:
+def _product_tiles(
+    products: dict[Nest, Product], panel: int, row_budget: int, width: int = 0
+) -> dict[int, int]:
     """By the axis's old number, in the new order: batches, then rows, then columns."""
     nest, product = next(iter(products.items()))
     tiled = nest.op.schedule.data.tiled

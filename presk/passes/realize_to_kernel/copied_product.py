@@ -148,7 +148,9 @@ class CopiedProduct:
 
         def one_depth(n: Int) -> None:
             is_whole = length.constant and length.is_multiple(depth)
-            terms = Range(n * depth, Int.of(depth) if is_whole else emit.least(length - n * depth, depth))
+            terms = Range(
+                n * depth, Int.of(depth) if is_whole else emit.least(length - n * depth, depth)
+            )
             if (length.constant or depth + 1) <= depth:
                 terms = Range(NOUGHT, length)
             with emit.fence():

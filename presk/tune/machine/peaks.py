@@ -78,12 +78,12 @@ def flops_per_second(threads: int) -> float:
 
 def cycles_per_second() -> float:
     """Of the counter that times launches."""
-    seconds, cycles = _fastest(_multiply_adds(8 * _ROUNDS), 1, 4096)
+    seconds, cycles = _fastest(_multiply_adds(_ROUNDS), 1, 4096)
     return cycles / seconds
 
 
-def bytes_per_second(threads: int) -> float:
-    stream = _MEMORY // threads // _STREAMS // 4096 * 4096 - 64 * 17
+def bytes_per_second(threads: int, memory: int = _MEMORY) -> float:
+    stream = memory // threads // _STREAMS // 4096 * 4096 - 64 * 17
 
     def body(emit: Emitter, memory: SSAValue, _: int) -> Sequence[Number]:
         def line(n: Int, *sums: Number) -> list[Number]:
