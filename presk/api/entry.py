@@ -283,6 +283,9 @@ class Program:
 def all_finite(array: np.ndarray) -> bool:
     """In pieces whose flags stay in the cache."""
     flat = array.reshape(-1)
+    # A finite sum has finite terms, and is found in less than half the time.
+    if flat.size > _PIECE and flat.dtype.kind == "f" and np.isfinite(np.einsum("i->", flat)):
+        return True
     return all(np.isfinite(flat[at : at + _PIECE]).all() for at in range(0, flat.size, _PIECE))
 
 

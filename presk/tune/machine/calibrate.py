@@ -32,7 +32,7 @@ from presk.tune.machine.sweeps import Trial, measure, spearman
 
 _SECONDS = 75
 """After these no further shape is begun."""
-_SHAPES, _LAYOUTS = 40, 6
+_SHAPES, _LAYOUTS = 32, 5
 _SEED = 1 << 40
 _PRIOR = 0.3
 """How hard each cost is drawn to its default, in samples: some events are rare."""
