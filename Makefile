@@ -17,7 +17,7 @@ run: $(VENV)/.runtime
 test:
 	$(MAKE) --no-print-directory --jobs 2 system-packages lint
 	$(BIN)/lit --succinct --verbose test/lit
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: system-packages $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m slow

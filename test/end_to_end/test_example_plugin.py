@@ -75,6 +75,7 @@ def llama(tmp_path_factory):
 
 
 @pytest.mark.usefixtures("installed")
+@pytest.mark.slow
 def test_the_pass_the_function_and_the_chip_serve_a_model(cli, llama):
     network, ids = oracle(llama), some_ids(1, 9)
     unchanged = oracle_logits(network, ids)

@@ -83,7 +83,12 @@ def folder(request, folders):
     return folders[request.param]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+RARER = ("gpt2, untied, f16", "gpt2, one head, unscaled", "llama, biases, linear rope")
+
+
+@pytest.mark.parametrize(
+    "variant", [pytest.param(name, marks=[pytest.mark.slow] * (name in RARER)) for name in VARIANTS]
+)
 def test_logits_and_greedy_tokens_are_those_of_transformers(folders, variant):
     model, network, ids = (
         presk.load(folders[variant]),
@@ -148,7 +153,18 @@ def test_threads_batches_pieces_and_the_cache_change_no_bit(folder):
                 assert logits.tobytes() == expected[2, len(sequence) - 1].tobytes()
 
 
-@pytest.mark.parametrize("cpu", ["portable", "avx2", "avx512-shaped"])
+@pytest.mark.parametrize(
+    ("folder", "cpu"),
+    [
+        ("gpt2", "portable"),
+        ("gpt2", "avx2"),
+        ("llama 3, tied, bf16 shards", "avx2"),
+        ("llama 3, tied, bf16 shards", "avx512-shaped"),
+        pytest.param("gpt2", "avx512-shaped", marks=pytest.mark.slow),
+        pytest.param("llama 3, tied, bf16 shards", "portable", marks=pytest.mark.slow),
+    ],
+    indirect=["folder"],
+)
 def test_the_cpu_path_changes_no_bit(folder, cpu):
     if cpu != "portable" and not np._core._multiarray_umath.__cpu_features__.get("AVX2"):
         pytest.skip("this machine has no AVX2")
@@ -180,7 +196,7 @@ print("imported:", *heavy.intersection(sys.modules))
     assert python(script, folder).splitlines()[-1] == "imported:"
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("llama", marks=pytest.mark.slow)])
 def test_the_code_does_not_grow_with_the_layers(family, tmp_path, monkeypatch):
     sizes = []
     for layers in (2, 24):

@@ -139,6 +139,7 @@ def test_no_network_gives_one_message(tmp_path):
     assert "cannot download config.json of owner/model: no connection to" in done.stderr
 
 
+@pytest.mark.slow
 def test_shards_are_downloaded_once(cli, tmp_path):
     folder, requests = random_model(tmp_path / "model", "llama", shard_size="200KB"), []
 

@@ -177,6 +177,7 @@ def test_a_bad_request_gives_one_message(cli, folder, flags, code, words):
     assert outcome.err.count("E7001" if code == 1 else "\n") == 1
 
 
+@pytest.mark.slow
 def test_two_processes_fill_one_cache_and_damage_is_mended(serve, folder, tmp_path, monkeypatch):
     expected = serve("--ids", "1 2", "--tokens", 5)["generated"]
     monkeypatch.setenv("PRESK_CACHE", str(tmp_path))
