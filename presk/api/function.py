@@ -22,7 +22,6 @@ from presk.api.keywords import (
     planned,
     plug_in,
     realization,
-    refuse_others,
     thread_count,
 )
 from presk.api.trees import bind_call, python_value
@@ -65,14 +64,13 @@ def compile(
     load: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     insert_pass: str | Sequence[str] = (),
     opt: bool = False,
-    **later: Any,
+    profile: str | os.PathLike[str] | None = None,
 ) -> Function:
     """Compiles the function `entry` of a `.psk` file, or a model's forward function.
 
     A dimension that `dims` leaves out is read from the arguments of each call. A budget is solved
     now, for `weights` or a model's own. Without one, `realize` is `f32` by default.
     """
-    refuse_others("compile", later)
     backend = "native" if backend == "llvm" else backend
     choose("backend", backend, "native", "kernel", "interp")
     limits = budget, budget_abs, budget_kl, budget_top1
@@ -97,7 +95,7 @@ def compile(
         remat=remat,
         realize=realize,
     )
-    options = replace(options, inserted=plug_in(load, insert_pass, opt))
+    options = replace(options, inserted=plug_in(load, insert_pass, opt, profile))
     if wanted is not None:
         options = replace(options, realize=_solved(target, options, threads, wanted))
     program_of = Program(target.path, options, backend, threads)

@@ -8,33 +8,26 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from presk.driver.options import OPT
-from presk.io.plans import read_plan
+from presk.driver.options import opt_for
+from presk.io.plans import read_plan, read_profile
 from presk.io.realizations import read_realization
 from presk.support import plugins
 from presk.support.diagnostics import UsageError
 from presk.tune.budget import METRICS
 
 _MAX_THREADS = 1024
-_UNIMPLEMENTED = ("profile",)
 
 
-def refuse_others(function: str, others: Mapping[str, Any]) -> None:
-    for name, value in others.items():
-        if name not in _UNIMPLEMENTED:
-            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
-        if value is not None:
-            raise UsageError(f"{name}= is not implemented yet")
-
-
-def plug_in(load: Any, insert_pass: Any, opt: Any = False) -> tuple[str, ...]:
+def plug_in(load: Any, insert_pass: Any, opt: Any = False, profile: Any = None) -> tuple[str, ...]:
     """Loads the files of `load=`, and returns the passes of `insert_pass=` and `opt=`."""
     if not isinstance(opt, bool | None):
         raise UsageError(f"opt must be True or False; got {opt!r}")
+    if profile is not None and not (opt and isinstance(profile, str | os.PathLike)):
+        raise UsageError("profile= is the path of a profile, and goes with opt=True")
     paths = several("load", load, str | os.PathLike, "a path")
     inserted = several("insert_pass", insert_pass, str, "a text")
     plugins.load_files(paths)
-    return inserted + (OPT,) * bool(opt)
+    return (*inserted, opt_for(profile and read_profile(os.fspath(profile)))) if opt else inserted
 
 
 def several(name: str, value: Any, kind: Any, what: str) -> tuple[Any, ...]:

@@ -23,7 +23,6 @@ from presk.api.keywords import (
     plug_in,
     real,
     realization,
-    refuse_others,
     thread_count,
 )
 from presk.driver.options import Options
@@ -60,14 +59,13 @@ def load(
     load: PathName | Sequence[PathName] = (),
     insert_pass: str | Sequence[str] = (),
     opt: bool = False,
-    **later: Any,
+    profile: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Opens a Hugging Face id, a model's folder, or a `.psk` file with its `weights`.
 
     The files are checked now. Machine code is compiled, or taken from the disk cache, at first use.
     A budget is solved now, or read from that cache. Without one, `realize` is `f32` by default.
     """
-    refuse_others("load", later)
     realize = None if realize is None else realization(realize)
     limits = budget, budget_abs, budget_kl, budget_top1
     realize = planned(plan, realize, limits)
@@ -76,7 +74,7 @@ def load(
         realize=realize,
         chip=chip,
         threads=thread_count(threads),
-        inserted=plug_in(load, insert_pass, opt),
+        inserted=plug_in(load, insert_pass, opt, profile),
         note=warnings.warn,
         warn=_warn,
     )

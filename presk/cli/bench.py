@@ -11,11 +11,13 @@ from typing import Any
 import click
 
 from presk.cli import options
+from presk.numerics.realization import parse_realization, with_layouts
 from presk.support.diagnostics import UsageError
 
 _MODES = {
     **dict.fromkeys(("--case", "--sample", "--all", "--list"), "presk.cli.bench_cases:command"),
     "--compare": "presk.cli.bench_cases:comparing",
+    "--calibrate": "presk.cli.bench:calibrating",
 }
 _BITS = 64
 _MAX_RUNS = 1_000_000
@@ -42,6 +44,7 @@ _MAX_RUNS = 1_000_000
     "--warmup", type=click.IntRange(0, _MAX_RUNS), default=0, metavar="N", help="Runs before (0)."
 )
 @click.option("--native-only", is_flag=True, help="Leave out the two interpreters, as for a model.")
+@click.option("--plan-only", is_flag=True, help="Time the --plan alone.")
 @click.option("--llvm", is_flag=True, help="Time machine code, as is always done.")
 @click.option("--host-profile", is_flag=True, help="Print each kernel's share of the time.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
@@ -54,6 +57,7 @@ def command(program: str | None, **flags: Any) -> None:
     \b
     presk bench --case ID | --sample | --all | --list    the registry; add --help for its flags
     presk bench --compare OLD.json NEW.json              two recorded runs of it
+    presk bench --calibrate P.json                       fits this machine's profile
     """
     if program is None:
         raise UsageError("give a program, or one of --case, --sample, --all, --list and --compare")
@@ -65,6 +69,34 @@ def command(program: str | None, **flags: Any) -> None:
         )
     else:
         _print(rows)
+
+
+@click.command("bench")
+@click.argument("program", metavar="[FILE.psk]", required=False)
+@click.option("--calibrate", "path", required=True, metavar="P.json", help="The profile to write.")
+@click.option(
+    "--space",
+    type=click.Choice(["calib", "small"]),
+    default="calib",
+    help="All the kernels that a profile is fitted to, or a few for a rough one.",
+)
+@options.entry
+@options.dims
+@options.consts
+@options.realize
+@options.threads
+def calibrating(path: str, space: str, threads: int | None, **of_a_program: Any) -> None:
+    """Fit the cost model to this machine, by timing kernels of its own."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from presk.tune.machine.calibrate import calibrate
+
+    if any(of_a_program.values()):
+        _note("the program and its flags are not used: a profile is fitted to kernels of its own")
+    calibrate(path, threads, space == "small", _note)
+
+
+def _note(text: str) -> None:
+    print(f"presk bench: {text}", file=sys.stderr)
 
 
 def _measured(program: str, flags: dict[str, Any]) -> list[dict[str, Any]]:
@@ -81,7 +113,7 @@ def _measured(program: str, flags: dict[str, Any]) -> list[dict[str, Any]]:
     given = replace(given, inserted=flags["inserted"], chip=flags["chip"] or "cpu")
     native_only, rows = flags["native_only"] or target.model is not None, []
     if native_only and flags["bits"] is not None:
-        print("presk bench: --bits is not used: the reference is not timed", file=sys.stderr)
+        _note("--bits is not used: the reference is not timed")
     bits = flags["bits"] or _BITS
     for backend, name, chosen in _variants(given, flags, native_only, target.model is not None):
         timed = Timed(
@@ -102,12 +134,20 @@ def _variants(
 ) -> list[tuple[str, str, Any]]:
     """Each row's backend, the name of its type, and its options."""
     types = [flags["realize"]] if flags["realize"] else ["f32"] if is_model else ["f64", "f32"]
+    planned = []
+    if flags["realize"] and parse_realization(flags["realize"]).layout:
+        planned = [("native", "plan", replace(given, realize=flags["realize"]))]
+        types = [with_layouts(flags["realize"], {})]
+    if flags["plan_only"]:
+        if not planned:
+            raise UsageError("--plan-only needs a --plan that has layouts")
+        return planned
     found = [] if native_only else [("interp", "", replace(given, realize="f64", inserted=()))]
     for backend in ("native",) if native_only else ("kernel", "native"):
         for each in types:
             name = "realization" if each.startswith("{") else each
             found.append((backend, name, replace(given, realize=each)))
-    return found
+    return found + planned
 
 
 def _print(rows: list[dict[str, Any]]) -> None:

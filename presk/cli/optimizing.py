@@ -8,11 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from presk.driver.options import OPT
+from presk.driver.options import WITHOUT_BUDGET, opt_for
+from presk.io.plans import read_profile
+from presk.support.diagnostics import UsageError
 
 
 def inserting_opt(flags: dict[str, Any]) -> dict[str, Any]:
-    return flags | {"inserted": (*flags["inserted"], OPT)}
+    if any(value is not None for name, value in flags.items() if name.startswith("budget")):
+        raise UsageError(WITHOUT_BUDGET)
+    profile = None if flags.get("profile") is None else read_profile(flags["profile"])
+    return flags | {"inserted": (*flags["inserted"], opt_for(profile))}
 
 
 class _Once(logging.Handler):

@@ -149,6 +149,22 @@ def opt(command: Callable[..., Any]) -> Any:
     return click.option("--opt", is_flag=True, help=help)(with_opt)
 
 
+def _profile(command: Callable[..., Any]) -> Any:
+    """`opt` has read it by now, and a budget's solver takes it from the context."""
+
+    @wraps(command)
+    def without_profile(*arguments: Any, profile: str | None, **flags: Any) -> Any:
+        from presk.driver.options import Options
+
+        budgets = [x for name, x in flags.items() if name.startswith("budget") and x is not None]
+        if profile is not None and not budgets and not Options(inserted=flags["inserted"]).opt:
+            raise UsageError("--profile prices the choices of --opt or a budget; neither is given")
+        return command(*arguments, **flags)
+
+    help = "The machine that --opt or a budget prices for, from presk bench --calibrate."
+    return click.option("--profile", metavar="P.json", help=help)(without_profile)
+
+
 def plan(command: Any) -> Any:
     """`--plan` reaches the command as its `realize`, a text that also has the layouts."""
 
@@ -242,4 +258,4 @@ budgets = _all_of(
         help="What a budget is spent on (default time).",
     ),
 )
-planning = _all_of(opt, plan, unimplemented("--profile"))
+planning = _all_of(opt, plan, _profile)

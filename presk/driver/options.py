@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from presk.support.diagnostics import UsageError
 from presk.support.training import StepOptions
+
+if TYPE_CHECKING:
+    from presk.numerics.profiles import Profile
 
 Pairs = tuple[tuple[str, int], ...]
 
 OPT = "--opt"
 """Among inserted passes, `core-optimize` at its own place. A machine's balance may follow it."""
+WITHOUT_BUDGET = "a budget is measured on the program as written, so it excludes --opt"
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,10 @@ class Options:
     def insertions(self) -> tuple[str, ...]:
         """The inserted passes that the user named."""
         return tuple(text for text in self.inserted if not text.startswith(OPT))
+
+
+def opt_for(profile: Profile | None) -> str:
+    return OPT if profile is None else f"{OPT} {profile.pi / profile.beta:.3g}"
 
 
 def chip_for(backend: str | None, chip: str | None) -> str:

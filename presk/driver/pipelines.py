@@ -110,9 +110,11 @@ def _optimization(options: Options) -> list[ModulePass]:
     if not options.opt:
         return []
     realization = parse_realization(options.realize)
-    if realization.sites or realization.functions or realization.rewrites:
-        message = "--opt changes the sites by which this realization gives types or rewrites"
-        raise error("E7002", message, help="leave out --opt, or use one type throughout")
+    if realization.sites or realization.functions or realization.rewrites or realization.layout:
+        message = "--opt changes the sites by which types, rewrites or layouts are given"
+        raise error(
+            "E7002", message, help="leave out --opt, or use one type throughout and no plan"
+        )
     given = next(text for text in options.inserted if text.startswith(OPT)).removeprefix(OPT)
     fields = {"balance": float(given)} if given else {}
     has_formats = realization.quant or realization.params or realization.cache

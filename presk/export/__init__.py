@@ -39,11 +39,11 @@ BUDGETS = "--budget --budget-abs --budget-kl --budget-top1 --calibration --minim
 
 _COMPILED = (
     "--entry --dim --const --seed --weights --realize --chip --threads --remat --load --insert-pass"
-    f" --plan --serve --tokenizer --no-exact --straight-line --opt {BUDGETS}"
+    f" --plan --serve --tokenizer --no-exact --straight-line --opt --profile {BUDGETS}"
 )
 _PYTORCH = (
     "--dim --const --seed --weights --remat --load --shapes --stack --conformance-entry --train"
-    " --serve --opt"
+    " --serve --opt --profile"
 )
 _SCOP = "--entry --dim --const --seed --realize --remat --load"
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from presk.driver.build import compiler_digest
+from presk.driver.options import WITHOUT_BUDGET
 from presk.runtime.cache import DiskCache, key_of
 from presk.runtime.codes import digest_of
 from presk.support.diagnostics import PreskError, UsageError
@@ -71,7 +72,7 @@ def solve(
 ) -> Solution:
     """`then` is given the solver, even if the result is known."""
     if subject.options.opt:
-        raise UsageError("a budget is measured on the program as written, so it excludes --opt")
+        raise UsageError(WITHOUT_BUDGET)
     path, cache = budget.calibration, DiskCache()
     data = path and (os.path.basename(path), file_digest(path))
     identity = compiler_digest(), subject.identity()

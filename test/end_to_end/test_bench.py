@@ -130,4 +130,6 @@ def test_a_file_is_timed_on_each_backend(cli, tmp_path):
     compiled = [(backend, kind) for backend in ("kernel", "native") for kind in ("f64", "f32")]
     assert [(row["backend"], row["type"]) for row in rows] == [("interp", "64 bits"), *compiled]
     assert sum(each["share"] for each in rows[-1]["kernels"]) == pytest.approx(1)
+    (plan := tmp_path / "plan.json").write_text('{"realization": "f32"}')
+    assert "has layouts" in cli("bench", path, "--entry=f", "--plan", plan, "--plan-only").err
     assert "did you mean `" + SMALL in cli("bench", "--case", "mul_baseline_dense16").err

@@ -64,3 +64,18 @@ def test_training_takes_the_same_steps(cli, net):
         return [step["loss"] for step in json.loads(outcome.out)["log"]]
 
     assert losses("--opt") == pytest.approx(losses(), rel=1e-9)
+
+
+def test_a_profile_weighs_traffic(cli, tmp_path):
+    """Regrouping saves a third of the operations, and only a fifth of the traffic."""
+    (source := tmp_path / "f.psk").write_text(
+        "fn f(a : ℝ[64, 64], b : ℝ[64, 64], x : ℝ[64, 32]) -> ℝ[64, 32] = (a · b) · x\n", "utf-8"
+    )
+
+    def summary(beta, *flags):
+        record = {"version": 1, "pi": 1e11, "beta": beta, "lambda": 1e-6}
+        (tmp_path / "p.json").write_text(json.dumps(record))
+        return cli("dump", source, "--stage=core-opt", "--profile", tmp_path / "p.json", *flags).err
+
+    assert "1 chain" in summary(1e13, "--opt") and "0 chains" in summary(1e8, "--opt")
+    assert "neither is given" in summary(1e13)

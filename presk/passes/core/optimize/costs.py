@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from presk.numerics.profiles import DEFAULT
 from presk.support.dims import Dim
 
 USUAL_LENGTH = 512
 """Stands for a length that is known only at run time."""
-USUAL_BALANCE = 4.0
+USUAL_BALANCE = DEFAULT.pi / DEFAULT.beta
 """Operations in the time that one byte takes to move, without a profile."""
 ELEMENT_BYTES = 4
 
