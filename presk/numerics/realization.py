@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from presk.numerics import formats
+from presk.numerics.certificates import check_certificate
 from presk.numerics.formats import F32, F64, Affine, Float, Format, Integer, holds, parse_format
 from presk.numerics.grouped import ACTIVATIONS, GROUPS, WIDTHS, Grouping, Runs
 from presk.numerics.pipeline import ORDERS, STANDARD, Order
@@ -176,8 +177,8 @@ def _record(given: Any) -> Realization:
     require_version(given, VERSION)
     optional = "version", "fma", *_MAPS, "cache", "rewrites", "codes", "envelope", "certificate"
     record = record_of(given, ("default", "order"), (*optional, "layout"))
-    if not isinstance(record.get("certificate", {}), dict):
-        raise ValueError("`certificate` must be an object")
+    if "certificate" in record:
+        at("certificate", check_certificate, record["certificate"])
     if not isinstance(fma := record.get("fma", False), bool):
         raise ValueError("`fma` must be true or false")
     if not isinstance(record.get("envelope", ""), str):

@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import json
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from presk.numerics.certificates import NAMES, VERSION
 from presk.tune.budget import Limits
 from presk.tune.confidence import FEWEST
 
 if TYPE_CHECKING:
     from presk.tune.metrics import Losses
 
-VERSION = 1
-
 Certificate = dict[str, Any]
-
-NAMES = {
-    "kl": "KL",
-    "top1": "top-1 changes",
-    "rel_error": "relative error",
-    "abs_error": "absolute error",
-}
 
 
 def certify(losses: Losses, limits: Limits, **facts: Any) -> Certificate:
@@ -80,19 +71,8 @@ def stored_in(realize: str | None) -> Certificate | None:
 
 
 def stored_limits(certificate: Certificate) -> Limits:
-    """Empty if the certificate is not one that this presk can read."""
-    others = certificate.get("others", [])
-    claims = [certificate, *others] if isinstance(others, list) else []
-    limits = []
-    for each in claims:
-        match each:
-            case {"metric": str(metric), "budget": int() | float() as limit} if (
-                metric in NAMES and 0 < limit < math.inf
-            ):
-                limits.append((metric, float(limit)))
-            case _:
-                return ()
-    return tuple(limits)
+    claims = [certificate, *certificate.get("others", ())] if certificate else []
+    return tuple((each["metric"], float(each["budget"])) for each in claims)
 
 
 def past_context(certificate: Certificate | None, length: int) -> str | None:

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
+from presk.numerics.certificates import NAMES
 from presk.support.files import write_atomically
 from presk.tune.budget import Budget
-from presk.tune.certificate import NAMES, size
+from presk.tune.certificate import size
 from presk.tune.solver import Solver
 from presk.tune.subject import Subject
 

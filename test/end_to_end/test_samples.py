@@ -130,3 +130,20 @@ def test_the_c_runtime_maps_exported_weights():
     sources = "opens.c", runtime / "presk_rt.c", runtime / "presk_libm.c"
     execute("gcc", "-I", runtime, *sources, "-lm", "-o", "opens")
     assert execute("./opens").stdout == "mapped\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('    "version": 1', '    "version": 2', "its version is 2, and this presk reads 1"),
+        ('"budget": 0.3', '"budget": "0.3"', 'in `budget`: expected a number, not "0.3"'),
+        ('"rel_error"', '"loss"', "`metric` must be one of kl, top1, rel_error, abs_error"),
+        ('"what"', '"which"', "in `data`: the key `what` is missing"),
+        ('"samples": 64', '"others": [{}]', "in `others`: the key `metric` is missing"),
+    ],
+)
+def test_a_later_or_damaged_certificate_is_refused(cli, old, new, cause):
+    text = Path("solved.json").read_text("utf-8")
+    Path("edited.json").write_text(text.replace(old, new), "utf-8")
+    refused = cli("run", *NET, "--backend", "native", "--realize", "@edited.json")
+    assert refused.code == 2 and f"edited.json: in `certificate`: {cause}\n" in refused.err

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from presk.driver.build import compiler_digest
+from presk.numerics.certificates import VERSION
 from presk.runtime.cache import DiskCache, key_of
 from presk.support.diagnostics import UsageError
 from presk.train.identity import identity_of
 from presk.train.job import Job
 from presk.tune.budget import OverBudget
-from presk.tune.certificate import VERSION
 from presk.tune.confidence import FEWEST, limit_of_largest
 
 WARMUP = 10
