@@ -53,7 +53,7 @@ def generate(seed: int, compilation: Compilation, native: bool) -> dict[str, Any
         for scheme in ("absmax", "pow2")
     )
     quant = some(matrices, 0.5, quantizers)
-    return {
+    record = {
         "default": rng.choice(floats),
         "order": _order(rng, all(len(op.subscripts.data.consumed) <= 1 for op in sums)),
         "fma": rng.random() < 0.5,
@@ -66,3 +66,7 @@ def generate(seed: int, compilation: Compilation, native: bool) -> dict[str, Any
         "quant": quant,
         "scaled": {} if native else some(sites, 0.1, AFFINE),
     }
+    if quant or record["scaled"]:
+        # A product in whole numbers is refused if only one of its factors has codes.
+        record["product"] = {s: f for s, f in record["product"].items() if f not in INTEGERS[:2]}
+    return record

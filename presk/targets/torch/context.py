@@ -125,7 +125,7 @@ class Surroundings:
 
     def _is_solvable(self, equation: Equation) -> bool:
         source, form = equation
-        is_ready = isinstance(source, Code) or all(map(self.tells, source[1:]))
+        is_ready = isinstance(source, Code) or all(map(self.tells, list(source)[1:]))
         return is_ready and len(self._unknown(form)) == 1
 
     def _count(self, windows: Windows) -> Code:
