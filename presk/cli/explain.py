@@ -19,6 +19,7 @@ from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
     from presk.export.folder import Content
+    from presk.numerics.profiles import Profile
     from presk.reports.errors import Errors
     from presk.reports.explanation import Explanation
     from presk.reports.subject import Reported
@@ -50,6 +51,7 @@ class _Command(click.Command):
 )
 @reports.compiled
 @options.budgets
+@click.option("--profile", metavar="P", help="Price on this machine profile, and plan the layouts.")
 @click.option("--menu", metavar="LIST", help="Spend the budget site by site, on these formats.")
 @click.option("--envelope", metavar="ENV.json", help="From `presk calibrate`, not measured again.")
 @click.option(
@@ -64,6 +66,7 @@ class _Command(click.Command):
 def command(program: str, out: str, form: str, **flags: Any) -> None:
     """Show where a function's error, time and memory go, in the lines of its source."""
     from presk.export.folder import check_folder, write_folder
+    from presk.io.plans import read_profile
     from presk.reports.document import markdown
     from presk.reports.explanation import Explanation, Request, dumps
     from presk.reports.sections import Sections
@@ -77,6 +80,7 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
     if budget_of(flags) is None and flags["menu"] is not None:
         raise UsageError("--menu needs --budget or --budget-abs")
     check_folder(out)
+    profile = read_profile(flags["profile"])
     envelope = None if flags["envelope"] is None else read_envelope(flags["envelope"])
     if envelope is not None and not flags["step"]:
         flags["entry"] = flags["entry"] or envelope.inputs.entry
@@ -88,10 +92,12 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
         raise UsageError("--target c exports a function, and not a training step")
     errors = _errors(program, reported, envelope, flags)
     reported = reported.with_options(realize=_realization(reported, errors, flags)).packed()
+    if flags["profile"] is not None:
+        reported = _planned(reported, profile)
     typed = _typed_flags(reported)
     request = Request(
         *(_shown(program), typed, flags["seed"], flags["threads"] or default_threads()),
-        *(targets, flags["sites"], flags["measure"], _digests(reported)),
+        *(targets, flags["sites"], flags["measure"], _digests(reported), profile),
         Progress("explain", announce=False),
     )
     explained = Explanation(reported, errors, request)
@@ -153,6 +159,18 @@ def _realization(reported: Reported, errors: Errors, flags: Mapping[str, Any]) -
     return solved("explain", subject, replace(budget, seed=seed)).realize
 
 
+def _planned(reported: Reported, profile: Profile) -> Reported:
+    """A plan that was given stands, and `--opt` leaves no sites to plan by."""
+    from presk.numerics.realization import parse_realization, with_layouts
+    from presk.tune.machine import planner
+
+    realize = reported.options.realize
+    if reported.options.opt or parse_realization(realize).layout:
+        return reported
+    layouts = planner.record(realize, planner.plan(reported.compilation, profile))["layout"]
+    return reported.with_options(realize=with_layouts(realize, layouts))
+
+
 def _shown(name: str) -> str:
     from presk.reports.words import shown_path
 
@@ -176,6 +194,9 @@ def _typed_flags(reported: Reported) -> dict[str, list[str]]:
     """As other commands take them: with what was implied, and with what a budget chose."""
     typed, given = _typed(), reported.options
     typed["--entry"], typed["--dim"] = [str(given.entry)], [f"{name}={n}" for name, n in given.dims]
+    if "--profile" in typed and "--plan" not in typed and not given.opt:
+        typed.pop("--realize", None)
+        typed["--plan"] = ["@artifacts/plan.json"]
     if "--plan" not in typed:
         chosen = "@artifacts/realization.json" if "{" in given.realize else given.realize
         typed.setdefault("--realize", [chosen])
@@ -236,12 +257,15 @@ def _exports(program: str, explained: Explanation, flags: Mapping[str, Any]) -> 
 
 def _write_records(folder: Path, explained: Explanation, exported: Mapping[str, Content]) -> None:
     from presk.io.records import write_object
-    from presk.numerics.realization import VERSION
+    from presk.numerics.realization import VERSION, with_layouts
     from presk.support.files import write_atomically
+    from presk.tune.machine import planner
     from presk.tune.solving import Solution
 
     folder.mkdir(exist_ok=True)
-    realize, names = explained.options.realize, ["realization.json"]
+    realize, names = with_layouts(explained.options.realize, {}), ["realization.json", "plan.json"]
+    plan = planner.record("@realization.json", explained.realization.layout)
+    write_object(str(folder / "plan.json"), plan)
     record = {"version": VERSION, "default": realize, "order": {"kind": "standard"}, "fma": True}
     record = json.loads(realize) if realize.startswith("{") else record
     if "certificate" in record or record.get("codes"):

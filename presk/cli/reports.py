@@ -20,7 +20,8 @@ def compiled(command: Any) -> Any:
     step = click.option("--step", is_flag=True, help="The training step, in place of --entry.")
     entry = (options.entry, step, options.dims, options.consts, options.weights, options.seed)
     how = (options.realize, options.chip, options.threads, options.remat)
-    for decorate in reversed((*entry, *how, options.load, options.insert_pass, options.planning)):
+    tuned = (options.opt, options.plan)
+    for decorate in reversed((*entry, *how, options.load, options.insert_pass, *tuned)):
         command = decorate(command)
     return command
 

@@ -1,4 +1,4 @@
-"""The work and traffic of each nest, read off its index form, and the time that they suggest."""
+"""The work and traffic of each nest, from its index form, and its share of its launch's time."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
+from presk.analysis.costs import predict
 from presk.analysis.nests import Nest
 from presk.dialects.core.index_form import Call, variables, walk
 from presk.dialects.core.structure import FoldOp, FunctionOp, yielded
 from presk.dialects.core.types import tensor_of
 from presk.dialects.realize import GroupOp, argument_behind, format_of, quantizer_of
 from presk.numerics.layouts import STORAGE_BYTES
+from presk.numerics.profiles import Profile
 from presk.support.dims import Dim
 
-PRODUCT_RATE, SCALAR_RATE, BYTE_RATE, LAUNCH = 100e3, 20e3, 20e3, 1.0
-"""A nominal machine, in operations or bytes a microsecond; and the microseconds of a launch."""
-MACHINE = "100 GFLOP/s in products, 20 G other operations and 20 GB a second, 1 µs a launch"
+_SLOWER = 5
+"""Than an operation of a product, another counts so many times when a launch's time is shared."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,9 @@ def _work(nest: Nest) -> int:
     )
 
 
-def costs_of(group: GroupOp, arguments: Mapping[str, int]) -> list[Cost]:
+def costs_of(group: GroupOp, arguments: Mapping[str, int], profile: Profile) -> list[Cost]:
     """`arguments` has the bytes in which each is stored."""
-    nests, runs, costs = list(map(Nest, group.nests)), turns(group), []
+    nests, runs, amounts = list(map(Nest, group.nests)), turns(group), list[tuple[int, int]]()
     seen: set[SSAValue] = {nest.op.result for nest in nests}
     for nest in nests:
         touched = defaultdict[SSAValue, int](int)
@@ -89,13 +90,14 @@ def costs_of(group: GroupOp, arguments: Mapping[str, int]) -> list[Cost]:
         for value, points in touched.items():
             elements = max(count(tensor_of(value).lengths), 1)
             traffic += _bytes(value, arguments) * min(points, elements) // elements
-        work, is_double = _work(nest) * runs, nest.op.pipeline.data.carrier == "f64"
-        terms = {
-            "arithmetic": work
-            * (1 + is_double)
-            / (PRODUCT_RATE if nest.is_product else SCALAR_RATE),
-            "traffic": traffic * runs / BYTE_RATE,
-            "launch": LAUNCH * runs / len(nests),
-        }
-        costs.append(Cost(nest, work, traffic * runs, terms))
-    return costs
+        amounts.append((_work(nest) * runs, traffic * runs))
+    weights = [
+        profile.roofline(work * (1 if nest.is_product else _SLOWER), traffic) - profile.latency
+        for nest, (work, traffic) in zip(nests, amounts)
+    ]
+    shares = [x / sum(weights) if sum(weights) else 1 / len(nests) for x in weights]
+    whole = {name: 1e6 * runs * seconds for name, seconds in predict(group, profile).items()}
+    return [
+        Cost(nest, work, traffic, {name: term * share for name, term in whole.items() if term})
+        for nest, (work, traffic), share in zip(nests, amounts, shares)
+    ]

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 from presk.driver.compilation import Compilation
+from presk.numerics.profiles import DEFAULT, Profile
 from presk.numerics.realization import parse_realization
 from presk.reports.diagram import Diagram
 from presk.reports.errors import Errors
@@ -48,12 +49,13 @@ class Request:
     measures: bool = False
     files: dict[str, str] = field(default_factory=dict)
     """Those that were supplied, each with its SHA-256."""
+    profile: Profile = DEFAULT
     progress: Callable[[str], None] = lambda _: None
 
 
-def lowered(compilation: Compilation, threads: int) -> Lowering:
+def lowered(compilation: Compilation, threads: int, profile: Profile = DEFAULT) -> Lowering:
     trace = Trace(compilation)
-    return Lowering(trace, Count(trace, {}, threads))
+    return Lowering(trace, Count(trace, {}, threads), profile)
 
 
 class Explanation:
@@ -71,7 +73,8 @@ class Explanation:
                 raise
             self.not_native = reason(failure)
         request.progress("compiling")
-        self.lowering = lowered(reported.compilation, request.threads)
+        self.lowering = lowered(reported.compilation, request.threads, request.profile)
+        self.choices = self.lowering.choices()
         self.trace, self.elements = self.lowering.trace, self.lowering.elements
         traced_elements(self.lowering, {}, request.sites)
         request.progress("following errors")

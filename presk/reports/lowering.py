@@ -17,14 +17,19 @@ from presk.dialects.core.types import tensor_of
 from presk.dialects.kernel.program import FunctionOp
 from presk.dialects.realize import ALONE, CLASSES, GroupOp, NestOp
 from presk.dialects.syntax import origin_of, site_of
+from presk.numerics.plans import NestLayout
+from presk.numerics.profiles import DEFAULT, Profile
+from presk.numerics.realization import parse_realization
+from presk.passes.realize.planned import name_of
 from presk.reports.costs import Cost, argument_name, costs_of, turns
 from presk.reports.elements import Element
 from presk.reports.equations import op_name
 from presk.reports.memory import Count, main_origin
 from presk.reports.trace import Trace, function_of, mark_of
-from presk.reports.words import type_name
+from presk.reports.words import duration, type_name
 from presk.targets.c import Printer
 from presk.targets.c.names import identifier
+from presk.tune.machine.planner import Priced, plan
 
 
 @dataclass
@@ -76,8 +81,22 @@ def _why(cost: Cost) -> str:
     return "only one factor has that axis, so it lies in panels; the rows fill the registers"
 
 
+@dataclass(frozen=True)
+class Choice:
+    """The layout of the launches that one site names, beside the planner's others."""
+
+    site: str
+    layout: NestLayout
+    microseconds: float
+    terms: dict[str, float]
+    others: list[Priced]
+    """The best first."""
+    why: str
+
+
 class Lowering:
-    def __init__(self, trace: Trace, memory: Count) -> None:
+    def __init__(self, trace: Trace, memory: Count, profile: Profile = DEFAULT) -> None:
+        self.profile = profile
         self.trace, self.memory, self.elements = trace, memory, trace.elements
         self.kernels = {op.kernel.data: op for op in trace.kernel.ops if isinstance(op, FunctionOp)}
         self.homes = defaultdict[str, list[tuple[NestOp, Element]]](list)
@@ -98,7 +117,11 @@ class Lowering:
             self.elements.link(each.launch, [each.kernel.id], "launch", via=via)
 
     def _lower(self, number: int, group: GroupOp, name: str) -> Launched:
-        origin, costs, runs = main_origin(group), costs_of(group, self._bytes), turns(group)
+        origin, costs, runs = (
+            main_origin(group),
+            costs_of(group, self._bytes, self.profile),
+            turns(group),
+        )
         owner = function_of(origin.site) if origin else only_function(self.trace.realize).entry.data
         call, kind = "/".join(self.trace.calls.path(origin)), group.kind.data
         members = [self._name(cost) for cost in costs]
@@ -207,6 +230,32 @@ class Lowering:
     @cached_property
     def texts(self) -> dict[str, str]:
         return {name: str(kernel) for name, kernel in self.kernels.items()}
+
+    def choices(self) -> list[Choice]:
+        """The slowest first. Each is also written into its nests' facts."""
+        options, choices = self.trace.options, []
+        planned = parse_realization(options.realize).layout
+        for row in plan(self.trace, self.profile, space="small"):
+            launched = [each for each in self.launched if name_of(each.op) == row.site]
+            layout, terms = planned.get(row.site, NestLayout()), defaultdict[str, float](float)
+            for name, term in (x for each in launched for c in each.costs for x in c.terms.items()):
+                terms[name] += term
+            others = sorted((x for x in row.ranked if x.layout != layout), key=lambda x: x.seconds)
+            spent = sum(terms.values())
+            why = "the plan names it" if row.site in planned else "the compiler's own rule gives it"
+            if others and (best := others[0].seconds * 1e6) < spent:
+                why += f"; {others[0].layout} is predicted to save {duration(spent - best)}"
+            elif others:
+                why += f", and none of {len(others)} others is predicted to be faster"
+            choices.append(Choice(row.site, layout, spent, terms, others, why))
+            for each in launched:
+                for nest in each.nests:
+                    nest.facts["why"] = f"{why}. In itself: {nest.facts['why']}"
+                    if others:
+                        scale = nest.facts["predicted_us"] / (spent or 1)
+                        nest.facts["runner_up"] = str(others[0].layout)
+                        nest.facts["runner_up_us"] = round(others[0].seconds * 1e6 * scale, 3)
+        return sorted(choices, key=lambda choice: -choice.microseconds)
 
     def add_texts(self) -> None:
         for name, element in self._kernels.items():

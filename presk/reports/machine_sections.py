@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from presk.reports import costs
 from presk.reports.document import Block, Section, attach, prose, section, table
 from presk.reports.words import (
     duration,
     number,
+    scaled,
     share,
 )
 from presk.reports.writer import COMPILED, Writer
+from presk.tune.machine.planner import Priced
 
 
 class MachineSections(Writer):
@@ -48,27 +49,28 @@ class MachineSections(Writer):
         )
 
     def _plan(self) -> Section:
-        nests = sorted(self.elements.of("layout"), key=lambda x: -x.facts["predicted_us"])
+        def priced(others: Sequence[Priced]) -> str:
+            return "; ".join(f"{x.layout}: {duration(x.seconds * 1e6)}" for x in others)
+
         rows = (
             (
-                x.key,
-                x.facts["site"],
-                x.facts["call"],
-                x.facts["order"],
-                duration(x.facts["predicted_us"]),
-                *map(duration, x.facts["terms"].values()),
+                *(x.site, str(x.layout), duration(x.microseconds)),
+                ", ".join(f"{name} {duration(term)}" for name, term in x.terms.items()),
+                priced(x.others[:2]),
+                priced([other for other in x.others if other.layout.split][:1]),
             )
-            for x in nests
+            for x in self.explained.choices
         )
+        profile = self.explained.request.profile
+        rates = f"{scaled(profile.pi, 'FLOP/s')} and {scaled(profile.beta, 'B/s')}"
         blocks = [
             prose(
-                f"The chip is {self._chip}. Times are estimates for a nominal machine:"
-                f" {costs.MACHINE}. --measure gives this machine's."
+                f"The chip is {self._chip}. Times are the planner's estimates, for {rates} on"
+                f" {profile.workers} workers. --measure gives this machine's."
             )
         ]
-        blocks += self.tabled(
-            "nests.tsv", "Nest|Site|Call|Layout|Time>|Arithmetic>|Traffic>|Launch>", rows, "nests"
-        )
+        header = "Site|Layout|Time>|Terms|Runners-up|Best split"
+        blocks += self.tabled("layouts.tsv", header, rows, "layouts")
         reasons = (
             f"{x.key} {x.facts['site']}: {x.facts['order']}: {x.facts['why']}"
             for x in self.elements.of("layout")

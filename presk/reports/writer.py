@@ -15,7 +15,7 @@ from presk.reports.words import (
 
 _INLINE_LINES, _ROWS = 120, 60
 ENTRY = "--entry --dim --const --weights --load"
-COMPILED = f"{ENTRY} --realize --chip --remat --insert-pass --opt --plan --profile"
+COMPILED = f"{ENTRY} --realize --chip --remat --insert-pass --opt --plan"
 
 
 class Writer:

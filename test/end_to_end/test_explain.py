@@ -254,6 +254,19 @@ def test_a_budget_on_a_menu_gives_each_type_a_reason_and_is_measured(cli, small)
     assert theirs == ours | {"envelope": solve[1]}
 
 
+def test_a_profile_plans_the_layouts_as_presk_plan_does(cli, small):
+    (small / "p.json").write_text('{"pi": 1e9, "beta": 1e9, "lambda": 1e-6}')
+    flags = ("m.psk", "--entry", "M.apply", "--profile", "p.json")
+    assert cli("explain", *flags, "--no-exact", "-o", "out").code == 0
+    assert cli("plan", *flags, "--out", "P.json").code == 0
+    ours, theirs = (
+        json.loads((small / x).read_text()) for x in ("out/artifacts/plan.json", "P.json")
+    )
+    assert ours["layout"] == theirs["layout"]
+    assert "for 1 GFLOP/s and 1 GB/s" in (small / "out/explain.md").read_text("utf-8")
+    assert cli("memory", *flags[:3], "--plan", "@out/artifacts/plan.json").code == 0
+
+
 def test_a_certificate_and_a_derivative_are_shown(cli, small):
     flags = ("--entry", "slope", "--budget", 0.05, "--no-exact", "--format", "json", "-o", "out")
     outcome = cli("explain", "m.psk", *flags)
