@@ -91,6 +91,11 @@ class Geometry:
         return math.prod(self.lengths[v] for v in axes)
 
     @property
+    def ends_in_registers(self) -> bool:
+        """Whether a register tile holds whole sums, of results that are neighbours."""
+        return self.count(self.summed) <= CHAIN and self.columns == self.result[-1:]
+
+    @property
     def batch(self) -> Axes:
         return tuple(v for v in self.result if v not in self.rows + self.columns)
 
@@ -107,6 +112,8 @@ class Blocking:
     copies_left: bool = False
     packed: bool = False
     """Whether the right factor lies in panels already."""
+    direct: bool = False
+    """Whether whole register tiles go straight to the result."""
 
 
 def _pieces(length: int, tile: int) -> list[tuple[int, int]]:
@@ -185,7 +192,8 @@ def events(shape: Geometry, how: Blocking, profile: Profile) -> dict[str, float]
     results = shape.count(shape.result)
     if shape.result[-1:] == shape.columns[-1:] and shape.result:
         run = tiles[shape.result[-1]]
-        found["write"] = results / run * (run // how.lanes + run % how.lanes % 4 + 1)
+        rest = run % wide if how.direct else run
+        found["write"] = results / run * (rest // how.lanes + rest % how.lanes % 4 + bool(rest))
     else:
         found["gather"] = results
 
@@ -209,7 +217,9 @@ def events(shape: Geometry, how: Blocking, profile: Profile) -> dict[str, float]
         lines, runs = _traffic(shape, order, lengths if is_in_panels else box)
         found["l3"] += lines * times
         found["run"] += runs * times
-    sums = math.prod(tiles[v] for v in shape.result) * shape.item
+    if how.direct and how.columns_first:
+        found["run"] += chains * how.tall
+    sums = math.prod(tiles[v] for v in shape.result) * shape.item * (not how.direct)
     if (excess := 1 - second * 3 / 4 / (sums + left_bytes + width * depth * shape.item)) > 0:
         found["l3"] += excess * results * shape.item / _LINE * 2 * (1 + -(-terms // how.depth))
     footprint = sum(shape.count(order) for order, _ in passes) * shape.item

@@ -84,6 +84,7 @@ def product_events(
             how = Blocking(
                 tiles, schedule.rows, schedule.sweep, schedule.width, schedule.depth, *order
             )
+            how = replace(how, direct=shape.ends_in_registers and len(group.nests) == 1)
         else:
             shape, right = replace(shape, columns=(product.lanes,)), read_behind(product.right)
             maker = right and argument_behind(right.source) and maker_of(right.source)

@@ -30,7 +30,7 @@ _WORST = 5
 @click.option("--compare", metavar="OTHER.json", help="Print the worst ratio to that envelope.")
 @click.option("-o", "--out", metavar="ENV.json", help="Save the envelope.")
 @options.only_with("--step", "--warmup", "--steps", "--realize", "--reference")
-@options.unimplemented("--profile")
+@options.only_with("--step", "--profile")
 def command(program: str, wanted: bool, **flags: Any) -> None:
     """Measure how large each value of a function gets.
 

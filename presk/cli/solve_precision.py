@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import sys
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from presk.cli import options, precision
+from presk.cli import options, precision, profiles
 from presk.cli.precision import number, print_table
 from presk.support.diagnostics import UsageError
 
@@ -98,13 +99,13 @@ def _real(flag: str, default: float | None, least: float, help: str) -> options.
 @click.option("--offers", metavar="F", help="Save what was offered, and each move.")
 @options.load
 @options.only_with("--step", "--grain")
-@options.unimplemented("--profile")
+@profiles.option
 def command(**given: Any) -> None:
     """Choose a format for each stored value and parameter: the fewest bytes within a budget."""
     from presk.tune.budget import OverBudget
     from presk.tune.precision.envelope import read_envelope
 
-    flags = _Flags(**given)
+    flags = _Flags(**{name: value for name, value in given.items() if name != "machine"})
     _check(flags)
     assert flags.envelope is not None
     envelope = read_envelope(flags.envelope)
@@ -112,6 +113,8 @@ def command(**given: Any) -> None:
     fits = solver.solve()
     _report(flags, envelope, subject, choices, solver, heldout)
     record = choices.record(solver.state) | {"envelope": flags.envelope}
+    realize = json.dumps(record)
+    profiles.print_prediction(given, "a run", subject.compilation, realize, subject.dims)
     if flags.offers is not None:
         moves, decisions = [vars(move) for move in solver.moves], choices.offers.to_record()
         offers = {"version": _OFFERS_VERSION, "decisions": decisions, "moves": moves}

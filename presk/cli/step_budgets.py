@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from presk.cli import options, precision
+from presk.cli import options, precision, profiles
 from presk.cli.budgets import Progress
 from presk.cli.precision import note, number, print_table
 from presk.support.diagnostics import UsageError, error
@@ -113,7 +113,7 @@ def _command() -> str:
 @_bits
 @options.remat
 @options.load
-@options.unimplemented("--profile")
+@profiles.option
 def calibrate(program: str, **flags: Any) -> None:
     """Measure one update of a training run, and how far realizations are from it."""
     from presk.io.realizations import read_realization
@@ -142,6 +142,9 @@ def calibrate(program: str, **flags: Any) -> None:
         )
         rows.append((name, *gaps, subject.gradient_gap(realize), f"{values.cost(realize):,}"))
     print_table(("realization", "update gap", "storage floor", "gradient gap", "bytes"), rows)
+    for name, realize in named.items():
+        realize = values.mixed("f32", "bf16") if realize == _RECIPE else realize
+        profiles.print_prediction(flags, name, subject.compilation, realize, subject.dims)
     if flags["out"] is not None:
         envelope = _envelope(program, inputs, step, subject, values, len(samples))
         precision.save(flags["out"], envelope.to_record())
@@ -189,7 +192,7 @@ def _envelope(
 @_bits
 @options.remat
 @options.load
-@options.unimplemented("--profile")
+@profiles.option
 def solve(program: str, **flags: Any) -> None:
     """Choose formats for a step of training: the fewest bytes within a budget on its update."""
     from presk.tune.precision.envelope import read_envelope
@@ -215,6 +218,7 @@ def solve(program: str, **flags: Any) -> None:
     cost, all_f64 = values.cost(solver.realize), values.cost("f64")
     print(f"default: {solver.default}")
     print(f"cost: {cost:,} bytes, {all_f64 / cost:.2f} times less than f64")
+    profiles.print_prediction(flags, "the step", subject.compilation, solver.realize, subject.dims)
     print(f"budget: {number(budget)}\nestimate: {number(solver.estimate)}")
     print(f"gap: {'not measured' if gap is None else number(gap)}")
     rows = ((name, choice.format, float(choice.gap)) for name, choice in solver.choices.items())

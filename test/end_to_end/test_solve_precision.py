@@ -201,7 +201,7 @@ def test_an_untrained_head_is_pointed_out_and_other_weights_are_measured_again(s
     ("flags", "message"),
     [
         ("--grain value", "--grain goes with --step"),
-        ("--profile p.json", "--profile is not implemented"),
+        ("--profile p.json", "cannot read p.json"),
         ("--margin 0.5", "at least 1"),
         ("--range-margin 0.5", "at least 1"),
         ("--budget nan", "finite"),

@@ -18,7 +18,9 @@ from presk.numerics.profiles import Profile
 
 _RUN = 16
 """A task takes at least this much of an axis that is innermost in some tensor."""
-_SIZES = (24, 48, 96, 192, 384)
+_FEW_TERMS = 16
+"""With fewer, writing the result takes longer than computing it."""
+_SIZES = (24, 64, 192, 480)
 _TASK_PRODUCTS, _TASK_RESULTS = 1 << 18, 1 << 14
 """Small matrices share a task until it has one of these."""
 
@@ -52,6 +54,7 @@ def is_regular(nest: Nest, product: Product, panel: int) -> bool:
     return (
         (columns % panel == 0 or columns > 8 * panel)
         and shape.result[-1:] == lanes
+        and shape.count(shape.summed) >= _FEW_TERMS
         and (shape.right[-1:] == lanes or is_transposed)
         and (shape.left[-1:] == last or product.has_columns_for_rows)
         and (len(shape.summed) < 2 or shape.lengths[last[0]] % SQUARE == 0)
@@ -81,9 +84,10 @@ def blocking(shape: Geometry, layout: NestLayout, cpu: Cpu) -> Blocking:
     together = min(_TASK_PRODUCTS // shape.count(shape.summed), _TASK_RESULTS) // results
     tiles |= _cut(shape, shape.batch, max(together, 1), 1)
     columns_first = layout.order == "JI"
-    return Blocking(
+    how = Blocking(
         tiles, tall, wide // lanes, lanes, layout.kblock, columns_first, bool(layout.pack)
     )
+    return replace(how, direct=shape.ends_in_registers)
 
 
 def _register_tiles(shape: Geometry, cpu: Cpu) -> list[tuple[int, int]]:
@@ -92,7 +96,7 @@ def _register_tiles(shape: Geometry, cpu: Cpu) -> list[tuple[int, int]]:
     found = []
     for vectors in (2, 3, 1, *[4] * (rows < 3)):
         if vectors <= most:
-            tallest = min(held // vectors, 10 if vectors == 1 else held)
+            tallest = min(held // vectors, 8 if vectors == 1 else held)
             found.append((-(-rows // -(-rows // tallest)), vectors * lanes))
     return found
 
@@ -128,12 +132,12 @@ def seconds(found: dict[bool, Side], cpu: Cpu, layout: NestLayout, profile: Prof
 
 
 def choose(found: dict[bool, Side], cpu: Cpu, given: NestLayout, profile: Profile) -> NestLayout:
-    """The cheapest of `space`. The blocks come first, and then the loops within them."""
+    """The cheapest of `space`. The depth is chosen last, since it changes the least."""
 
     def cost(layout: NestLayout) -> float:
         return seconds(found, cpu, layout, profile)
 
-    usual = replace(given, kblock=given.kblock or CHAIN, order=given.order or "JI")
+    usual = replace(given, kblock=given.kblock or CHAIN)
     best = min(space(found, cpu, usual), key=cost)
     return min(space(found, cpu, replace(given, block=best.block, swap=best.swap)), key=cost)
 

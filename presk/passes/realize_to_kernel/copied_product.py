@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from presk.analysis.blocking import SQUARE, copy_kind, factor_order, length_of
 from presk.analysis.nests import Product, lane_axis
@@ -98,8 +99,16 @@ class CopiedProduct:
         # Without FMA instructions each term is a call.
         self._unroll = _UNROLL if point.around.cpu.features else 1
 
-    def lower(self, written: Sequence[str | None]) -> Place:
-        """The result's tile, whose axes have the variables `written`."""
+        self._direct: Place | None = None
+
+    def lower(self, written: Sequence[str | None], only: Place | None) -> Place:
+        """The result's tile, whose axes have the variables `written`.
+
+        If the result is needed `only` in that place, whole register tiles may go straight there.
+        """
+        is_one_chain = (self._terms.count.constant or CHAIN + 1) <= CHAIN
+        if only and is_one_chain and not only.layout.panel and written[-1] == self._schedule.across:
+            self._direct = only if only.contiguous_axis() == len(written) - 1 else None
         self._emit.loop(self._batch.count, self._matrix)
         memory, item = self._totals.place, STORAGE_BYTES[self._totals.place.format]
         row = self._totals.stride * item
@@ -124,10 +133,12 @@ class CopiedProduct:
         if not moving:
             each_point(self._point, {**ordered, **ranges}, copy)
             return
-        last = moving[0]
+        last, done = moving[0], NOUGHT
+        if self._direct is not None:
+            done = emit.quotient(ranges[last].count, self._wide) * self._wide
 
         def row(point: Point) -> None:
-            start, rest = ranges[last].start, ranges[last].count
+            start, rest = ranges[last].start + done, ranges[last].count - done
             for width in (SQUARE, SQUARE // 2, 1):
                 whole, lanes = emit.quotient(rest, width), Lanes(last, width) if width > 1 else None
 
@@ -305,6 +316,24 @@ class CopiedProduct:
                 with emit.fence():
                     add_to([self._totals.load(*place, width) for place in places])
 
+            def write_row(n: int) -> None:
+                assert self._direct is not None
+                at, lanes = self._rows.at(point, rows[n]), Lanes(self._schedule.across, width)
+                for column, own in zip(columns, sums[n * len(columns) :]):
+                    place = {**at.at, lanes.variable: self._ranges[lanes.variable].start + column}
+                    here = Point(at.around, place, lanes)
+                    here.write(self._direct, self._product.piece.write, zeros[0] + own)
+
+            def write_rows() -> None:
+                for n, flat in enumerate(rows):
+                    is_sure = n == 0 or count.is_multiple(self._tall)
+                    emit.when(Int.of(1) if is_sure else count - flat, partial(write_row, n))
+
+            if self._direct is not None:
+                missing = (panel + 1) * self._wide - self._columns.count
+                emit.when(Int.of(1) - missing, write_rows)
+                emit.when(missing, lambda: add_to(zeros))
+                return
             emit.when(Int.of(1) - terms.start - first, lambda: add_to(zeros))
             emit.when(terms.start + first, go_on)
 

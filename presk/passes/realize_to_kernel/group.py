@@ -275,7 +275,7 @@ class GroupKernel:
         ):
             raise UsageError(f'{op.root.name} cannot have the columns "{schedule.across}"')
         copied = CopiedProduct(point, product, schedule, self._ranges(point, nest, first), most)
-        self._places[op.result] = copied.lower(nest.written)
+        self._places[op.result] = copied.lower(nest.written, None if self._nests[1:] else kept)
         if kept is not None:
             with self._emit.fence():
                 copied.write_out(Read(op.result, first.write), kept)

@@ -57,6 +57,12 @@ def groups_of(compilation: Compilation) -> list[GroupOp]:
     return [op for op in compilation.realize.walk() if isinstance(op, GroupOp)]
 
 
+def predicted_seconds(compilation: Compilation, profile: Profile, dims: Mapping[str, int]) -> float:
+    """Of one run."""
+    groups = groups_of(compilation)
+    return sum(sum(predict(x, profile, dims).values()) * repeats(x, dims) for x in groups)
+
+
 def _space(
     group: GroupOp, layouts: Layouts, cpu: Cpu, profile: Profile, size: int
 ) -> list[NestLayout]:

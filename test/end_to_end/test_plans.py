@@ -1,0 +1,181 @@
+"""Plans, the planner, the autotuner and profiles. No layout may change a bit."""
+
+import json
+import random
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import presk
+from presk.driver.compilation import Compilation
+from presk.driver.options import Options
+from presk.io.plans import read_profile
+from presk.numerics.plans import parse_layout
+from presk.numerics.profiles import COSTS
+from presk.tune.machine import sweeps
+from presk.tune.machine.calibrate import fit_costs
+from presk.tune.machine.einsums import Einsum, random_einsum
+from presk.tune.machine.planner import groups_of
+
+SOURCE = """
+dim N
+fn mix(x : ℝ[a: N, k: 9, c: 31], y : ℝ[c: 31, b: 21, k: 9, d: 3]) -> ℝ[b: 21, a: N, d: 3] =
+  relu(ein[b, a, d](x * y))
+fn shares(x : ℝ[a: N, b: 50]) -> ℝ[a: N, b: 50] = softmax(axis b, x)
+fn dense(x : ℝ[N, 40], w : ℝ[40, 48]) -> ℝ[N, 48] = x · w
+"""
+COPIED = {"form": "copied", "tile": [3, 8], "block": [7, 20], "order": "IJ"}
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("plans") / "p.psk").write_text(SOURCE)
+    return path
+
+
+def plan_file(folder, layout, **more):
+    (path := folder / "plan.json").write_text(
+        json.dumps({"realization": "f32", "layout": layout, **more})
+    )
+    return path
+
+
+def check_layouts(case, draw, realize="f32", **fixed):
+    """Against NumPy, and bit for bit against the nest with no register tile at all."""
+    base = Compilation("e.psk", Options("f", realize=realize), case.source("f"))
+    arguments = dict(zip("xy", case.operands()))
+    layout = {
+        "form": "copied",
+        "tile": [draw.randint(1, 5), draw.choice([4, 8, 24])],
+        "block": [draw.randint(1, 40), draw.randint(1, 40)],
+        "kblock": draw.choice([128, 256]),
+        "order": draw.choice(["IJ", "JI"]),
+        **{key: draw.random() < 0.5 for key in ("pack", "swap")},
+        **fixed,
+    }
+    trial = sweeps.Trial(base, {"f/%2": parse_layout(layout)}, arguments, 1)
+    assert trial.groups[0].nests[0].schedule.data.across
+    (nest,) = groups_of(base)[0].nests
+    nest.schedule = type(nest.schedule)(type(nest.schedule.data)(nest.schedule.data.tiled, 1))
+    (plain,), (planned,) = sweeps.load(base.artifact, 1).run(arguments, {}), trial.run({})
+    assert planned.tobytes() == plain.tobytes(), (case, layout)
+    np.testing.assert_allclose(planned, np.einsum(case.subscripts, *arguments.values()), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 40))]
+)
+def test_a_copied_product_has_the_bits_of_the_plain_loops(seed):
+    draw = random.Random(seed)
+    check_layouts(random_einsum(draw, seed % 2 == 1, 19), draw, "f64" if seed % 5 == 4 else "f32")
+
+
+def test_chains_cross_the_runs_of_several_summed_axes():
+    case = Einsum("akc,kbc->ba", {"a": 11, "b": 13, "k": 23, "c": 13})
+    check_layouts(case, random.Random(1))
+
+
+def test_a_short_sum_goes_from_registers_to_the_result():
+    case = Einsum("kac,kb->cab", {"a": 7, "b": 61, "k": 5, "c": 3})
+    check_layouts(case, random.Random(2), tile=[4, 16], block=[21, 61], swap=False)
+
+
+@pytest.mark.parametrize("backend", ["native", "kernel"])
+def test_one_layout_holds_at_every_length(program, tmp_path, backend):
+    plan = plan_file(tmp_path, {"mix/%2": COPIED})
+    usual = presk.compile(program, "mix", threads=1)
+    planned = presk.compile(program, "mix", plan=plan, backend=backend, threads=2)
+    for length in (0, 1, 23) if backend == "native" else (2,):
+        inputs = usual.inputs(dims={"N": length})
+        assert planned(*inputs).tobytes() == usual(*inputs).tobytes()
+
+
+def test_blocks_and_splits_reach_the_tiles(cli, program, tmp_path):
+    def tiles(entry, layout):
+        plan = plan_file(tmp_path, layout)
+        flags = "--entry", entry, "--dim", "N=96", "--stage", "realize", "--plan", f"@{plan}"
+        return cli("dump", program, *flags).out
+
+    assert "tiles<6, 32>" in tiles("dense", {"dense/%2": {"block": [6, 32]}})
+    assert "tiles<12" in tiles("shares", {"shares/%1": {"split": {"depth": 0, "workers": 8}}})
+
+
+def test_an_existing_plan_loads_and_names_what_is_left_to_the_planner(cli, program, tmp_path):
+    old = {"tile": [4, 16], "kblock": 32, "order": "JIK", "lanes": 4, "pack": True}
+    layout = {"dense/%2": old | {"split": {"depth": 1, "workers": 10}}, "shares/%1": {"passes": 2}}
+    run = "run", program, "--entry", "dense", "--dim", "N=4", "--backend", "native"
+    planned = cli(*run, "--plan", f"@{plan_file(tmp_path, layout, profile='gone.json')}")
+    assert planned.code == 0 and planned.out == cli(*run, "--realize", "f32").out
+    assert all(word in planned.err for word in ("W0004", "`kblock`", "`passes`"))
+    assert "`split`" not in planned.err
+
+
+@pytest.mark.parametrize(
+    ("entry", "layout", "code", "said"),
+    [
+        ("dense", {"dense/%9": {}}, 1, "does not have"),
+        ("dense", {"dense/%2": {"split": {"depth": 2, "workers": 2}}}, 1, "not parallel"),
+        ("dense", {"dense/%2": {"passes": 2}}, 1, "no softmax"),
+        ("dense", {"dense/%2": COPIED | {"tile": [16, 64]}}, 1, "32 vectors"),
+        ("shares", {"shares/%1": COPIED}, 1, "keys of a contraction"),
+        ("dense", {"dense/%2": COPIED | {"kblock": 32}}, 2, "multiple of 128"),
+        ("dense", {"dense/%2": {"tiles": [1, 1]}}, 2, "unknown key `tiles`"),
+        ("dense", [], 2, "expected an object"),
+    ],
+)
+def test_an_unusable_layout_is_refused(cli, program, tmp_path, entry, layout, code, said):
+    flags = "--entry", entry, "--dim", "N=4", "--backend", "native"
+    outcome = cli("run", program, *flags, "--plan", f"@{plan_file(tmp_path, layout)}")
+    assert outcome.code == code and "E7002" in outcome.err and said in outcome.err
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_c_export_follows_a_plan(cli, program, tmp_path):
+    plan, out = plan_file(tmp_path, {"mix/%2": COPIED}), tmp_path / "c"
+    flags = "--target", "c", "--entry", "mix", "--dim", "N=10", "--no-exact", "-o"
+    assert cli("export", program, *flags, out, "--plan", f"@{plan}").code == 0
+    assert cli("export", program, *flags, tmp_path / "usual").code == 0
+    assert (out / "kernels.c").read_text() != (tmp_path / "usual" / "kernels.c").read_text()
+    subprocess.run(["make", "-s", "check"], cwd=out, check=True)
+
+
+def test_the_planner_follows_the_profile(cli, program, tmp_path):
+    def planned(workers):
+        record = {"pi": 1e11, "beta": 2e10, "lambda": 1e-6, "machine_desc": {"workers": workers}}
+        (profile := tmp_path / "p.json").write_text(json.dumps(record))
+        flags = "--entry", "dense", "--dim", "N=600", "--space", "small", "--profile", profile
+        assert "dense/%2" in cli("plan", program, *flags, "-o", tmp_path / "plan.json").out
+        return json.loads((tmp_path / "plan.json").read_text())["layout"]
+
+    assert planned(1) != planned(64)
+    assert cli("plan", program, "--entry=dense", "--dim=N=4", "--nest=dense/%7").code == 2
+
+
+def test_autotune_records_what_rank_reads_and_notices_other_bits(
+    cli, program, tmp_path, monkeypatch
+):
+    tune = "autotune", program, "--entry", "shares", "--dim", "N=200", "--threads", "1", "-o"
+    assert cli(*tune, tmp_path / "a").code == 0
+    assert "shares/%1" in cli("rank", tmp_path / "a").out
+    presk.compile(program, "shares", plan=tmp_path / "a" / "plan.json")
+    counter = iter(range(100))
+    monkeypatch.setattr(sweeps, "_checksum", lambda _: next(counter))
+    assert cli(*tune, tmp_path / "b").code == 1 and not (tmp_path / "b" / "plan.json").exists()
+
+
+def test_the_fit_recovers_the_costs_of_a_made_up_machine():
+    draw = np.random.default_rng(0)
+    true = {name: cost * draw.uniform(0.5, 3) for name, cost in COSTS.items()}
+    counts = [{n: draw.exponential() ** 3 / c for n, c in COSTS.items()} for _ in range(400)]
+    seconds = [sum(true[name] * n for name, n in each.items()) for each in counts]
+    assert fit_costs(counts, seconds) == pytest.approx(true, rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_calibration_writes_a_profile_that_reads_back(tmp_path):
+    from presk.tune.machine.calibrate import calibrate
+
+    record = calibrate(str(tmp_path / "p.json"), 1, small=True)
+    assert read_profile(str(tmp_path / "p.json")).costs == record["layout"]["costs"]
