@@ -78,6 +78,8 @@ READERS = {
     "envelope": Reader(
         ("test/samples/*envelope.json",), "presk.tune.precision.envelope:read_envelope"
     ),
+    "plan": Reader(("test/samples/tuned/plan.json",), "presk.io.plans:read_plan"),
+    "profile": Reader(("test/samples/profile.json",), "presk.io.plans:read_profile"),
     "target": Reader(("test/samples/target.json",), "presk.tune.precision.machine:read_target"),
 }
 

@@ -40,6 +40,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def require_version(given: Any, version: int) -> None:
     """A record that states none is of the first."""
     if isinstance(given, dict) and given.get("version") not in (None, version):
+        if isinstance(given["version"], str):
+            raise ValueError("`version` is a number: write it without quotes")
         raise ValueError(f"its version is {given['version']!r}, and this presk reads {version}")
 
 

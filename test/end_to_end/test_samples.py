@@ -15,8 +15,10 @@ import presk
 from presk.chips.families import Key, load_families
 from presk.engine.build import load_build
 from presk.engine.folder import open_folder
+from presk.io.plans import read_plan, read_profile
 from presk.io.pskd.header import read_header
 from presk.io.pskd.samples import read_samples
+from presk.numerics.realization import parse_realization
 from presk.tune.precision.envelope import read_envelope
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -102,6 +104,23 @@ def test_an_engine_folder_and_its_build(cli):
     assert tokens == [*ids, exact[-1].argmax()]
 
 
+def test_a_plan_its_sweep_and_a_profile(cli):
+    mix = presk.compile("mix.psk", "mix", plan="@tuned/plan.json")
+    x, y = mix.inputs(seed=0)
+    assert np.allclose(mix(x, y), np.einsum("akc,cbk->ba", x, y), atol=1e-5)
+    layout = parse_realization(read_plan("tuned/plan.json")).layout["mix/%2"]
+    assert (layout.tile, layout.block, layout.order) == ((6, 16), (17, 9), "JI")
+    assert said(cli, "rank", "tuned").splitlines()[1].split() == ["mix/%2", "11", "0.79", "1.00"]
+    profile = read_profile("profile.json")
+    assert (profile.pi, profile.workers, profile.costs["copy"]) == (8e10, 4, 5e-10)
+
+
+def test_a_recorded_benchmark(cli):
+    compared = json.loads(said(cli, "bench", "--compare", "bench.json", "bench.json", "--json"))
+    (case,) = compared["cases"]
+    assert (case["case_id"], case["speedup"]) == ("mul_baseline_dense_16", 1)
+
+
 def test_kernel_families():
     (family,) = load_families(Path("KERNEL_FAMILIES.toml"))
     assert (family.id, family.ops) == ("matvec", ("linear", "map", "argmax"))
@@ -136,6 +155,11 @@ def test_the_c_runtime_maps_exported_weights():
     ("old", "new", "cause"),
     [
         ('    "version": 1', '    "version": 2', "its version is 2, and this presk reads 1"),
+        (
+            '    "version": 1',
+            '    "version": "1"',
+            "`version` is a number: write it without quotes",
+        ),
         ('"budget": 0.3', '"budget": "0.3"', 'in `budget`: expected a number, not "0.3"'),
         ('"rel_error"', '"loss"', "`metric` must be one of kl, top1, rel_error, abs_error"),
         ('"what"', '"which"', "in `data`: the key `what` is missing"),
