@@ -162,8 +162,10 @@ def comparing(paths: tuple[str, str], as_json: bool) -> None:
     old, new = map(read_run, paths)
     if old["dataset_version"] != new["dataset_version"]:
         raise UsageError("the runs are of different versions of the cases")
-    if old.get("cpu") != new.get("cpu"):
-        _note(f"the runs are of different CPUs: {old.get('cpu')} and {new.get('cpu')}")
+    firsts = [next(iter(run["cases"]), {}) | run for run in (old, new)]
+    for key in ("cpu", "threads", "backend", "opt"):
+        if (then := firsts[0].get(key)) != (now := firsts[1].get(key)):
+            _note(f"the runs differ in `{key}`: {json.dumps(then)} and {json.dumps(now)}")
     changes = compare(old, new)
     if as_json:
         print(_as_json({"version": VERSION, "cases": [asdict(change) for change in changes]}))
