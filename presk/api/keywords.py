@@ -27,7 +27,11 @@ def plug_in(load: Any, insert_pass: Any, opt: Any = False, profile: Any = None) 
     paths = several("load", load, str | os.PathLike, "a path")
     inserted = several("insert_pass", insert_pass, str, "a text")
     plugins.load_files(paths)
-    return (*inserted, opt_for(profile and read_profile(os.fspath(profile)))) if opt else inserted
+    return (
+        (*inserted, opt_for(None if profile is None else read_profile(os.fspath(profile))))
+        if opt
+        else inserted
+    )
 
 
 def several(name: str, value: Any, kind: Any, what: str) -> tuple[Any, ...]:
