@@ -16,6 +16,7 @@ _STAGGER = 3 * SCRATCH_ALIGNMENT
 """Between buffers, so that equal indices of equal tensors do not fall in one set of the cache."""
 _STAGGERED = 16 << 10
 """Smaller buffers do not fill a set."""
+_RETRIES, _RETRIED_BUFFERS = 64, 4096
 _FOREVER = 1 << 50
 
 
@@ -54,7 +55,16 @@ def place(
         found = _in_order(np.lexsort(keys).tolist(), lengths, births, deaths)
         best = min(best, found, key=lambda placed: placed[1])
         if best[1] <= least + least // 50:
+            return best
+    # What ends highest has found no gap, so it goes earlier.
+    order = np.lexsort((births, -lengths)).tolist()
+    for _ in range(min(_RETRIES, _RETRIED_BUFFERS // len(order))):
+        if best[1] <= least + least // 16:
             break
+        found = _in_order(order, lengths, births, deaths)
+        best = min(best, found, key=lambda placed: placed[1])
+        highest = int(np.argmax(lengths + found[0]))
+        order = [highest, *(n for n in order if n != highest)]
     return best
 
 
