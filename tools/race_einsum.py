@@ -21,18 +21,19 @@ import numpy as np
 import presk
 from presk.tune.machine.einsums import Einsum, random_einsums
 
-_TURNS, _TURN_SECONDS = 3, 0.03
-_SETTLE = 0.01
-"""Seconds for the other side's workers to stop spinning."""
+_TURNS, _TURN_SECONDS = 2, 0.04
+_SETTLE = 0.08
+"""Seconds of untimed calls: the other side's workers stop spinning, and these find their cores."""
 
 
 def _race(*calls: Callable[[], object]) -> list[float]:
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(_TURNS):
         for call, own in zip(calls, times):
-            time.sleep(_SETTLE)
-            call()
-            end, enough = time.perf_counter() + _TURN_SECONDS, len(own) + 3
+            end = time.perf_counter() + _SETTLE
+            while time.perf_counter() < end:
+                call()
+            end, enough = time.perf_counter() + _TURN_SECONDS, len(own) + 8
             while (started := time.perf_counter()) < end or len(own) < enough:
                 call()
                 own.append(time.perf_counter() - started)

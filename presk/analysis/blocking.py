@@ -190,12 +190,12 @@ def events(shape: Geometry, how: Blocking, profile: Profile) -> dict[str, float]
     elif len(shape.summed) > 1:
         found["divide"] = steps * (len(shape.summed) - 1) / math.gcd(lengths[shape.summed[-1]], 4)
     results = shape.count(shape.result)
-    if shape.result[-1:] == shape.columns[-1:] and shape.result:
-        run = tiles[shape.result[-1]]
-        rest = run % wide if how.direct else run
-        found["write"] = results / run * (rest // how.lanes + rest % how.lanes % 4 + bool(rest))
-    else:
-        found["gather"] = results
+    run = tiles[shape.result[-1]] if shape.result else 1
+    rest = run % wide if how.direct else run
+    found["write"] = results / run * (rest // SQUARE + rest % SQUARE // 4 + rest % 4)
+    found["row"] = results / run * bool(rest)
+    found["gather"] = results * (shape.result[-1:] != shape.columns[-1:])
+    found["spill"] = steps * max(how.tall - 6, 0) + chains * how.tall * (len(shape.rows) > 1)
 
     first, second, third = profile.caches
     height, width = (math.prod(tiles[v] for v in axes) for axes in (shape.rows, shape.columns))
@@ -217,6 +217,7 @@ def events(shape: Geometry, how: Blocking, profile: Profile) -> dict[str, float]
         lines, runs = _traffic(shape, order, lengths if is_in_panels else box)
         found["l3"] += lines * times
         found["run"] += runs * times
+    found["scatter"] = _traffic(shape, shape.result, box)[1]
     if how.direct and how.columns_first:
         found["run"] += chains * how.tall
     sums = math.prod(tiles[v] for v in shape.result) * shape.item * (not how.direct)

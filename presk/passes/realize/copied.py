@@ -16,8 +16,10 @@ from presk.numerics.pipeline import CHAIN
 from presk.numerics.plans import COPIED, NestLayout
 from presk.numerics.profiles import Profile
 
-_RUN = 16
-"""A task takes at least this much of an axis that is innermost in some tensor."""
+_RUN = 24
+"""A task takes at least this many neighbouring elements of each tensor."""
+_MANY_TERMS = 1024
+"""With these, how the result is written does not matter."""
 _FEW_TERMS = 16
 """With fewer, writing the result takes longer than computing it."""
 _SIZES = (24, 64, 192, 480)
@@ -65,8 +67,14 @@ def is_regular(nest: Nest, product: Product, panel: int) -> bool:
 
 def _cut(shape: Geometry, axes: Axes, wanted: int, step: int) -> dict[str, int]:
     """About `wanted` points of these axes, the inner ones first. Tiles come out about equal."""
-    innermost = {order[-1] for order in (shape.left, shape.right, shape.result) if order}
-    tiles = {v: min(shape.lengths[v], _RUN) if v in innermost else 1 for v in axes}
+    tiles = dict.fromkeys(axes, 1)
+    is_deep = shape.count(shape.summed) >= _MANY_TERMS
+    for order in (shape.left, shape.right, () if is_deep else shape.result):
+        lacking = _RUN
+        for axis in reversed(order):
+            if axis in tiles:
+                tiles[axis] = max(tiles[axis], min(shape.lengths[axis], lacking))
+            lacking = -(-lacking // shape.lengths[axis])
     for axis in reversed(axes):
         others, length = math.prod(n for v, n in tiles.items() if v != axis), shape.lengths[axis]
         size = -(-length // max(round(length / max(wanted // others, tiles[axis])), 1))
@@ -102,7 +110,9 @@ def _register_tiles(shape: Geometry, cpu: Cpu) -> list[tuple[int, int]]:
 
 
 def _blocks(count: int) -> list[int]:
-    return [*(size for size in _SIZES if size < count * 3 / 4), *[count] * (count < 2 * _SIZES[-1])]
+    halves = [-(-count // 2)] * (SQUARE < count < 2 * _SIZES[0])
+    cuts = [size for size in _SIZES if size < count * 3 / 4]
+    return [*(halves or cuts), *[count] * (count < 2 * _SIZES[-1])]
 
 
 def space(found: dict[bool, Side], cpu: Cpu, given: NestLayout) -> Iterator[NestLayout]:

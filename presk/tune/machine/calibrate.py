@@ -65,6 +65,9 @@ def _trials(case: Einsum, count: int, threads: int, draw: random.Random) -> list
     (group,) = groups_of(compilation)
     sides = copied.sides(Nest(group.nests[0]))
     space = list(copied.space(sides, resolve_cpu(), NestLayout()))
+    space.sort(key=lambda layout: copied.seconds(sides, resolve_cpu(), layout, DEFAULT))
+    # The cheap ones count twice, since it is among them that a planner chooses.
+    space += space[: len(space) // 3]
     arguments, site = dict(zip("xy", case.operands())), name_of(group)
     plans = [{}, *({site: x} for x in draw.sample(space, min(count - 1, len(space))))]
     return [Trial(compilation, each, arguments, threads) for each in plans]
