@@ -66,9 +66,9 @@ def load(
     The files are checked now. Machine code is compiled, or taken from the disk cache, at first use.
     A budget is solved now, or read from that cache. Without one, `realize` is `f32` by default.
     """
-    realize = None if realize is None else realization(realize)
     limits = budget, budget_abs, budget_kl, budget_top1
     realize = planned(plan, realize, limits)
+    realize = None if realize is None else realization(realize)
     given = budget_keywords(limits, calibration, minimize) | {"realize": realize}
     settings = Settings(
         realize=realize,
