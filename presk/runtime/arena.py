@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -16,7 +17,7 @@ _STAGGER = 3 * SCRATCH_ALIGNMENT
 """Between buffers, so that equal indices of equal tensors do not fall in one set of the cache."""
 _STAGGERED = 16 << 10
 """Smaller buffers do not fill a set."""
-_RETRIES, _RETRIED_BUFFERS = 64, 4096
+_RETRIES, _RETRIED_BUFFERS = 48, 4096
 _FOREVER = 1 << 50
 
 
@@ -56,13 +57,15 @@ def place(
         best = min(best, found, key=lambda placed: placed[1])
         if best[1] <= least + least // 50:
             return best
-    # What ends highest has found no gap, so it goes earlier.
-    order = np.lexsort((births, -lengths)).tolist()
+    # What ends highest has found no gap, so it goes earlier. That can cycle, unlike a shuffle.
+    order, draws = np.lexsort((births, -lengths)).tolist(), random.Random(0)
     for _ in range(min(_RETRIES, _RETRIED_BUFFERS // len(order))):
         if best[1] <= least + least // 16:
             break
         found = _in_order(order, lengths, births, deaths)
-        best = min(best, found, key=lambda placed: placed[1])
+        shuffled = sorted(range(len(order)), key=lambda n: -spaced[n] * draws.random())
+        other = _in_order(shuffled, lengths, births, deaths)
+        best = min(best, found, other, key=lambda placed: placed[1])
         highest = int(np.argmax(lengths + found[0]))
         order = [highest, *(n for n in order if n != highest)]
     return best
