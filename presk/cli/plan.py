@@ -125,7 +125,8 @@ def autotune(program: str, out: str, **flags: Any) -> None:
             print(f"presk autotune: {text}", end="\r", file=sys.stderr)
 
     points = sweep(subject.compilation, rows, arguments, flags["threads"], note)
-    lines, best, changed = [("nest", "layouts", "default", "planned", "best", "layout")], {}, []
+    lines: list[Sequence[str]] = [("nest", "layouts", "default", "planned", "best", "layout")]
+    best, changed = {}, []
     for row in rows:
         times = {x.layout: point.measured for x, point in zip(row.ranked, points[row.site])}
         changed += [

@@ -123,7 +123,7 @@ class CopiedProduct:
     def write_out(self, tile: Read, kept: Place) -> None:
         """In ever narrower vectors, since a masked store is slow."""
         emit, write, ranges = self._emit, self._product.piece.write, self._ranges
-        ordered = {i.variable: ranges[i.variable] for i in write if i.variable in ranges}
+        ordered = {v: ranges[v] for v in (index.variable for index in write) if v and v in ranges}
         axis = None if kept.layout.panel else kept.contiguous_axis()
         moving = [v for v in ranges if axis is not None and lane_axis(write, v) == axis]
 

@@ -148,7 +148,7 @@ def spearman(first: Sequence[float], second: Sequence[float]) -> float | None:
 
     def ranks(values: Sequence[float]) -> list[float]:
         ordered = np.sort(values)
-        return sum(np.searchsorted(ordered, values, side) for side in ("left", "right")).tolist()
+        return (ordered.searchsorted(values) + ordered.searchsorted(values, "right")).tolist()
 
     if len(first) < 3 or len(set(first)) == 1 or len(set(second)) == 1:
         return None
