@@ -43,8 +43,10 @@ core.function "shifted" [T](input "x" %x: !core.real<T + 1>) {
   %change = core.map sub %now, %before "a,a->a" : !core.real<T>
   core.yield %change
 }
+// It looks only one position back, so a ring is enough.
 // CHECK-LABEL: core.function "shifted"
-// CHECK: core.remember %{{.*}}, %x, %slots, %positions
+// CHECK: %[[PLACE:.*]] = core.wrap %positions
+// CHECK: core.remember %{{.*}}, %x, %slots, %[[PLACE]] {{.*}} position: 640>
 // CHECK: core.shift %{{.*}} "a->a" by<-1>
 // CHECK: core.check {{.*}} message<"the sequence needs 2 positions or more">
 
