@@ -88,7 +88,8 @@ class CopiedProduct:
         summed = {v: Range(NOUGHT, emit.dim(n)) for v, n in product.reduction.over.items()}
         self._terms = _Flat(summed, list(summed), {})
         self._tall, self._wide = schedule.rows, schedule.sweep * schedule.width
-        self._height = self._rows.most + -self._rows.most % self._tall
+        # Odd, so that the matrices of a batch start in different sets of the cache.
+        self._height = (self._rows.most + -self._rows.most % self._tall) | 1
         width = self._columns.most + -self._columns.most % self._wide
         depth = min(self._terms.count.constant or schedule.depth, schedule.depth) + SQUARE
         spare = max(schedule.width, SQUARE)
