@@ -37,6 +37,7 @@ bench: $(VENV)/.bench $(VENV)/.dev
 	$(BIN)/python tools/race.py
 	$(BIN)/python tools/race_encoder.py
 	$(BIN)/python tools/race_vision.py
+	$(BIN)/python tools/race_einsum.py --seed 31
 	$(BIN)/python tools/race_budget.py
 	$(BIN)/python tools/race_encoder.py --budget 0.2
 	$(BIN)/python tools/race_training.py
