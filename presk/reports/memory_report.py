@@ -88,7 +88,8 @@ def cache_lines(cache: Record) -> list[str]:
     each = f"{cache['per_position']:,} a position"
     each += f" and {cache['fixed']:,} a sequence" * bool(cache["fixed"])
     extent = f"{cache['sequences']} × {cache['length']} positions"
-    extent += f", rounded up to {cache['granule']}s" * bool(cache["length"] % cache["granule"])
+    if cache["per_position"] and cache["length"] % cache["granule"]:
+        extent += f", rounded up to a multiple of {cache['granule']}"
     return [f"KV cache  {cache['bytes']:,} bytes  {scaled(cache['bytes'], 'B')}  {each}; {extent}"]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from presk.dialects.core.base import TensorOp
 from presk.dialects.core.structure import FoldOp, only_function, yielded
@@ -69,9 +69,14 @@ class Node:
     def title(self) -> str:
         mark = {"backward": "∂ ", "again": "↻ "}.get(self.phase, "") * (self.kind != "input")
         instance = f" : {self.instance}" * (self.instance not in ("", self.label.partition(".")[0]))
-        return clipped(mark + self.label + instance, 60) + f" ×{self.stack}" * (
-            self.stack is not None
-        )
+        times = f" ×{self.repeats}" * (self.repeats is not None)
+        return clipped(mark + self.label + instance, 60) + times
+
+    @property
+    def repeats(self) -> int | None:
+        """A stack's layers, or the turns of the scans and loops that only a leaf shows."""
+        around = self.parent.runs if self.parent else 0
+        return self.runs // around if self.ops and 0 < around < self.runs else self.stack
 
     @property
     def numbers(self) -> str:
@@ -80,9 +85,8 @@ class Node:
             parts.append(f"{scaled(self.params / runs, '')} params {'/'.join(self.types)}")
         parts += [f"W {scaled(self.work / runs, 'FLOP')}"] * bool(self.work)
         parts += [f"Q {scaled(self.bytes / runs, 'B')}"] * bool(self.bytes)
-        return (
-            " · ".join(parts) + " each" * bool(parts and self.stack) if self.kind != "param" else ""
-        )
+        each = " each" * bool(parts and self.repeats)
+        return " · ".join(parts) + each if self.kind != "param" else ""
 
     @property
     def lines(self) -> list[str]:
@@ -298,7 +302,10 @@ class Network:
         return node
 
     def _connect(self, read: SSAValue, reader: Node) -> None:
-        value = source_of(read)
+        for value in (source_of(read), *_later_states(read)):
+            self._add_arrow(value, read, reader)
+
+    def _add_arrow(self, value: SSAValue, read: SSAValue, reader: Node) -> None:
         if (maker := self._makers.get(value)) is None or maker is reader:
             return
         is_own = reader.phase == "forward" and reader.path != (OPTIMIZER,)
@@ -364,6 +371,15 @@ class Network:
 
     def boxes(self) -> Iterator[Node]:
         return (node for node in self.nodes if node.kind in BOXES)
+
+
+def _later_states(value: SSAValue) -> Iterator[SSAValue]:
+    """A fold that outputs the state before each turn also outputs what its turns made."""
+    while isinstance(fold := value.owner, FoldOp):
+        results = yielded(fold.block)
+        value = results[fold.results.index(value)]
+        if isinstance(value, BlockArgument) and value in fold.carries:
+            yield source_of(results[value.index])
 
 
 def _is(given: SSAValue, value: SSAValue) -> bool:

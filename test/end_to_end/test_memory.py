@@ -159,3 +159,26 @@ def test_arenas_are_within_a_tenth_of_the_peak(path):
             assert record["arena"]["native"] <= 1.1 * peak + 64 * len(own), (
                 compilation.options.entry
             )
+
+
+SCAN = """dim T
+fn f(x : ℝ[seq: T, c: 8]) -> ℝ[seq: T, c: 8] =
+  let (_, before) = scan(axis seq, sum(axis seq, x), x, λ (m, v). (tanh(m + v), m))
+  exp(before)
+"""
+
+
+def test_a_scans_count_may_be_a_dimension(cli, tmp_path):
+    (path := tmp_path / "scan.psk").write_text(SCAN)
+    for length, peak in ((2, 32 * 2 + 96), (9, 64 * 9)):
+        record = counted(cli, path, "--entry", "f", "--symbolic", "--dim", f"T={length}")
+        assert record["peak"] == record["symbolic"]["peak"] == peak
+
+
+def test_the_diagram_counts_a_scans_turns_and_leads_on_from_them(cli, tmp_path):
+    (path := tmp_path / "scan.psk").write_text(SCAN)
+    flags = ("--stage", "network", "--entry", "f", "--dim", "T=5", "--format", "json")
+    network = json.loads(cli("dump", path, *flags).out)
+    titles = {node["id"]: node["title"] for node in network["nodes"]}
+    sources = {titles[edge["from"]] for edge in network["edges"] if titles[edge["to"]] == "exp"}
+    assert sources == {"sum", "add, tanh ×5"}
