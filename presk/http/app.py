@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hmac
 import logging
+import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -54,6 +55,9 @@ class App:
             except Exception as failure:
                 if (refusal := refusal_of(failure)).status == 500 and refusal is not failure:
                     _LOG.error("internal error: %r", failure)
+                # Its frames hold the body in a cycle, which Python would collect only much later.
+                traceback.clear_frames(failure.__traceback__)
+                failure.__traceback__ = failure.__context__ = None
                 if reply.status is None:
                     await reply.whole(encoded(refusal.to_json()), refusal.status)
         # 499 is the usual mark of a client that left.

@@ -1,5 +1,6 @@
 """`presk serve --port` on a small model, through OpenAI's own client."""
 
+import gc
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -255,6 +257,21 @@ def test_a_body_that_never_comes_loses_its_place(server, monkeypatch):
     monkeypatch.setattr(replies, "PATIENCE", 0.1)
     with server.open({}, length=99) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
+
+
+def test_a_refused_body_is_freed_at_once(server):
+    body = b" " * (3 << 20)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(5):
+            assert server.request("/v1/completions", iter([body, body]))[0] == 413
+            assert server.request("/v1/completions", body)[0] == 400
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept < 4 * len(body)
 
 
 def test_a_soak_loses_and_mixes_no_answer(server):
