@@ -184,10 +184,6 @@ def plan(command: Any) -> Any:
     return click.option("--plan", metavar="@FILE", help=help)(planned)
 
 
-def unimplemented(*flags: str) -> Decorator:
-    return refusing(flags, "is not implemented yet")
-
-
 def only_with(mode: str, *flags: str) -> Decorator:
     """For the flags of another mode of the command."""
     return refusing(flags, f"goes with {mode}")

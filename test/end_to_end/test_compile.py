@@ -154,6 +154,7 @@ def test_a_nan_is_returned_with_a_warning(program, backend, monkeypatch):
         monkeypatch.setattr(Compilation, "__init__", lambda *_: pytest.fail("it compiled again"))
 
 
+@pytest.mark.slow
 def test_the_inputs_of_a_model_hold_its_weights(tmp_path):
     models = pytest.importorskip("hub_models")
     forward = presk.compile(models.random_model(tmp_path, "llama", models.torch.bfloat16))

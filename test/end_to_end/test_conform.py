@@ -72,7 +72,9 @@ def plugin(tmp_path):
     plugins.unload()
 
 
-@pytest.mark.parametrize("format", BANDS)
+@pytest.mark.parametrize(
+    "format", [pytest.param(name, marks=[pytest.mark.slow] * (name != "f32")) for name in BANDS]
+)
 def test_this_machine_conforms(format, monkeypatch):
     """Each case in one of the floats; `presk conform` runs all."""
     monkeypatch.delenv("PRESK_VERIFY")

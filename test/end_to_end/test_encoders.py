@@ -197,6 +197,7 @@ def test_a_long_text_is_lowered_and_cut_as_the_files_say(embedder, side):
     assert_close(vectors, expected)
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_source_embeds_with_the_weights(embedder, embed, cli, tmp_path):
     source = cli("dump", embedder, "--stage", "source").out
     (tmp_path / "mine.psk").write_text(source.replace("Vectors = x / max", "Vectors = -x / max"))

@@ -34,7 +34,7 @@ def home(tmp_path_factory):
     return home
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_presk_generates_text(home, source):
     bin = home / "env" / "bin"
     pip = (bin / "python", "-m", "pip", "--quiet")
