@@ -123,7 +123,7 @@ def _import_mpi() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as failure:
         cause = str(failure).partition("\n")[0]
-        if links is None and cause.startswith(_MPICH):
+        if links is None and _MPICH in str(failure):
             _restart_with_debians_mpich()
         advice = "pip install 'presk[mpi]'"
         raise UsageError(f"training under mpiexec needs mpi4py ({cause}); {advice}") from None
