@@ -43,7 +43,7 @@ def test_an_installed_presk_generates_text(home, source):
         call(*pip, "wheel", "--no-deps", "--wheel-dir", "wheels", package, cwd=home)
         (package,) = (home / "wheels").iterdir()
     call(*pip, "uninstall", "--yes", "presk", cwd=home)
-    call(*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", package, cwd=home)
+    call(*pip, "install", "--no-compile", package, cwd=home)
 
     bare = {"PATH": str(bin), "PRESK_CACHE": str(home / f"cache-{source}")}
     probe = "import importlib.util as u; print(u.find_spec('torch'), u.find_spec('presk').origin)"
