@@ -25,7 +25,6 @@ from presk.api.keywords import (
     realization,
     thread_count,
 )
-from presk.driver.options import Options
 from presk.models import resolve
 from presk.serve.logits import LogitsSource
 from presk.serve.sampling import Sampling
@@ -87,12 +86,7 @@ def load(
     certificate = stored_in(settings.realize)
     if target.encoder is None and target.vision is None:
         return Model(Server(target, settings, _path(tokenizer)), certificate)
-    options = Options(
-        consts=target.consts,
-        inserted=settings.inserted,
-        chip=chip or "cpu",
-        realize=settings.realize or "f32",
-    )
+    options = settings.options(target)
     if target.vision is not None:
         if tokenizer is not None:
             raise UsageError(f"{target.vision.name} classifies images, and takes no tokenizer")

@@ -89,7 +89,6 @@ def serve(program: str, flags: Mapping[str, Any], settings: Settings) -> None:
 
 def _service(program: str, flags: Mapping[str, Any], settings: Settings) -> Service:
     from presk.api.encoder import Encoder
-    from presk.driver.options import Options
     from presk.http.service import Embedder, Generator
     from presk.models import resolve
     from presk.serve.clauses import batching_of
@@ -112,12 +111,7 @@ def _service(program: str, flags: Mapping[str, Any], settings: Settings) -> Serv
         del subject
     certificate = stored_in(settings.realize)
     if target.encoder is not None:
-        chosen = Options(
-            consts=target.consts,
-            inserted=settings.inserted,
-            chip=settings.chip or "cpu",
-            realize=settings.realize or "f32",
-        )
+        chosen = settings.options(target)
         encoder = Encoder(target, chosen, settings.threads, flags["tokenizer"])
         return Embedder(program, certificate, flags["max_queue"], encoder, settings.entry)
     server = Server(target, settings, flags["tokenizer"])

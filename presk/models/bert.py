@@ -5,7 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 from presk.models.config import Config
-from presk.models.family import OTHER_HEADS, Architecture, Weight, activation
+from presk.models.family import (
+    OTHER_HEADS,
+    Architecture,
+    Weight,
+    activation,
+    linear_weights,
+    norm_weights,
+)
 
 _HARMLESS = (
     *("attention_probs_dropout_prob", "hidden_dropout_prob", "classifier_dropout"),
@@ -58,8 +65,7 @@ def _layers(width: int, hidden: int) -> dict[str, Weight]:
         ("blocks.norm1", f"{layer}.attention.output"),
         ("blocks.norm2", f"{layer}.output"),
     ):
-        weights[f"{leaf}.g"] = Weight(f"{name}.LayerNorm.weight", (width,))
-        weights[f"{leaf}.b"] = Weight(f"{name}.LayerNorm.bias", (width,))
+        weights |= norm_weights(leaf, f"{name}.LayerNorm", width)
     for leaf, name, shape in (
         ("attention.query", "attention.self.query", (width, width)),
         ("attention.key", "attention.self.key", (width, width)),
@@ -68,6 +74,5 @@ def _layers(width: int, hidden: int) -> dict[str, Weight]:
         ("mlp.up", "intermediate.dense", (hidden, width)),
         ("mlp.down", "output.dense", (width, hidden)),
     ):
-        weights[f"blocks.{leaf}.w"] = Weight(f"{layer}.{name}.weight", shape, transposed=True)
-        weights[f"blocks.{leaf}.b"] = Weight(f"{layer}.{name}.bias", shape[:1])
+        weights |= linear_weights(f"blocks.{leaf}", f"{layer}.{name}", shape)
     return weights

@@ -100,6 +100,22 @@ def activation(config: Config, field: str, default: str) -> list[Edit]:
     return [] if old == new else [(f"{old}(", f"{new}(")]
 
 
+def norm_weights(leaf: str, name: str, width: int) -> dict[str, Weight]:
+    """Of a `LayerNorm` of PyTorch."""
+    return {
+        f"{leaf}.g": Weight(f"{name}.weight", (width,)),
+        f"{leaf}.b": Weight(f"{name}.bias", (width,)),
+    }
+
+
+def linear_weights(
+    leaf: str, name: str, shape: tuple[int, int], is_biased: bool = True
+) -> dict[str, Weight]:
+    """Of a `Linear` of PyTorch, whose `shape` is outputs by inputs."""
+    weights = {f"{leaf}.w": Weight(f"{name}.weight", shape, transposed=True)}
+    return weights | ({f"{leaf}.b": Weight(f"{name}.bias", shape[:1])} if is_biased else {})
+
+
 def vocabulary(
     name: str, shape: tuple[int, int], tied: bool
 ) -> tuple[dict[str, Weight], list[Edit]]:

@@ -5,7 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 from presk.models.config import Config
-from presk.models.family import KERNEL_ORDER, Architecture, Weight, activation
+from presk.models.family import (
+    KERNEL_ORDER,
+    Architecture,
+    Weight,
+    activation,
+    linear_weights,
+    norm_weights,
+)
 
 _HARMLESS = (
     *("attention_probs_dropout_prob", "hidden_dropout_prob", "encoder_stride"),
@@ -46,8 +53,7 @@ def architecture(config: Config) -> Architecture:
         "position": Weight("embeddings.position_embeddings", (1, tokens, width), axes=(1, 2)),
         "patches.w": Weight(f"{projection}.weight", kernel, axes=KERNEL_ORDER),
         "patches.b": Weight(f"{projection}.bias", (width,)),
-        "head.w": Weight("classifier.weight", (classes, width), transposed=True),
-        "head.b": Weight("classifier.bias", (classes,)),
+        **linear_weights("head", "classifier", (classes, width)),
         **_layers(width, hidden, has_biases),
     }
     file, unused = Path(__file__).with_suffix(".psk"), r"pooler\..+|embeddings\.mask_token"
@@ -61,8 +67,7 @@ def _layers(width: int, hidden: int, has_biases: bool) -> dict[str, Weight]:
         ("blocks.norm1", f"{layer}.layernorm_before"),
         ("blocks.norm2", f"{layer}.layernorm_after"),
     ):
-        weights[f"{leaf}.g"] = Weight(f"{name}.weight", (width,))
-        weights[f"{leaf}.b"] = Weight(f"{name}.bias", (width,))
+        weights |= norm_weights(leaf, name, width)
     for leaf, name, shape, is_biased in (
         ("attention.query", "attention.attention.query", (width, width), has_biases),
         ("attention.key", "attention.attention.key", (width, width), has_biases),
@@ -71,7 +76,5 @@ def _layers(width: int, hidden: int, has_biases: bool) -> dict[str, Weight]:
         ("mlp.up", "intermediate.dense", (hidden, width), True),
         ("mlp.down", "output.dense", (width, hidden), True),
     ):
-        weights[f"blocks.{leaf}.w"] = Weight(f"{layer}.{name}.weight", shape, transposed=True)
-        if is_biased:
-            weights[f"blocks.{leaf}.b"] = Weight(f"{layer}.{name}.bias", shape[:1])
+        weights |= linear_weights(f"blocks.{leaf}", f"{layer}.{name}", shape, is_biased)
     return weights

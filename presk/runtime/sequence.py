@@ -15,8 +15,6 @@ from presk.support.dims import Dim
 from presk.support.memory import require_memory
 from presk.support.step import PIECE
 
-_PAST_STEP = 64
-"""The past is rounded up to this, so that few shapes need a plan."""
 _RESERVED = 8192
 """The first capacity. State costs memory only where it has been written."""
 _ENDLESS = 1 << 30
@@ -62,7 +60,7 @@ class Sequence:
             self._spare["state"] = self._state
 
     def _allocate(self, capacity: int) -> None:
-        self._capacity = self._dims[step.CAPACITY] = padded(capacity, _PAST_STEP)
+        self._capacity = self._dims[step.CAPACITY] = padded(capacity, step.PAST_STEP)
         states = self._artifact.with_role("state")
         sizes = {buffer.name: buffer.size(self._dims) for buffer in states}
         spare = self._spare.pop("state", {})
@@ -127,7 +125,7 @@ class Sequence:
         return results
 
     def _past(self, end: int) -> int:
-        return min(padded(end, _PAST_STEP), self._longest_past or self._capacity)
+        return min(padded(end, step.PAST_STEP), self._longest_past or self._capacity)
 
     def _grow(self, end: int, others: Arrays) -> None:
         """Runs the past again, which gives the same bits and needs no second copy of the state."""

@@ -14,13 +14,16 @@ from presk.runtime.executable import Arrays, Executable, Repeated
 from presk.support import step
 from presk.support.dims import Dim
 
-_PAST_STEP = 64
 _SLOT, _POSITION = Dim.of(step.SEQUENCES), Dim.of(step.CAPACITY)
+
+
+def _sized(dims: Mapping[str, int], count: int, capacity: int) -> dict[str, int]:
+    return {**dims, step.SEQUENCES: count, step.CAPACITY: padded(capacity, step.PAST_STEP)}
 
 
 def state_bytes(artifact: Artifact, dims: Mapping[str, int], count: int, capacity: int) -> int:
     """What `count` full slots take. State costs memory only where it has been written."""
-    dims = {**dims, step.SEQUENCES: count, step.CAPACITY: padded(capacity, _PAST_STEP)}
+    dims = _sized(dims, count, capacity)
     return sum(buffer.size(dims) for buffer in artifact.with_role("state"))
 
 
@@ -35,7 +38,7 @@ class Slots:
         count: int,
         capacity: int,
     ) -> None:
-        self._dims = {**dims, step.SEQUENCES: count, step.CAPACITY: padded(capacity, _PAST_STEP)}
+        self._dims = _sized(dims, count, capacity)
         self._buffers = executable.artifact.with_role("state")
         self._state = {
             b.name: aligned_zeros(b.size(self._dims), sparse=True) for b in self._buffers
@@ -58,7 +61,7 @@ class Slots:
         picks: Sequence[int],
     ) -> list[np.ndarray]:
         """The results at the rows `picks`. A slot's rows come in the order of their positions."""
-        past = min(padded(max(positions) + 1, _PAST_STEP), self._longest)
+        past = min(padded(max(positions) + 1, step.PAST_STEP), self._longest)
         tables = {step.SLOTS: slots, step.POSITIONS: positions, step.PICKS: picks}
         arguments = {**inputs, **{name: np.array(rows, np.int32) for name, rows in tables.items()}}
         arguments = {name: value for name, value in arguments.items() if name in self._inputs}

@@ -117,7 +117,7 @@ class Batch:
         except PreskError as failure:
             # A failed check names no row. Each member starts again alone, to the same bits.
             for member, _ in group:
-                member.runs_alone, member.slot.tokens = True, member.slot.tokens[:0]
+                member.runs_alone, member.slot.tokens = True, []
             return [(group[0][0], failure)] if len(group) == 1 else []
         for member, rows in group:
             start = len(member.slot.tokens)

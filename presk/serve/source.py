@@ -45,6 +45,11 @@ class Settings:
     note: Callable[[str], None] = lambda text: None
     warn: Callable[[Sequence[Diagnostic]], None] = lambda warnings: None
 
+    def options(self, target: Target) -> Options:
+        """For a model that generates nothing, such as an encoder."""
+        chip, realize = self.chip or "cpu", self.realize or "f32"
+        return Options(consts=target.consts, inserted=self.inserted, chip=chip, realize=realize)
+
 
 @dataclass(frozen=True)
 class Standalone:

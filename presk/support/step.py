@@ -17,5 +17,8 @@ SLOTS = "$slots"
 POSITIONS = "$positions"
 PICKS = "$picks"
 
+PAST_STEP = 64
+"""The past and the capacity are rounded up to this, so that few shapes need a plan."""
+
 PIECE = 576
 """The most rows that one run takes. It bounds rings, the arena, and how long Ctrl-C waits."""

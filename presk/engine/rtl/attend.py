@@ -14,11 +14,21 @@ from presk.engine.rtl import slow
 from presk.engine.rtl.cells import Cells
 from presk.engine.rtl.client import Client, Surroundings
 from presk.engine.rtl.floats import INFINITY, negated
-from presk.engine.rtl.wires import BEAT, Ram, chosen, delayed, index, least, like, wire, words
+from presk.engine.rtl.wires import (
+    BEAT,
+    FOLDS,
+    Ram,
+    chosen,
+    delayed,
+    index,
+    least,
+    like,
+    wire,
+    words,
+)
 from presk.engine.tables import LANES
 
-_FOLDS = 4
-_SCORE_DEPTH = 4 + _FOLDS
+_SCORE_DEPTH = 4 + FOLDS
 """The cycles from a key's last beat to its score."""
 _WEIGHT_DEPTH = 2 + slow.DEPTH
 """The cycles from asking for a score to its exponential."""
@@ -78,7 +88,7 @@ def attend(m: Module, engine: Surroundings, start: Value) -> Client:
     asks = wire(m, (scored == job.cached) & (asked != scored))
     has_weight = delayed(m, asks, _WEIGHT_DEPTH)
     folds_weights = delayed(m, has_weight & (weighed + 1 == job.cached))
-    has_divisor = delayed(m, folds_weights, _FOLDS)
+    has_divisor = delayed(m, folds_weights, FOLDS)
     with m.If(loads | round_.ongoing("idle")):
         m.d.sync += Cat(scored, asked, weighed, divisor_known).eq(0)
     with m.Else():
@@ -238,7 +248,7 @@ def attention_head(
 
     weight_sums = [Signal(32) for _ in range(LANES)]
     folded = wire(m, Mux(folds_weights, Cat(*weight_sums), delayed(m, total)))
-    for _ in range(_FOLDS):
+    for _ in range(FOLDS):
         lanes = words(folded)
         folded = delayed(m, cells.add(m, Cat(*lanes[0::2]), Cat(*lanes[1::2])))
     score, largest, divisor = delayed(m, cells.multiply(m, folded, scale)), Signal(32), Signal(32)

@@ -15,6 +15,7 @@ from presk.engine.rtl.floats import INFINITY, flushed, is_nan, negated, rank
 from presk.engine.rtl.slow import slow_unit
 from presk.engine.rtl.wires import (
     BEAT,
+    FOLDS,
     chosen,
     delayed,
     first_lanes,
@@ -25,8 +26,6 @@ from presk.engine.rtl.wires import (
     words,
 )
 from presk.engine.tables import LANES, SLOW, MapFn, MatvecFn, Op, ReduceFn
-
-_FOLDS = 4
 
 
 class Feed:
@@ -68,7 +67,7 @@ class VectorUnit:
         seeks_max = job.fn == ReduceFn.MAX
         neutral = wire(m, Mux(seeks_max, SIGN | INFINITY, 0))
         term = delayed(m, first_lanes(m, Mux(job.fn == ReduceFn.DOT, product, a), count, neutral))
-        total, folds = Signal(BEAT), index(_FOLDS)
+        total, folds = Signal(BEAT), index(FOLDS)
         evens, odds = (Cat(*words(total)[side::2]) for side in (0, 1))
         addend = Mux(fn == MapFn.SUB, Cat(*map(negated, words(b))), b)
         left = wire(m, Mux(is_reduce, Mux(folds != 0, evens, total), a))
@@ -80,7 +79,7 @@ class VectorUnit:
         with m.Elif(has_term | (folds != 0)):
             m.d.sync += total.eq(Mux(seeks_max, larger, sums))
         with m.If(delayed(m, last)):
-            m.d.sync += folds.eq(_FOLDS)
+            m.d.sync += folds.eq(FOLDS)
         with m.Elif(folds != 0):
             m.d.sync += folds.eq(folds - 1)
         greedy = _greedy(m, start, valid, first_lanes(m, a, count, NAN))
@@ -168,7 +167,7 @@ def _greedy(m: Module, start: Value, valid: Value, beat: Value) -> Value:
             is_second = wire(m, second[0] > first[0])
             winners.append(tuple(delayed(m, Mux(is_second, y, x)) for x, y in zip(first, second)))
         entrants = winners
-    (key, lane, value), has_winner = entrants[0], delayed(m, valid, _FOLDS)
+    (key, lane, value), has_winner = entrants[0], delayed(m, valid, FOLDS)
     best_key, best_index, best, beats_seen = Signal(32), Signal(32), Signal(32), Signal(28)
     with m.If(start):
         m.d.sync += [best_key.eq(0), best_index.eq(0), best.eq(NAN), beats_seen.eq(0)]

@@ -13,6 +13,8 @@ from amaranth.hdl import ValueLike
 from presk.engine.tables import LANES
 
 BEAT = 32 * LANES
+FOLDS = LANES.bit_length() - 1
+"""The pairwise steps that leave one lane."""
 
 
 def wire(m: Module, value: ValueLike) -> Signal:

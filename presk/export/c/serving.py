@@ -36,7 +36,6 @@ from presk.tune.subjects import serving_budget, subject_of
 _RUNTIME = ("presk_serve.h", "presk_serve.c", "presk_tokenizer.h", "presk_tokenizer.c")
 _MESSAGES = ("\ue000", " A\n<b> ")
 _CHECKED_TOKENS = 8
-_PAST_STEP = 64
 
 
 class ServingExport:
@@ -100,7 +99,7 @@ class ServingExport:
             message = f"`{model.signature.entry}` is not defined at every length up to {longest}"
             raise error("E8009", message)
         self._shortest, self._longest = allowed[0], longest
-        self._capacity = padded(longest, _PAST_STEP)
+        self._capacity = padded(longest, step.PAST_STEP)
 
     def _dims_at(self, length: int) -> dict[str, int]:
         form = self._model.length
