@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
-import os
-import sys
 from dataclasses import asdict, replace
 from typing import Any
 
 import click
 
 from presk.cli import options
+from presk.cli.output import note, print_json, warn
 from presk.numerics.realization import parse_realization, with_layouts
 from presk.support.diagnostics import UsageError
 
@@ -61,12 +59,9 @@ def command(program: str | None, **flags: Any) -> None:
     """
     if program is None:
         raise UsageError("give a program, or one of --case, --sample, --all, --list and --compare")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     rows = _measured(program, flags)
     if flags["as_json"]:
-        print(
-            json.dumps({"version": 1, "rows": rows}, indent=2, sort_keys=True, ensure_ascii=False)
-        )
+        print_json({"version": 1, "rows": rows})
     else:
         _print(rows)
 
@@ -87,16 +82,11 @@ def command(program: str | None, **flags: Any) -> None:
 @options.threads
 def calibrating(path: str, space: str, threads: int | None, **of_a_program: Any) -> None:
     """Fit the cost model to this machine, by timing kernels of its own."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from presk.tune.machine.calibrate import calibrate
 
     if any(of_a_program.values()):
-        _note("the program and its flags are not used: a profile is fitted to kernels of its own")
-    calibrate(path, threads, space == "small", _note)
-
-
-def _note(text: str) -> None:
-    print(f"presk bench: {text}", file=sys.stderr)
+        note("the program and its flags are not used: a profile is fitted to kernels of its own")
+    calibrate(path, threads, space == "small", note)
 
 
 def _measured(program: str, flags: dict[str, Any]) -> list[dict[str, Any]]:
@@ -104,7 +94,6 @@ def _measured(program: str, flags: dict[str, Any]) -> list[dict[str, Any]]:
     from presk.bench.program import Timed
     from presk.driver.options import Options
     from presk.models import resolve
-    from presk.support.render import print_diagnostics
 
     target = resolve(program, flags["weights"], flags["consts"])
     if (entry := flags["entry"] or target.entry) is None:
@@ -113,14 +102,14 @@ def _measured(program: str, flags: dict[str, Any]) -> list[dict[str, Any]]:
     given = replace(given, inserted=flags["inserted"], chip=flags["chip"] or "cpu")
     native_only, rows = flags["native_only"] or target.model is not None, []
     if native_only and flags["bits"] is not None:
-        _note("--bits is not used: the reference is not timed")
+        note("--bits is not used: the reference is not timed")
     bits = flags["bits"] or _BITS
     for backend, name, chosen in _variants(given, flags, native_only, target.model is not None):
         timed = Timed(
             Program(target.path, chosen, backend, flags["threads"], bits), target, flags["seed"]
         )
         if not rows and timed.entry.warnings:
-            print_diagnostics(timed.entry.warnings)
+            warn(timed.entry.warnings)
         median = timed.median(flags["repeat"], flags["warmup"])
         rows.append({"backend": backend, "type": name or f"{bits} bits", "median_s": median})
         rows[-1]["speedup"] = rows[0]["median_s"] / median

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options
+from presk.cli.output import note
 from presk.support.diagnostics import PreskError, UsageError
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def command(**flags: Any) -> None:
     """
     if flags["threads"] or os.environ.get("PRESK_THREADS"):
         count = flags["threads"] or os.environ["PRESK_THREADS"]
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", str(count))
+        os.environ["OPENBLAS_NUM_THREADS"] = str(count)
     from presk.bench.workloads import How
     from presk.runtime.threads import default_threads
 
@@ -88,7 +88,7 @@ def _prepared(case: Case, flags: dict[str, Any]) -> Prepared | None:
         try:
             Repository(case.weights["model"]).require("model.safetensors")
         except PreskError as failure:
-            _note(f"{case.case_id} is left out: {failure}")
+            note(f"{case.case_id} is left out: {failure}")
             return None
     return prepare_case_from_fixture(case, fixture_path(case, flags["fixtures"]))
 
@@ -104,7 +104,7 @@ def _print_checksums(cases: list[Case], how: How, flags: dict[str, Any]) -> bool
         total = checksum(case.operation, workload(prepared, how).results())
         print(case_diagnostic_payload(case, total), flush=True)
         if not how.inserted and case.checksum not in (None, str(total)):
-            _note(f"{case.case_id}: the checksum should be {case.checksum}")
+            note(f"{case.case_id}: the checksum should be {case.checksum}")
             is_right = False
     return is_right
 
@@ -132,7 +132,7 @@ def _time(cases: list[Case], how: How, flags: dict[str, Any]) -> bool:
         print(text)
     if out:
         write_atomically(out, f"{text}\n".encode())
-        _note(f"wrote {out}")
+        note(f"wrote {out}")
     return not any("fault" in record for record in measured)
 
 
@@ -165,7 +165,7 @@ def comparing(paths: tuple[str, str], as_json: bool) -> None:
     firsts = [next(iter(run["cases"]), {}) | run for run in (old, new)]
     for key in ("cpu", "threads", "backend", "opt"):
         if (then := firsts[0].get(key)) != (now := firsts[1].get(key)):
-            _note(f"the runs differ in `{key}`: {json.dumps(then)} and {json.dumps(now)}")
+            note(f"the runs differ in `{key}`: {json.dumps(then)} and {json.dumps(now)}")
     changes = compare(old, new)
     if as_json:
         print(_as_json({"version": VERSION, "cases": [asdict(change) for change in changes]}))
@@ -184,7 +184,3 @@ def comparing(paths: tuple[str, str], as_json: bool) -> None:
 
 def _as_json(document: Any) -> str:
     return json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False)
-
-
-def _note(text: str) -> None:
-    print(f"presk bench: {text}", file=sys.stderr)

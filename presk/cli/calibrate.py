@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options, precision
-from presk.cli.precision import greatest, print_table
+from presk.cli.output import note, print_table
+from presk.cli.precision import greatest
 from presk.support.diagnostics import UsageError
+from presk.support.files import require_destinations
 
 if TYPE_CHECKING:
     from presk.tune.precision.envelope import Envelope
@@ -47,7 +49,7 @@ def command(program: str, wanted: bool, **flags: Any) -> None:
         formats = [float_of(name) for name in listed(flags["formats"] or "")]
     except ValueError as fault:
         raise UsageError(f"--formats: {fault}") from None
-    precision.require_folders(flags["out"])
+    require_destinations(flags["out"])
     other = None if flags["compare"] is None else read_envelope(flags["compare"])
     subject = precision.subject_of(program, flags, usual_bits=256)
     envelope = calibrate(subject, formats, flags["ranges"])
@@ -60,7 +62,7 @@ def command(program: str, wanted: bool, **flags: Any) -> None:
     if other:
         _compare(envelope, other, str(flags["compare"]))
     if broken := next((s for s, each in envelope.sites.items() if each.largest >= HUGE), None):
-        precision.note(f"`{broken}` is the first site that is not finite")
+        note(f"`{broken}` is the first site that is not finite")
     if flags["out"] is not None:
         precision.save(flags["out"], envelope.to_record())
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from presk.cli import options
+from presk.cli.output import print_json, warn
 from presk.frontend import Program, check_program
 from presk.models import resolve
 from presk.support.diagnostics import Diagnostic, PreskError, UsageError
-from presk.support.render import print_diagnostics, to_json
+from presk.support.render import to_json
 
 
 @click.command("check")
@@ -68,7 +68,7 @@ def command(
     if as_json:
         _print_json(file, True, program.warnings)
         return
-    print_diagnostics(program.warnings)
+    warn(program.warnings)
     if summary:
         from presk.frontend import listing
 
@@ -82,4 +82,4 @@ def _checked(file: str, consts: tuple[tuple[str, int | float], ...]) -> Program:
 
 def _print_json(file: str, ok: bool, diagnostics: Sequence[Diagnostic]) -> None:
     document = {"file": file, "ok": ok, "diagnostics": [to_json(d) for d in diagnostics]}
-    print(json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False))
+    print_json(document)

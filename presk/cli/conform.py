@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import click
 
 from presk.cli import options as shared
+from presk.cli.output import print_json
 from presk.driver.options import Options
 
 
@@ -41,7 +41,7 @@ def command(program: str | None, **flags: Any) -> None:
     ok = outcomes["passed"] > 0 and outcomes["failed"] == 0
     if flags["as_json"]:
         document = {"chip": options.chip, "findings": list(map(asdict, findings)), "ok": ok}
-        print(json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False))
+        print_json(document)
     else:
         counts = (f"{outcomes[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
         print(f"{options.chip}: {', '.join(counts)}")

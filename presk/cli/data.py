@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import sys
 
 import click
 
+from presk.cli.output import note
 from presk.io.pskd.header import read_header
 from presk.io.pskd.types import leaves_of, parse_type
 from presk.io.text import read_text
@@ -153,4 +153,4 @@ def export(file: str, out: str) -> None:
 
 
 def _wrote(path: str, what: str = "") -> None:
-    print(f"presk data: wrote {path}" + (what and f" ({what})"), file=sys.stderr)
+    note(f"wrote {path}" + (what and f" ({what})"))

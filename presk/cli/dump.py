@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from presk.cli import options
+from presk.cli.output import warn
 from presk.driver.options import OPT, Options
 from presk.support.diagnostics import UsageError
 
@@ -146,7 +147,6 @@ def _checked_stage(stage: str, form: str) -> str:
 
 def _listings(stage: str, form: str, target: Target, flags: dict[str, Any]) -> list[str]:
     from presk.driver.compilation import Compilation
-    from presk.support.render import print_diagnostics
 
     whole = Compilation(
         target.path,
@@ -164,7 +164,7 @@ def _listings(stage: str, form: str, target: Target, flags: dict[str, Any]) -> l
             realize=flags["realize"] or "f32",
         ),
     )
-    print_diagnostics(whole.warnings)
+    warn(whole.warnings)
     chosen = _Choice(flags["module"], flags["function"])
     if stage == "elab" and form != "text":
         return [_equations(whole, _definitions(whole.presk, chosen), form, flags)]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from presk.cli import reports
+from presk.cli.output import print_json
+from presk.support.decimals import natural
 from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def print_network(program: str, form: str, flags: Mapping[str, Any]) -> None:
     level, name = flags["level"], flags["box"]
     if level is not None and name is not None:
         raise UsageError("give either --level or --box")
-    if level not in (None, "all") and not (level.isascii() and level.isdigit() and len(level) < 9):
+    if level not in (None, "all") and natural(level) is None:
         raise UsageError(f"--level takes a natural number or all; got `{level}`")
     if flags["module"] is not None or flags["function"] is not None:
         raise UsageError("--stage network draws one --entry; --box names a part of it")
@@ -40,7 +41,7 @@ def print_network(program: str, form: str, flags: Mapping[str, Any]) -> None:
     opened = [top.id] if top else diagram.opening(None if level == "all" else int(level or 1))
     view = diagram.view("shown", opened, top)
     if form == "json":
-        print(json.dumps(diagram.to_json({"shown": view}), ensure_ascii=False))
+        print_json(diagram.to_json({"shown": view}))
         return
     draw = {"text": drawing.outline, "svg": drawing.svg, "tikz": drawing.tikz}[form]
     text = draw(diagram, view, flags["memory"])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 
 import click
 
+from presk.cli.output import note, print_json
+from presk.support.decimals import natural
 from presk.support.diagnostics import UsageError
 
 build_option = click.option(
@@ -58,14 +59,14 @@ def run(folder: str, count: str, tokens: tuple[str, ...], build: str | None) -> 
     decoded = generate(Host(opened, Simulator(opened.build)), prompts, wanted)
     print(json.dumps(decoded.to_json()))
     if decoded.fault is not None:
-        print(f"presk engine: {decoded.fault}", file=sys.stderr)
+        note(str(decoded.fault))
         raise click.exceptions.Exit(1)
 
 
 def _natural(word: str, what: str) -> int:
-    if not re.fullmatch("[0-9]{1,10}", word) or int(word) >= 1 << 32:
+    if (value := natural(word)) is None or value >= 1 << 32:
         raise UsageError(f"{what} is a whole number below 2^32, not `{word[:40]}`")
-    return int(word)
+    return value
 
 
 @command.command("info")
@@ -90,7 +91,10 @@ def info(folder: str, build: str | None, positions: int | None, as_json: bool) -
     if positions is not None and positions > program.ctx:
         raise UsageError(f"--positions is {positions}, and the program has {program.ctx}")
     report = Report(program, found, read_tables(folder, program), positions)
-    print(json.dumps(report.to_json(), indent=2) if as_json else report)
+    if as_json:
+        print_json(report.to_json())
+    else:
+        print(report)
     sys.stdout.flush()
     open_folder(folder, build)
 

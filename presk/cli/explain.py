@@ -15,6 +15,7 @@ from click.core import ParameterSource
 
 from presk.cli import options, precision, reports
 from presk.cli.budgets import Progress, solved
+from presk.cli.output import note
 from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
     request = Request(
         *(_shown(program), typed, flags["seed"], flags["threads"] or default_threads()),
         *(targets, flags["sites"], flags["measure"], _digests(reported), profile),
-        Progress("explain", announce=False),
+        Progress(announce=False),
     )
     explained = Explanation(reported, errors, request)
     sections = Sections(explained)
@@ -117,7 +118,7 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
     artifacts = _exports(program, explained, flags)
     write_folder(out, files | sections.listings | artifacts)
     _write_records(Path(out, "artifacts"), explained, artifacts)
-    precision.note(f"wrote {', '.join(os.path.join(out, name) for name in files)}")
+    note(f"wrote {', '.join(os.path.join(out, name) for name in files)}")
 
 
 def _errors(
@@ -147,7 +148,7 @@ def _realization(reported: Reported, errors: Errors, flags: Mapping[str, Any]) -
     if flags["menu"] is not None or flags["envelope"] is not None:
         if budget.bounds_logits or flags["calibration"] or flags["minimize"]:
             raise UsageError("--menu and --envelope go with --budget or --budget-abs, and no data")
-        ((metric, limit),), progress = budget.limits, Progress("explain", announce=False)
+        ((metric, limit),), progress = budget.limits, Progress(announce=False)
         return errors.solve(limit, metric == "rel_error", flags["menu"] or USUAL_MENU, progress)
     given, seed = reported.options, flags["seed"]
     settings = Settings(
@@ -156,7 +157,7 @@ def _realization(reported: Reported, errors: Errors, flags: Mapping[str, Any]) -
     subject = subject_of(
         reported.target, settings, seed=seed, data=budget.calibration, options=given
     )
-    return solved("explain", subject, replace(budget, seed=seed)).realize
+    return solved(subject, replace(budget, seed=seed)).realize
 
 
 def _planned(reported: Reported, profile: Profile) -> Reported:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from typing import Any
 
 import click
@@ -11,6 +9,7 @@ from click.core import ParameterSource
 
 from presk.cli import options
 from presk.cli.budgets import solved
+from presk.cli.output import note
 from presk.export import EXPORTERS, Exporter, Request, exporter_for
 from presk.export.folder import check_folder, write_folder
 from presk.support.diagnostics import UsageError
@@ -85,7 +84,6 @@ _LISTED_FILES = 24
 @options.planning
 def command(program: str, target: str, mode: str | None, out: str, **flags: Any) -> None:
     """Write a program or a model as a folder that runs without presk."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from presk.models import resolve
 
     exporter = exporter_for(target, mode)
@@ -93,12 +91,12 @@ def command(program: str, target: str, mode: str | None, out: str, **flags: Any)
     check_folder(out)
     resolved = resolve(program, flags["weights"], flags["consts"])
     request = Request(
-        program, resolved, exporter.mode, flags, _note, lambda s, b: solved("export", s, b).realize
+        program, resolved, exporter.mode, flags, note, lambda s, b: solved(s, b).realize
     )
     files = exporter(request)
     write_folder(out, files)
     more = len(files) - _LISTED_FILES
-    _note(f"wrote {', '.join(list(files)[:_LISTED_FILES])}{f' and {more} more' * (more > 0)}")
+    note(f"wrote {', '.join(list(files)[:_LISTED_FILES])}{f' and {more} more' * (more > 0)}")
 
 
 def _refuse_foreign_flags(exporter: Exporter) -> None:
@@ -107,7 +105,3 @@ def _refuse_foreign_flags(exporter: Exporter) -> None:
         is_given = context.get_parameter_source(parameter.name or "") == ParameterSource.COMMANDLINE
         if is_given and parameter.name not in _ALWAYS and parameter.opts[-1] not in known:
             raise UsageError(f"{exporter.spelling} takes no {parameter.opts[-1]}")
-
-
-def _note(text: str) -> None:
-    print(f"presk export: {text}", file=sys.stderr)

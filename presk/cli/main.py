@@ -67,6 +67,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     """Runs `presk` and exits."""
     # A compilation makes millions of objects that mostly live on; collecting rarely saves a tenth.
     gc.set_threshold(50_000, 20, 100)
+    # The threads of NumPy's BLAS would spin on the workers' cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.exit(run(presk, "presk", argv))
 
 

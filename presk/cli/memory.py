@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import click
 
 from presk.cli import reports
+from presk.cli.output import print_json
 from presk.support.diagnostics import UsageError
 
 
@@ -48,6 +48,6 @@ def command(program: str, symbolic: bool, depth: int, as_json: bool, **flags: An
                 [f"With run-time dimensions it is compiled otherwise: the peak is {peak:,}."]
             )
     if as_json:
-        print(json.dumps(record, ensure_ascii=False))
+        print_json(record)
     else:
         print("\n\n".join(map("\n".join, parts)))

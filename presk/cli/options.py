@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from presk.support import plugins
+from presk.support.decimals import natural
 from presk.support.diagnostics import UsageError
 
 Decorator = Callable[[Any], Any]
@@ -29,13 +30,9 @@ def _pairs(flag: str, texts: tuple[str, ...], parse: Callable[[str], Any], kind:
     return tuple(pairs.items())
 
 
-def _natural(text: str) -> int | None:
-    return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 else None
-
-
 def _number(text: str) -> int | float | None:
-    if (natural := _natural(text)) is not None:
-        return natural
+    if (whole := natural(text)) is not None:
+        return whole
     try:
         number = float(text)
     except ValueError:
@@ -61,7 +58,7 @@ dims = click.option(
     "dims",
     multiple=True,
     metavar="NAME=N",
-    callback=lambda _c, _p, texts: _pairs("--dim", texts, _natural, "a natural number"),
+    callback=lambda _c, _p, texts: _pairs("--dim", texts, natural, "a natural number"),
     help="Bind a dimension of the entry. Repeats.",
 )
 consts = click.option(

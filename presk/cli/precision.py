@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from presk.cli import options
-from presk.support.decimals import scientific
+from presk.cli.output import note, number, print_table
 from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
@@ -62,35 +60,11 @@ def warn(subject: Subject, realize: str) -> None:
     print_diagnostics(subject.compilation.with_options(realize=realize).warnings)
 
 
-def require_folders(*paths: str | None) -> None:
-    """Before the work whose result they are for."""
-    for path in filter(None, paths):
-        if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
-            why = "it is a folder" if os.path.isdir(path) else "its folder does not exist"
-            raise UsageError(f"cannot write {path}: {why}")
-
-
 def save(path: str, record: dict[str, Any]) -> None:
     from presk.io.records import write_object
 
     write_object(path, record)
     note(f"wrote {path}")
-
-
-def note(text: str) -> None:
-    print(f"presk {click.get_current_context().command.name}: {text}", file=sys.stderr)
-
-
-def number(value: float) -> str:
-    return scientific(value, 3) if value else "0"
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Nothing, if there is no row."""
-    lines = [[number(x) if isinstance(x, float) else str(x) for x in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(header, *lines)]
-    for line in [header, *lines] if lines else ():
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def greatest(values: Mapping[str, float], count: int) -> list[tuple[str, float]]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options, precision
-from presk.cli.precision import number, print_table
+from presk.cli.output import note, number, print_table
 from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def _print_gaps(subject: Subject, realize: str, backend: str) -> None:
         if isinstance(how := realization.at_rest(name), Quantizer)
     ]
     if not rows:
-        precision.note("the realization has no `quant` map; --list prints the paths for one")
+        note("the realization has no `quant` map; --list prints the paths for one")
     on_integers = subject.reference_on(rounded) if rows else subject.reference
     run = on_integers if executable is None else subject.run(executable)
     print_table(("parameter", "format", "over", "largest", "error"), rows)

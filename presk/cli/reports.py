@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from presk.cli import options
+from presk.cli.output import warn
 from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
@@ -27,11 +27,9 @@ def compiled(command: Any) -> Any:
 
 
 def reported(program: str, flags: Mapping[str, Any], needs_dims: bool = True) -> Reported:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from presk.driver.options import Options
     from presk.models import resolve
     from presk.reports.subject import open_entry
-    from presk.support.render import print_diagnostics
 
     if flags.get("step") and flags["entry"] is not None:
         raise UsageError("give either --entry or --step")
@@ -47,5 +45,5 @@ def reported(program: str, flags: Mapping[str, Any], needs_dims: bool = True) ->
     )
     target = resolve(program, flags["weights"], flags["consts"])
     found = open_entry(target, given, flags.get("step", False), needs_dims)
-    print_diagnostics(found.compilation.warnings)
+    warn(found.compilation.warnings)
     return found

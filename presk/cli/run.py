@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from dataclasses import dataclass, replace
@@ -11,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options as shared
+from presk.cli.output import note, print_json, warn
 from presk.driver.options import Options, Pairs, chip_for
 from presk.numerics.realization import parse_realization
 from presk.runtime.counts import Counts, described
-from presk.support.diagnostics import Diagnostic, UsageError, error
+from presk.support.diagnostics import UsageError, error
 from presk.support.signature import Formal, Signature, TensorSpec, leaves
 
 if TYPE_CHECKING:
@@ -157,9 +157,9 @@ def command(**given: Any) -> None:
     )
     run.report(run.evaluate(), bits, named if backend != "interp" else None)
     if backend == "kernel":
-        _note(described(run.counts))
+        note(described(run.counts))
     elif backend == "interp" and flags.backend is None and flags.realize not in (None, "f64"):
-        _note("the reference ignores a realization's floats; add --backend native or kernel")
+        note("the reference ignores a realization's floats; add --backend native or kernel")
 
 
 def _solve(flags: _Flags, target: Target, options: Options, budget: Budget) -> str:
@@ -177,13 +177,13 @@ def _solve(flags: _Flags, target: Target, options: Options, budget: Budget) -> s
     subject = subject_of(target, settings, seed=flags.seed, data=data, options=options)
     if isinstance(subject, Function):
         budget = replace(budget, calibration=data)
-    return solved("run", subject, budget).realize
+    return solved(subject, budget).realize
 
 
 def _entry_name(flags: _Flags, target: Target) -> str:
     if flags.texts:
         encoder = _encoder(flags, target)
-        return flags.entry or encoder.sentences.entry(_note)
+        return flags.entry or encoder.sentences.entry(note)
     return flags.entry or target.entry or _demand_entry(target)
 
 
@@ -229,12 +229,12 @@ class _Run:
         self._values: Values = {}
         self._dims: dict[str, int] = {}
         self._weights: Weights | None = None
-        _print(*self._entry.warnings)
+        warn(self._entry.warnings)
         if flags.texts:
             from presk.api.encoder import arguments, padded
 
             model = _encoder(flags, target)
-            rows = model.sentences.tokenize(flags.texts, model.require_tokenizer(), _note)
+            rows = model.sentences.tokenize(flags.texts, model.require_tokenizer(), note)
             self._values, self._dims = arguments(self.signature, *padded(rows))
         if flags.images and target.vision is not None:
             from presk.models.pictures import pixels_formal
@@ -328,7 +328,7 @@ class _Run:
             self._save(flags.out, outcome)
         if flags.codes:
             result = printer.codes(signature.result, outcome.values, self._entry.formats())
-            _print_json({"dims": dims, "entry": signature.entry, "result": result})
+            print_json({"dims": dims, "entry": signature.entry, "result": result})
         elif flags.as_json:
             document = {"bits": bits, "dims": dims, "entry": signature.entry, "seed": flags.seed}
             document["result"] = printer.json(signature.result, outcome.values)
@@ -339,7 +339,7 @@ class _Run:
             if flags.certify:
                 document["certified"] = not self._unproved(outcome)
                 document["unproved"] = self._unproved(outcome)
-            _print_json(document)
+            print_json(document)
         elif flags.images and not flags.verbose:
             self._print_labels(outcome)
         elif flags.verbose or flags.out is None:
@@ -354,7 +354,7 @@ class _Run:
             print(printer.text(signature.result, outcome.values))
         sys.stdout.flush()
         if outcome.warning is not None:
-            _print(outcome.warning)
+            warn([outcome.warning])
         if flags.certify:
             self._report_proof(outcome, bits)
 
@@ -391,7 +391,7 @@ class _Run:
         write_result(
             path, result, [python_value(atom, exact) for atom in atoms(result)], self._dims
         )
-        _note(f"wrote {path}")
+        note(f"wrote {path}")
 
     def _unproved(self, outcome: Outcome) -> list[str]:
         from presk.io.values import paths
@@ -410,23 +410,8 @@ class _Run:
 
     def _report_proof(self, outcome: Outcome, bits: int) -> None:
         if not (unproved := self._unproved(outcome)):
-            _note(f"every printed digit is proved, at {bits} bits")
+            note(f"every printed digit is proved, at {bits} bits")
         for line in unproved[:_SHOWN_UNPROVED]:
-            _note(f"not proved at {bits} bits: {line}")
+            note(f"not proved at {bits} bits: {line}")
         if len(unproved) > _SHOWN_UNPROVED:
-            _note(f"{len(unproved) - _SHOWN_UNPROVED} more are not proved; --json lists them all")
-
-
-def _print(*diagnostics: Diagnostic) -> None:
-    if diagnostics:
-        from presk.support.render import print_diagnostics
-
-        print_diagnostics(diagnostics)
-
-
-def _print_json(document: dict[str, Any]) -> None:
-    print(json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False))
-
-
-def _note(text: str) -> None:
-    print(f"presk run: {text}", file=sys.stderr)
+            note(f"{len(unproved) - _SHOWN_UNPROVED} more are not proved; --json lists them all")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 from presk.cli import options, precision
+from presk.cli.output import print_table
 from presk.support.diagnostics import UsageError
 
 
@@ -22,5 +23,5 @@ def command(realize: str | None, path: str, out: str) -> None:
     envelope = read_envelope(path)
     record = with_scales(realize, envelope)
     precision.print_envelope(envelope)
-    precision.print_table(("site", "format"), record["scaled"].items())
+    print_table(("site", "format"), record["scaled"].items())
     precision.save(out, record | {"envelope": path})

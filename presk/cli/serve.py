@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
-import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -15,8 +13,10 @@ import click
 from presk.cli import options
 from presk.cli import serve_http as http
 from presk.cli.budgets import require_machine_numbers, solved
+from presk.cli.output import note, noter, print_json, warn
 from presk.runtime.counts import described, total
-from presk.support.diagnostics import Diagnostic, UsageError
+from presk.support.decimals import token_ids
+from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
     from presk.serve.server import Generation, Server
@@ -65,8 +65,6 @@ def command(program: str, **flags: Any) -> None:
     A model is a Hugging Face id, or a folder with config.json and safetensors. With --port, answer
     requests in OpenAI's protocol instead of one prompt.
     """
-    # Nothing here calls NumPy's BLAS, whose threads would spin on the workers' cores as they start.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if flags["port"] is not None:
         return http.serve(program, flags, _settings(flags))
     from presk.models import resolve
@@ -88,7 +86,7 @@ def command(program: str, **flags: Any) -> None:
         require_machine_numbers(settings.backend)
         server.check(prompt, stopping)
         subject = subject_of(target, settings, flags["tokenizer"], serving=True)
-        realize = solved("serve", subject, budget).realize
+        realize = solved(subject, budget).realize
         del subject
         settings = replace(settings, realize=realize, warn=lambda _: None)
         server = Server(target, settings, flags["tokenizer"])
@@ -97,30 +95,30 @@ def command(program: str, **flags: Any) -> None:
     if flags["as_json"]:
         document = _document(server, generation)
         document |= {"certificate": certificate} if certificate else {}
-        print(json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False))
+        print_json(document)
     else:
         ids = (f"{' ' if n else ''}{token}" for n, token in enumerate(generation.ids()))
         _stream(generation.text() if is_text else ids)
-        _note(_summary(server.source, generation))
+        note(_summary(server.source, generation))
     seen = len(prompt) + len(generation.generated) - 1
     if warning := past_context(certificate, min(seen, server.source.window or seen)):
-        _note(f"warning: {warning}")
+        note(f"warning: {warning}")
     if flags["backend"] == "kernel":
-        _note(described(total(server.source.counts)))
+        note(described(total(server.source.counts)))
 
 
 def _settings(flags: dict[str, Any]) -> Settings:
     from presk.serve.source import Settings
 
     if flags["bits"] is not None and flags["backend"] != "interp":
-        _note("--bits is not used: it is the precision of --backend interp")
+        note("--bits is not used: it is the precision of --backend interp")
     names = "entry", "dims", "backend", "realize", "chip", "bits", "threads", "inserted"
     return Settings(
         **{name: flags[name] for name in names},
         many_prompts=flags["port"] is not None,
         cache=not flags["no_cache"],
-        note=cache(_note),
-        warn=_warn,
+        note=cache(noter()),
+        warn=warn,
     )
 
 
@@ -134,12 +132,11 @@ def _check_flags(flags: dict[str, Any]) -> None:
 
 def _parse_ids(flags: dict[str, Any]) -> list[int]:
     is_prompt = flags["ids"] is None
-    words = flags["prompt" if is_prompt else "ids"].strip().strip("[]").replace(",", " ").split()
-    for word in words:
-        if not (word.isascii() and word.isdigit() and len(word) <= 20):
-            flag = "there is no tokenizer, so --prompt" if is_prompt else "--ids"
-            raise UsageError(f'{flag} takes token ids such as "1 2 3"; got `{word[:40]}`')
-    return [int(word) for word in words]
+    try:
+        return token_ids(flags["prompt" if is_prompt else "ids"])
+    except ValueError as word:
+        flag = "there is no tokenizer, so --prompt" if is_prompt else "--ids"
+        raise UsageError(f'{flag} takes token ids such as "1 2 3"; got `{word}`') from None
 
 
 def _stream(pieces: Iterable[str]) -> None:
@@ -196,14 +193,3 @@ def _summary(source: Source, generation: Generation) -> str:
         f" {how} in {sum(built.seconds for built in builds):.3f} s ({lengths}, {kernels}),"
         f" computed in {generation.prefill_seconds + generation.decode_seconds:.3f} s{rate}"
     )
-
-
-def _note(text: str) -> None:
-    print(f"presk serve: {text}", file=sys.stderr)
-
-
-def _warn(warnings: Sequence[Diagnostic]) -> None:
-    if warnings:
-        from presk.support.render import print_diagnostics
-
-        print_diagnostics(warnings)

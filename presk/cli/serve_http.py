@@ -107,7 +107,7 @@ def _service(program: str, flags: Mapping[str, Any], settings: Settings) -> Serv
             settings = replace(settings, warn=lambda _: None)
         require_machine_numbers(settings.backend)
         subject = subject_of(target, settings, flags["tokenizer"], serving=True)
-        settings = replace(settings, realize=solved("serve", subject, budget).realize)
+        settings = replace(settings, realize=solved(subject, budget).realize)
         del subject
     certificate = stored_in(settings.realize)
     if target.encoder is not None:

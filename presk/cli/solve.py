@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
 import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -11,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options
-from presk.cli.budgets import settings_of, solved
+from presk.cli.budgets import settings_of, solution_for
+from presk.cli.output import print_json
 from presk.support.diagnostics import UsageError
+from presk.support.files import require_destinations
 
 if TYPE_CHECKING:
     from presk.tune.solver import Solver
@@ -48,16 +48,14 @@ def command(program: str, **flags: Any) -> None:
     `presk solve --precision ENV.json --help`, and for a step of training
     `presk solve --step --help`.
     """
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from presk.models import resolve
     from presk.tune.budget import budget_of
     from presk.tune.certificate import summary
     from presk.tune.subjects import serving_budget, subject_of
 
-    for path in filter(None, (flags["out"], flags["frontier"])):
-        _check_destination(path)
+    require_destinations(flags["out"], flags["frontier"])
     target = resolve(program, flags["weights"], flags["consts"])
-    settings = settings_of("solve", flags)
+    settings = settings_of(flags)
     budget = budget_of(flags) if flags["entry"] else serving_budget(target, settings, flags)
     if budget is None:
         raise UsageError(
@@ -72,19 +70,14 @@ def command(program: str, **flags: Any) -> None:
 
         save_frontier(flags["frontier"], subject, budget, solver)
 
-    solution = solved("solve", subject, budget, plot if flags["frontier"] else None)
+    solution = solution_for(subject, budget, plot if flags["frontier"] else None)
     if flags["out"] is not None:
         solution.save(flags["out"])
     certificate = solution.certificate
-    print(json.dumps(certificate, indent=2) if flags["as_json"] else summary(certificate))
+    if flags["as_json"]:
+        print_json(certificate)
+    else:
+        print(summary(certificate))
     sys.stdout.flush()
     for path in filter(None, (flags["out"], flags["frontier"])):
         settings.note(f"wrote {path}")
-
-
-def _check_destination(path: str) -> None:
-    """Now, rather than after minutes of solving."""
-    if os.path.isdir(path):
-        raise UsageError(f"cannot write {path}: it is a folder")
-    if not os.path.isdir(folder := os.path.dirname(path) or "."):
-        raise UsageError(f"cannot write {path}: there is no folder {folder}")

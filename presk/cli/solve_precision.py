@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options, precision, profiles
-from presk.cli.precision import number, print_table
+from presk.cli.output import note, number, print_table
 from presk.support.diagnostics import UsageError
+from presk.support.files import require_destinations
 
 if TYPE_CHECKING:
     from presk.tune.precision.choices import Choices
@@ -139,7 +140,7 @@ def _check(flags: _Flags) -> None:
     }
     if fault := next((message for message, holds in faults.items() if holds), None):
         raise UsageError(fault)
-    precision.require_folders(flags.out, flags.refused, flags.offers)
+    require_destinations(flags.out, flags.refused, flags.offers)
 
 
 def _prepare(
@@ -158,7 +159,7 @@ def _prepare(
         raise UsageError("give integer weights either in --menu or by --quant")
     subject, heldout = _subjects(flags, envelope)
     if subject.inputs != envelope.inputs:
-        precision.note("the weights or the seed are not the envelope's, so it is measured again")
+        note("the weights or the seed are not the envelope's, so it is measured again")
         envelope = calibrate(subject, machine.storage, ranges=True)
     envelope = fitted(envelope, subject)
     is_relative = flags.budget_abs is None
@@ -177,7 +178,7 @@ def _prepare(
         *(budget, is_relative, flags.estimate == "rss", flags.margin),
         *(not flags.no_verify, flags.narrow != "off", flags.measure),
     )
-    progress = precision.note if sys.stderr.isatty() else lambda _: None
+    progress = note if sys.stderr.isatty() else lambda _: None
     return (
         envelope,
         subject,
@@ -238,6 +239,6 @@ def _report(
         gap, budget = solver.gap(state, heldout).size, solver.budget_on(heldout)
         print(f"held-out gap: {number(gap)}, of a budget of {number(budget)}")
         if gap > budget:
-            precision.note("the held-out samples are over the budget; calibrate on more of them")
+            note("the held-out samples are over the budget; calibrate on more of them")
     terms = precision.greatest({name: choices.term(name, state) for name in state}, flags.sites)
     print_table(("value", "format", "term"), ((n, state[n].choice, term) for n, term in terms))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -13,8 +12,9 @@ import click
 
 from presk.cli import options, precision, profiles
 from presk.cli.budgets import Progress
-from presk.cli.precision import note, number, print_table
+from presk.cli.output import note, number, print_table
 from presk.support.diagnostics import UsageError, error
+from presk.support.files import require_destinations
 
 if TYPE_CHECKING:
     from presk.train.job import Job
@@ -46,7 +46,7 @@ def solve_for_training(job: Job, limit: float) -> tuple[str, dict[str, Any]]:
     from presk.tune.step.run import solve_run
 
     _require_budget(limit)
-    realize, found = solve_run(job, limit, Progress("train", announce=False))
+    realize, found = solve_run(job, limit, Progress(announce=False))
     gap = f"an update's gap is {number(found['measured'])}, of a budget of {number(limit)}"
     count, upper = found["batches"], found["upper95"]
     where = f"the worst of {count} batch{'es' * (count != 1)} at step {found['step']}"
@@ -63,7 +63,6 @@ def _subject(
     from presk.tune.step.subject import StepSubject, warmed_up
     from presk.tune.step.values import StoredValues
 
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     given = Request(program, inputs.consts, step.seed, inputs.weights, inputs.data)
     job = Job(replace(given, steps=step.total or None, remat=step.remat))
     if step.warmup >= job.total or not job.pipeline.batches:
@@ -73,7 +72,7 @@ def _subject(
     if not (samples := range(job.samples.count)[inputs.start : inputs.start + count]):
         message = f"{job.samples.path} has {job.samples.count} samples"
         raise error("E9003", f"{message}, and the first wanted is number {inputs.start}")
-    state = warmed_up(job, step.warmup, Progress(_command(), announce=False))
+    state = warmed_up(job, step.warmup, Progress(announce=False))
     subject = StepSubject(job, state, step.warmup + 1, samples, None)
     values = StoredValues(subject)
     if is_exact and (bits or values.operations <= _INTERPRETED_OPERATIONS):
@@ -83,10 +82,6 @@ def _subject(
     if not subject.sizes()[0]:
         raise UsageError(f"step {subject.t} of {job.total} changes no weight; give more --steps")
     return subject, values, samples
-
-
-def _command() -> str:
-    return click.get_current_context().command.name or ""
 
 
 @click.command("calibrate")
@@ -124,7 +119,7 @@ def calibrate(program: str, **flags: Any) -> None:
     is_exact = flags["reference"] == "exact"
     if not is_exact and (flags["out"] or flags["bits"]):
         raise UsageError("--reference f64 excludes --out and --bits")
-    precision.require_folders(flags["out"])
+    require_destinations(flags["out"])
     named = {name: name if name == _RECIPE else read_realization(name) for name in flags["realize"]}
     given = {
         name: flags[name] for name in ("consts", "weights", "data", "start", "samples", "seed")
@@ -202,7 +197,7 @@ def solve(program: str, **flags: Any) -> None:
     if path is None:
         raise UsageError("--precision ENV.json is required; `presk calibrate --step` makes one")
     _require_budget(budget)
-    precision.require_folders(flags["out"])
+    require_destinations(flags["out"])
     envelope = read_envelope(path, of_a_step=True)
     assert envelope.step is not None
     if envelope.step.remat != flags["remat"]:
@@ -212,7 +207,7 @@ def solve(program: str, **flags: Any) -> None:
     )
     _require_own(envelope, values, subject.job.training.objective)
     _print_step(subject, samples)
-    solver = StepSolver(subject, values, budget, flags["grain"], Progress("solve", announce=False))
+    solver = StepSolver(subject, values, budget, flags["grain"], Progress(announce=False))
     solver.narrow()
     gap = None if flags["no_verify"] else solver.verify()
     cost, all_f64 = values.cost(solver.realize), values.cost("f64")

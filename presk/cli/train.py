@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options
-from presk.cli.precision import require_folders
-from presk.cli.train_output import Output, Silence, note
+from presk.cli.output import note, warn
+from presk.cli.train_output import Output, Silence
 from presk.support.diagnostics import UsageError
+from presk.support.files import require_destinations
 
 if TYPE_CHECKING:
     from presk.train.job import Job
@@ -86,8 +87,6 @@ def command(**flags: Any) -> None:
 
     Flags override the program's blocks. Under mpiexec, the ranks share each batch.
     """
-    # Nothing here calls NumPy's BLAS, whose threads would spin on the workers' cores as they start.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from presk.cli.main import report
     from presk.train.ranks import launched_ranks
 
@@ -99,7 +98,6 @@ def command(**flags: Any) -> None:
 
 
 def _train(flags: dict[str, Any], ranks: Ranks) -> int:
-    from presk.support.render import print_diagnostics
     from presk.train.checkpoints import Folder
     from presk.train.identity import differences, identity_of
     from presk.train.loop import Cadence, Loop
@@ -116,7 +114,7 @@ def _train(flags: dict[str, Any], ranks: Ranks) -> int:
     realize, certificate = _realization(job, flags, ranks)
     trainer = Trainer(job, realize, ranks)
     if ranks.leads:
-        print_diagnostics([each for each in trainer.step.warnings if each.code != "W0002"])
+        warn([each for each in trainer.step.warnings if each.code != "W0002"])
     if held_out is not None:
         trainer.check_held_out(held_out)
     identity = identity_of(job, realize, ranks.size, path) if path or ranks.size > 1 else {}
@@ -129,7 +127,7 @@ def _train(flags: dict[str, Any], ranks: Ranks) -> int:
     with ExitStack() as stack:
         if folder is not None:
             stack.enter_context(folder.held())
-        require_folders(flags["plot"] if ranks.leads else None)  # it may lie in that folder
+        require_destinations(flags["plot"] if ranks.leads else None)  # it may lie in that folder
         loop.start(folder and (folder.resume() if flags["resume"] else folder.begin()))
         trainer.compile()
         if not ranks.leads:

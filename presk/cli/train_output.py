@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import statistics
 import sys
@@ -11,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from presk.cli.output import note, print_json
 from presk.runtime.counts import described, total
 from presk.support.decimals import scientific
 from presk.support.files import write_atomically
@@ -22,10 +22,6 @@ if TYPE_CHECKING:
 
 _REDRAWING_SECONDS = 0.2
 _PLOTTING_SECONDS = 10.0
-
-
-def note(text: str) -> None:
-    print(f"presk train: {text}", file=sys.stderr, flush=True)
 
 
 def _line(taken: Taken, of: str = "") -> str:
@@ -139,7 +135,7 @@ class Output:
         median = statistics.median(times) if times else None
         if self._flags["as_json"]:
             document = self._document(folder, median) | dict(extras)
-            print(json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False))
+            print_json(document)
         else:
             self._print_costs(median)
             print(f"presk train: {self._outcome(folder)}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import sys
@@ -12,6 +11,7 @@ import click
 
 from presk.cli import options
 from presk.cli.budgets import Progress, settings_of
+from presk.cli.output import print_json
 from presk.support.diagnostics import UsageError
 
 
@@ -47,7 +47,6 @@ def command(program: str, **flags: Any) -> None:
 
     The budget is that of its certificate, unless a flag gives one.
     """
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from presk.models import resolve
     from presk.tune import calibration
     from presk.tune.budget import Budget, limits_of
@@ -62,7 +61,7 @@ def command(program: str, **flags: Any) -> None:
         raise UsageError("the realization has no certificate; give a budget, such as --budget-kl")
     budget, sha256 = Budget(limits), calibration.file_digest(path)
     target = resolve(program, flags["weights"], flags["consts"])
-    settings = settings_of("verify", flags)
+    settings = settings_of(flags)
     subject = subject_of(target, settings, flags["tokenizer"], seed=flags["seed"], data=path)
     if budget.bounds_logits:
         subject.require_logits()
@@ -70,7 +69,7 @@ def command(program: str, **flags: Any) -> None:
     usual = certified if type(certified) is int and certified > 0 else calibration.CONTEXT
     if not (found := subject.read(path, flags["context"] or usual)):
         raise UsageError(f"{path} is too short: it holds no whole sample")
-    samples, progress = calibration.enough(found), Progress("verify", announce=False)
+    samples, progress = calibration.enough(found), Progress(announce=False)
     judge = Judge(subject, limits, samples)
     measured = judge.measure(realize, samples, lambda text: progress(f"measuring: {text}"))
     report = measured.certificate(limits, os.path.basename(path), sha256)
@@ -79,7 +78,7 @@ def command(program: str, **flags: Any) -> None:
 
         report["sites"] = rank_sites(subject, judge, realize, samples, report["metric"], progress)
     if flags["as_json"]:
-        print(json.dumps(_finite(report), indent=2, ensure_ascii=False))
+        print_json(_finite(report))
     else:
         print(summary(report))
         for site in report.get("sites", ()):

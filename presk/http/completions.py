@@ -15,6 +15,7 @@ from presk.serve.answer import Answer, Ask, Likelihood, Piece
 from presk.serve.sampling import Sampling
 from presk.serve.scheduler import Scheduler
 from presk.serve.server import DEFAULT_TOKENS, Server, check_tokens
+from presk.support.decimals import token_ids
 from presk.support.diagnostics import PreskError
 
 MOST_CHOICES = 128
@@ -184,9 +185,11 @@ class TextCompletion(Completion):
         self._require_short(len(text))
         if self._server.tokenizer is not None:
             return self._server.encode(text)
-        if not all(word.isascii() and word.isdigit() and len(word) < 20 for word in text.split()):
-            raise Refusal('there is no tokenizer, so a prompt is ids, such as "1 2 3"', "prompt")
-        return [int(word) for word in text.split()]
+        try:
+            return token_ids(text)
+        except ValueError:
+            message = 'there is no tokenizer, so a prompt is ids, such as "1 2 3"'
+            raise Refusal(message, "prompt") from None
 
     def _content(self, text: str, is_chunk: bool, is_first: bool) -> Json:
         return {"text": text}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from presk.io.pskd.types import Leaf, SampleType, format_type
 from presk.io.values import Atom, atoms, is_tree, paths
 from presk.io.weights import RESULT
 from presk.support.diagnostics import UsageError
+from presk.support.files import require_destinations
 from presk.support.signature import NumberSpec, Spec, StackSpec, TreeSpec, TupleSpec
 
 
@@ -22,8 +22,7 @@ def check_destination(path: str, spec: Spec) -> None:
     """Refuses, before the work is done, a file that could not take the result."""
     if not suffix_of(path) and not path.lower().endswith(".psk.d"):
         raise UsageError(f"cannot tell the format of {path}: use .psk.d, {', '.join(SUFFIXES)}")
-    if not os.path.isdir(folder := os.path.dirname(path) or "."):
-        raise UsageError(f"cannot write {path}: there is no folder {folder}")
+    require_destinations(path)
     if suffix_of(path) == ".npy" and (count := len(atoms(spec))) != 1:
         raise UsageError(f"{path} can hold one tensor, and the result has {count}; use .npz")
 

@@ -1,4 +1,4 @@
-"""Machine numbers in decimal."""
+"""Machine numbers in decimal, read and written."""
 
 from __future__ import annotations
 
@@ -7,6 +7,21 @@ from decimal import Decimal
 
 _EXACT_DIGITS = 767
 """No binary64 number has more significant digits."""
+
+
+def natural(text: str) -> int | None:
+    """None unless `text` is ASCII digits alone, at most as many as 2⁶⁴ has."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 else None
+
+
+def token_ids(text: str) -> list[int]:
+    """Of `1 2 3` or `[1, 2, 3]`. The `ValueError` holds the start of the first other word."""
+    ids = []
+    for word in text.strip().strip("[]").replace(",", " ").split():
+        if (token := natural(word)) is None:
+            raise ValueError(word[:40])
+        ids.append(token)
+    return ids
 
 
 def format_float(value: float, digits: int) -> str:

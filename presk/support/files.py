@@ -32,6 +32,15 @@ def open_data(path: PathName) -> Iterator[io.BufferedReader]:
         raise error("E9003", f"cannot read {os.fspath(path)}: {reason}") from None
 
 
+def require_destinations(*paths: str | None) -> None:
+    """Refuses a file that cannot be made, before the work whose result it is for."""
+    for path in filter(None, paths):
+        if os.path.isdir(path):
+            raise UsageError(f"cannot write {path}: it is a folder")
+        if not os.path.isdir(folder := os.path.dirname(path) or "."):
+            raise UsageError(f"cannot write {path}: there is no folder {folder}")
+
+
 @contextmanager
 def atomic_file(path: PathName, durable: bool = True) -> Iterator[BinaryIO]:
     """A binary file that becomes `path` if the block ends normally, and vanishes otherwise.

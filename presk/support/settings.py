@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from presk.support.decimals import natural
 from presk.support.diagnostics import UsageError
 
-_NATURAL = re.compile(r"[0-9]{1,20}")
 _DECIMAL = re.compile(r"[-+]?[0-9]{1,400}(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 
 
@@ -20,8 +20,8 @@ def parse_settings(
     settings: dict[str, int | float] = {}
     for item in filter(str.strip, ",".join(texts).split(",")):
         name, _, value = (part.strip() for part in item.replace(":", "=").partition("="))
-        if name and _NATURAL.fullmatch(value):
-            settings[name] = int(value)
+        if name and (whole := natural(value)) is not None:
+            settings[name] = whole
         elif name and fractions and _DECIMAL.fullmatch(value) and math.isfinite(float(value)):
             settings[name] = float(value)
         else:

@@ -233,7 +233,7 @@ def test_quantize_splits_the_gap(cli):
         ("calibrate p.psk --precision", "--entry is required"),
         ("calibrate p.psk --precision --entry ratio --samples 2", "--data"),
         ("calibrate p.psk --precision --entry ratio --formats i8", "i8 is no float"),
-        ("calibrate p.psk --precision --entry ratio -o none/e.json", "folder does not exist"),
+        ("calibrate p.psk --precision --entry ratio -o none/e.json", "there is no folder none"),
         ("check p.psk --precision e.json --model best", "best"),
         ("check p.psk --measure", "--measure goes with --precision"),
         ("scales --precision e.json --realize f32 --out s.json", "no `scaled` map"),

@@ -225,7 +225,7 @@ def test_a_terminal_gets_a_progress_bar():
         ("--lr nan", 2, "--lr must be finite"),
         ("--schedule constant --warmup 3", 2, "no warm-up"),
         ("--plot loss.png", 2, ".svg"),
-        ("--plot nowhere/loss.svg", 2, "its folder does not exist"),
+        ("--plot nowhere/loss.svg", 2, "there is no folder nowhere"),
         ("--ckpt net.psk", 2, "cannot use the folder net.psk: it is a file"),
         ("--host-profile --backend interp", 2, "compiled backend"),
         ("--realize @quant.json", 1, "no `params` or `quant`"),
