@@ -25,6 +25,7 @@ from presk.numerics.buffers import Buffer
 from presk.numerics.formats import NAMED, Format, holds, parse_format
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "fma", "sqrt", "lt", "le", "eq")
+_UNPACKING = ("and", "widen", "bitcast", "shl", "sar", "convert")
 
 
 def _carried(value: SSAValue) -> list[SSAValue]:
@@ -166,7 +167,8 @@ class KernelReader:
         if _does(value) != "convert" or _is_float(source := _operands(value, True)[0]):
             return None
         while not (loaded := self._loaded(source)):
-            if _does(source) not in ("and", "widen", "bitcast") or _is_float(source):
+            unpacks = _does(source) in _UNPACKING or isinstance(source.owner, ShuffleOp)
+            if not unpacks or _is_float(source):
                 return None
             source = _operands(source, True)[0]
         return None if type_of(source).format in FLOATS[1:] else loaded[1]
@@ -278,7 +280,8 @@ def _in_memory(value: SSAValue, buffer: Buffer) -> set[str]:
     """The buffer's format and the access's, unless two bytes travel as their bits."""
     format = type_of(value).format
     is_bits = format == "i16" and buffer.format in ("bf16", "f16")
-    return {buffer.format} if is_bits or buffer.has_groups else {buffer.format, format}
+    is_packed = buffer.has_groups or buffer.has_nibbles
+    return {buffer.format} if is_bits or is_packed else {buffer.format, format}
 
 
 def _before_encoding(stored: SSAValue, found: Formats) -> SSAValue:

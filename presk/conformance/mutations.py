@@ -12,7 +12,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from presk.dialects.kernel.instructions import INDEX, ArithOp, ConstantOp, LoadOp, ShuffleOp
+from presk.dialects.kernel.instructions import INDEX, ArithOp, ConstantOp
 from presk.dialects.kernel.program import BufferAttr, BufferOp, ForOp, HostOp, LaunchOp
 from presk.dialects.kernel.types import type_of
 
@@ -71,30 +71,25 @@ def _free_early(op: BufferOp) -> None:
     op.buffer = BufferAttr(replace(op.buffer.data, lifetime=(first, last - 1)))
 
 
-def _loads_codes(op: Operation) -> bool:
-    made = type_of(op.results[0]) if isinstance(op, LoadOp) else INDEX
-    return made.format == "i8" and made.lanes > 1
+def _does(op: object, name: str) -> bool:
+    return isinstance(op, ArithOp) and op.immediates.data == (name,)
 
 
-def _swap_neighbours(load: LoadOp) -> None:
-    codes, made = load.results[0], type_of(load.results[0])
-    assert load.next_op is not None
-    uses = list(codes.uses)
-    swap = ShuffleOp.make(tuple(n ^ 1 for n in range(made.lanes)), [codes], made)
-    swapped = _before(load.next_op, swap)
-    for use in uses:
-        use.operation.operands[use.index] = swapped
+def _picks_nibbles(op: Operation) -> bool:
+    """A shift that moves a code to the top of a word, from where the next brings it down."""
+    return _does(op, "shl") and any(_does(use.operation, "sar") for use in op.results[0].uses)
 
 
 def _swap_nibbles(kernel: Operation) -> None:
     """Even and odd weights change places, as if each pair were unpacked the wrong way round."""
-    for load in [op for op in kernel.walk() if _loads_codes(op)]:
-        assert isinstance(load, LoadOp)
-        _swap_neighbours(load)
+    for shift in [op for op in kernel.walk() if _picks_nibbles(op)]:
+        kind = type_of(count := shift.operands[1])
+        four = _before(shift, ConstantOp.make((4,), (), kind))
+        shift.operands[1] = _before(shift, ArithOp.make(("xor",), [count, four], kind))
 
 
 def _is_kernel_of_codes(op: Operation) -> bool:
-    return isinstance(op.parent_op(), ModuleOp) and any(map(_loads_codes, op.walk()))
+    return isinstance(op.parent_op(), ModuleOp) and any(map(_picks_nibbles, op.walk()))
 
 
 MUTATIONS = {

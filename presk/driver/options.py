@@ -44,6 +44,8 @@ class Options:
     """A float, or the text of a realization's record: what `read_realization` returns."""
     weights: tuple[tuple[str, str], ...] = ()
     """Arguments that are packed once, each with the float that stores it: `("θ.head", "bf16")`."""
+    row_major: tuple[str, ...] = ()
+    """Parameters that are rounded or quantized, but that the caller lays out."""
     chip: str = "cpu"
     """`cpu` is this machine's level (or `PRESK_CPU`); `presk chips` lists the others."""
     hold: tuple[str, ...] = ()

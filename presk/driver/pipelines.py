@@ -149,7 +149,7 @@ def _own_passes(stage: str, options: Options) -> list[ModulePass]:
             *([] if in_parts else decomposition),
             _pass("core-to-realize", realize=options.realize, weights=weights),
             _pass("realize-fuse", chip=options.chip, hold=options.hold),
-            _pass("realize-layout", chip=options.chip, plan=plan),
+            _pass("realize-layout", chip=options.chip, plan=plan, row_major=options.row_major),
         ]
     return _passes("realize-to-kernel", "kernel-share", "kernel-lifetimes")
 

@@ -59,13 +59,19 @@ class Buffer:
         """Whether its bytes are groups of integer codes with their scales."""
         return "/g" in self.values
 
+    @property
+    def has_nibbles(self) -> bool:
+        """Whether it holds two codes in each byte, the even one of its layout in the low half."""
+        return self.format == "i8" and self.values.startswith("int4/") and not self.has_groups
+
     def lengths(self, dims: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(int(length.evaluate(dims)) for length in self.shape)
 
     def stored_shape(self, dims: Mapping[str, int]) -> tuple[int, ...]:
         if self.values and (grouping := Grouping.parse(self.values)):
             return (grouping.size(self.lengths(dims), self.layout.panel),)
-        return self.layout.stored_shape(self.lengths(dims))
+        shape = self.layout.stored_shape(self.lengths(dims))
+        return ((math.prod(shape) + 1) // 2,) if self.has_nibbles else shape
 
     def size(self, dims: Mapping[str, int]) -> int:
         return math.prod(self.stored_shape(dims)) * STORAGE_BYTES[self.format]
@@ -84,4 +90,4 @@ class Launch:
 
 
 def amount(products: tuple[tuple[Dim, ...], ...], dims: Mapping[str, int]) -> int:
-    return sum(math.prod(int(dim.evaluate(dims)) for dim in product) for product in products)
+    return sum(int(math.prod(dim.evaluate(dims) for dim in product)) for product in products)

@@ -32,7 +32,9 @@ class Machine(Protocol):
         self, times: int, step: Callable[..., Sequence[Number]], state: Sequence[Number]
     ) -> Sequence[Number]:
         """`step`, a function of the numbers in `state` alone, applied `times` times."""
-        ...
+        for _ in range(times):
+            state = step(*state)
+        return state
 
 
 @dataclass(frozen=True, eq=False)

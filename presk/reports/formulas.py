@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 from presk.dialects.core.structure import only_function
@@ -57,7 +58,8 @@ class Symbolic(Lifetimes):
             name = f"⌈{length if str(length).isidentifier() else f'({length})'}/{layout.panel}⌉"
             self._ceilings[name] = length, layout.panel
             lengths[layout.blocked] = Dim.of(name) * layout.panel
-        return Polynomial.product(lengths, STORAGE_BYTES[buffer.format])
+        item = Fraction(1, 2) if buffer.has_nibbles else STORAGE_BYTES[buffer.format]
+        return Polynomial.product(lengths, item)
 
     def _peaks(self) -> dict[Polynomial, int]:
         """The live sets that no other covers, each with the first launch that has it."""

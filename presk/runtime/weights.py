@@ -35,7 +35,7 @@ Leaf = np.ndarray | Sequence[np.ndarray]
 Rounding = Callable[[np.ndarray], np.ndarray]
 
 _DTYPES = {**FLOATS, "i8": np.dtype("i1")}
-_PACKING_VERSION = 4
+_PACKING_VERSION = 5
 _ALIGNMENT = 4096
 _SLACK = 64 << 10
 """Kernels may prefetch and read a vector past the last weight."""
@@ -185,7 +185,7 @@ class Weights:
                 pieces = packed_panels(buffer.name, leaf, shape_of(leaf), how, layout.panel)
             else:
                 pieces = _pack(leaf, layout, rounded)
-            for piece in pieces:
+            for piece in _paired(pieces) if buffer.has_nibbles else pieces:
                 yield piece.reshape(-1).view(np.uint8)
                 self._release()
             yield np.zeros(-buffer.size(dims) % _ALIGNMENT, np.uint8)
@@ -266,6 +266,16 @@ def _pack(leaf: Leaf, layout: Layout, rounded: Rounding) -> Iterator[np.ndarray]
     step = unit * max(1, _PIECE_ELEMENTS * shape[outer] // (math.prod(shape) * unit))
     for start in range(0, shape[outer], step):
         yield _stored(rounded(leaf[(slice(None),) * outer + (slice(start, start + step),)]), layout)
+
+
+def _paired(pieces: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Codes of four bits, two to a byte. A piece may end within one."""
+    left = np.zeros(0, np.uint8)
+    for piece in pieces:
+        codes = np.concatenate([left, piece.reshape(-1).view(np.uint8) & 15])
+        codes, left = np.split(codes, [len(codes) // 2 * 2])
+        yield codes[::2] | codes[1::2] << 4
+    yield left
 
 
 def _stored(array: np.ndarray, layout: Layout) -> np.ndarray:

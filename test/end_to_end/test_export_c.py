@@ -169,6 +169,66 @@ def test_other_weights_are_rounded_and_quantized_on_loading(source, builds, tmp_
     np.testing.assert_equal(*(read_samples(read_header(path), 0, 1) for path in (ours, theirs)))
 
 
+INTEGERS = """
+module Layer {
+  param w : ℝ[5, 5]  init = zeros
+  fn apply(x : ℝ[batch: 2, 5]) -> ℝ[batch: 2, 5] = x · w
+}
+module M {
+  param wide : ℝ[5, 48]  init = zeros
+  param tall : ℝ[48, 3]  init = zeros
+  param half : ℝ[3, 17]  init = zeros
+  use layers : stack{3}(Layer)
+  fn apply(x : ℝ[batch: 2, 5]) -> ℝ[batch: 2, 17] = layers.apply(x) · wide · tall · half
+}
+"""
+OWN_INTEGERS = """
+#include "model.h"
+int main(void) {
+  presk_arena arena;
+  presk_M_apply_in in = {%s};
+  presk_M_apply_out out;
+  presk_arena_init(&arena, PRESK_M_APPLY_ARENA);
+  if (presk_M_apply(&arena, &in, &out)) return 1;
+  for (int n = 0; n < 34; n++) printf("%%a ", out.result[n]);
+  presk_arena_free(&arena);
+}
+"""
+
+
+def test_a_caller_lays_out_integer_weights_itself(builds, tmp_path):
+    """Row-major, with an even element in the low nibble. The second layer begins within a byte."""
+    (path := tmp_path / "m.psk").write_text(INTEGERS, "utf-8")
+    shapes = {"layers.w": (3, 5, 5), "wide": (5, 48), "tall": (48, 3)}
+    quant = {name: {"bits": 8 if name == "tall" else 4, "over": -2} for name in shapes}
+    realize = realization(tmp_path, quant=quant, params={"half": "f16"})
+    folder = export(path, tmp_path / "out", "--entry", "M.apply", *realize, "--no-exact")
+
+    def array(kind, values):
+        return f"(const {kind}[]){{{', '.join(map(str, values.ravel().tolist()))}}}"
+
+    draw = np.random.default_rng(0).integers
+    x, half = draw(-9, 9, (2, 5)) / 7, (draw(-9, 9, (3, 17)) / 7).astype("f2")
+    fields = [f".x = {array('float', x)}", f".theta_half = {array('uint16_t', half.view('u2'))}"]
+    tree = {"half": half}
+    for name, shape in shapes.items():
+        top = 2 ** (quant[name]["bits"] - 1) - 1
+        codes, scales = draw(-top, top + 1, shape), draw(1, 9, (*shape[:-2], 1, shape[-1])) / 64
+        codes[..., 0, :] = top
+        tree[name], q = codes * scales, array("int8_t", codes)
+        if top == 7:
+            nibbles = np.pad(codes.ravel() & 15, (0, codes.size % 2))
+            q = array("uint8_t", nibbles[::2] + 16 * nibbles[1::2])
+        fields.append(f".theta_{name.replace('.', '_')} = {{{q}, {array('float', scales)}}}")
+    (own := tmp_path / "own.c").write_text(OWN_INTEGERS % ", ".join(fields))
+    said = execute(*builds.program(folder, "sanitized", (str(own), f"-I{folder}"))).stdout
+    expected = presk.compile(path, entry="M.apply")(tree, x)
+    assert list(map(float.fromhex, said.split())) == expected.ravel().tolist()
+    for backend in ("native", "kernel"):
+        packed = presk.compile(path, entry="M.apply", realize=realize[1], backend=backend)
+        np.testing.assert_array_equal(packed(tree, x), expected)
+
+
 def test_make_checks_and_notices_contraction(source, tmp_path):
     folder = export(source, tmp_path / "out", "--entry", "key")
     assert "void presk_key_(" in (folder / "model.h").read_text("utf-8")

@@ -26,7 +26,7 @@ from presk.io.results import write_result
 from presk.io.values import atoms, is_tree, paths
 from presk.io.weights import read_weights
 from presk.numerics.buffers import SCALES, Buffer
-from presk.numerics.layouts import ROW_MAJOR
+from presk.numerics.formats import GUARDED
 from presk.numerics.realization import GroupedQuantizer, parse_realization
 from presk.runtime.executable import CheckFailed
 from presk.runtime.threads import default_threads
@@ -70,12 +70,12 @@ class EntryExport:
         self._choose_packed()
         formats = self._weights.formats(self._options.realize) if self._weights else ()
         code.begin(self._signature.entry)
-        self._call = Call(
-            code, compilation.with_options(realize=self._options.realize, weights=formats)
-        )
+        given = tuple(a.name for a in self._signature.arguments if a.name not in dict(formats))
+        changes = {"realize": self._options.realize, "weights": formats, "row_major": given}
+        self._call = Call(code, compilation.with_options(**changes))
         self._call.place([self._dims])
-        given = self._call.artifact.with_role("parameter", "input")
-        self._buffers = {buffer.name: at(buffer, self._dims) for buffer in given}
+        buffers = self._call.artifact.with_role("parameter", "input")
+        self._buffers = {buffer.name: at(buffer, self._dims) for buffer in buffers}
         formals = [formal.spec for formal in self._signature.formals]
         has_weights = self._weights is not None or any(map(is_tree, formals[:1]))
         self._first = formals[0] if has_weights else TupleSpec(())
@@ -154,18 +154,22 @@ class EntryExport:
     @property
     def _can_fail(self) -> bool:
         has_indices = any(atom.kind == "idx" for atom in self._atoms)
-        return has_indices or bool(self._call.artifact.with_role("check"))
+        realization = parse_realization(self._options.realize)
+        named = realization.storage, realization.functions, realization.params
+        stored = realization.default, *(format for each in named for format in each.values())
+        may_overflow = any(format in GUARDED for format in stored)
+        return has_indices or may_overflow or bool(self._call.artifact.with_role("check"))
 
     def _member(self, atom: TensorSpec | NumberSpec) -> str:
         field = self._fields[atom.name]
         if isinstance(atom, NumberSpec) or atom.kind == "key":
             return f"{'presk_key' if atom.kind == 'key' else 'double'} {field};"
         buffer, note = self._buffers[atom.name], describe(atom, self._dims)
-        if buffer.role == "parameter" and (buffer.layout != ROW_MAJOR or buffer.values):
-            note += f", packed as {buffer.values or buffer.format}"
+        if buffer.role == "parameter":
+            note += f", as {buffer.values or buffer.format}"
         kind = f"const {TYPES[buffer.format]} *"
         if atom.name + SCALES in self._buffers:
-            kind = "presk_q4 " if buffer.values.startswith("int4") else "presk_q8 "
+            kind = "presk_q4 " if buffer.has_nibbles else "presk_q8 "
         return f"{kind}{field}; {comment(f'{atom.name} : {note}')}"
 
     def _results(self) -> Iterator[tuple[str, TensorSpec, Buffer, str]]:

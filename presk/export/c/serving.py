@@ -265,6 +265,7 @@ class ServingExport:
             "longest": self._longest,
             "slides": int(source.window is not None),
             "piece": self._piece,
+            "past_step": step.PAST_STEP,
             "longest_past": self._longest_past,
             "has_own_sampler": int(model.chooses),
             "takes_temperature": int(not model.chooses or model.temperature is not None),

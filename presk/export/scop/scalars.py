@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-from presk.numerics.machine import Number
+from presk.numerics.machine import Machine, Number
 from presk.numerics.rounding import nearest
 from presk.targets.c.names import integer, real
 
@@ -53,7 +53,7 @@ def _nodes(*roots: Node) -> Iterator[Node]:
             pending += [(node, True), *((each, False) for each in reversed(node.operands))]
 
 
-class Scalars:
+class Scalars(Machine):
     """A `Machine` that records. `functions` has the declaration and body of each that is called."""
 
     def __init__(self) -> None:
@@ -69,13 +69,6 @@ class Scalars:
 
     def instruction(self, name: str, format: str, *operands: Node) -> Node:
         return Node(name, format, operands)
-
-    def repeat(
-        self, times: int, step: Callable[..., Sequence[Number]], state: Sequence[Number]
-    ) -> Sequence[Number]:
-        for _ in range(times):
-            state = step(*state)
-        return state
 
     def text(self, text: str, format: str) -> Number:
         """A variable, an element of an array, or an expression in parentheses."""

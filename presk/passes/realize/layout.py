@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from xdsl.context import Context
@@ -72,8 +73,9 @@ _STAGED_ATTENTION_ROWS = 72
 
 
 class Layouts:
-    def __init__(self, function: FunctionOp, cpu: Cpu) -> None:
-        self._cpu, self._arguments = cpu, function.arguments
+    def __init__(self, function: FunctionOp, cpu: Cpu, row_major: Collection[str] = ()) -> None:
+        self._cpu, arguments = cpu, function.arguments.items()
+        self._fixed = {v for v, a in arguments if a.role == "input" or a.name in row_major}
         self.storage = storage_of(function)
         for value, storage in self.storage.items():
             if grouping := Grouping.parse(storage.values):
@@ -85,7 +87,7 @@ class Layouts:
         """The argument that `product` would like in panels, and that layout."""
         right = read_behind(product.right)
         behind = argument_behind(right.source) if isinstance(right, Read) else None
-        if not isinstance(right, Read) or not behind or self._arguments[behind[0]].role == "input":
+        if not isinstance(right, Read) or not behind or behind[0] in self._fixed:
             return None
         if (blocked := lane_axis(right.indices, product.lanes, panel)) is None:
             return None
@@ -328,18 +330,20 @@ def _plain_tiles(nests: list[Nest], elements: int) -> dict[int, int]:
 class LayoutPass(ModulePass):
     """Realize to Realize: schedules each group for a level of CPU. Changes no bit.
 
-    `plan` is a realization's text, whose `layout` overrides the pass's own choices.
+    `plan` is a realization's text, whose `layout` overrides the pass's own choices. The
+    parameters named in `row_major` are not cut into panels.
     """
 
     name = "realize-layout"
     chip: str = "cpu"
     plan: str = ""
+    row_major: tuple[str, ...] = ()
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         cpu = resolve_cpu(find_chip(self.chip).level)
         plan = parse_realization(self.plan).layout if self.plan else {}
         for function in functions(op):
-            layouts = Layouts(function, cpu)
+            layouts = Layouts(function, cpu, self.row_major)
             for group in function.walk():
                 if isinstance(group, GroupOp):
                     layouts.schedule(group, planned.layout_of(group, plan))

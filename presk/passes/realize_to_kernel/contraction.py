@@ -407,7 +407,7 @@ class TiledProduct:
         def fetch(number: Int) -> None:
             for stream in range(streams):
                 offset = first + apart * stream + (tile * rounds + number) * stride
-                pointer, displacement = emit.address(place.pointer, offset)
+                pointer, displacement = place.address_of(offset)
                 emit.effect(PrefetchOp.make((displacement,), [pointer], None))
 
         return fetch

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import cached_property
 
 from xdsl.ir import Block, SSAValue
@@ -35,7 +36,7 @@ from presk.passes.realize_to_kernel.limits import find_limits, tile_axis
 from presk.passes.realize_to_kernel.loops import Range, each_point
 from presk.passes.realize_to_kernel.nests import lower_check, lower_piece
 from presk.passes.realize_to_kernel.nodes import describe
-from presk.passes.realize_to_kernel.places import Place, strides_of
+from presk.passes.realize_to_kernel.places import NibblePlace, Place, strides_of
 from presk.passes.realize_to_kernel.points import Point, Surroundings
 from presk.passes.realize_to_kernel.routed_product import RoutedProduct
 from presk.support.diagnostics import UsageError
@@ -151,6 +152,9 @@ class GroupKernel:
         if how := stored.grouping:
             cpu, panel = self._host.cpu, stored.layout.panel
             return GroupedPlace(self._emit, pointer, lengths, how, panel, cpu)
+        if stored.has_nibbles:
+            start = NOUGHT if stored.start is None else Int.of(self._argument(stored.start))
+            return NibblePlace(self._emit, pointer, lengths, stored.layout, start, scales)
         return Place(self._emit, pointer, stored.format, lengths, stored.layout, scales=scales)
 
     def _overflow_flag(self, format: str, guard: str) -> Place:
@@ -298,6 +302,8 @@ class GroupKernel:
 
 def _weight_bytes(stored: Stored) -> tuple[Dim, ...]:
     """As a product. Of a layer of grouped weights, the mean over the layers."""
+    if stored.has_nibbles:
+        return Dim.of(Fraction(1, 2)), *stored.shape
     if (how := stored.grouping) is None:
         return Dim.of(STORAGE_BYTES[stored.format]), *stored.shape
     runs, elements = how.runs([1]), math.prod(length.constant or 0 for length in stored.shape)

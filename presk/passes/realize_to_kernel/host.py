@@ -46,6 +46,9 @@ class Stored:
     scales: Stored | None = None
     """Of integer weights: of the same layout, but with a length of 1 where one scale is shared."""
     grouping: Grouping | None = None
+    has_nibbles: bool = False
+    start: SSAValue | None = None
+    """How many nibbles past the pointer it lies, if it may begin within a byte."""
 
 
 def stored_shape(tensor: Tensor) -> tuple[Dim, ...]:
@@ -89,7 +92,7 @@ class Host:
             return replace(stored, grouping=Grouping.parse(storage.values))
         shape = tuple(ONE if n == storage.over else each for n, each in enumerate(buffer.shape))
         scales = replace(buffer, name=buffer.name + SCALES, format="f32", shape=shape)
-        return replace(stored, scales=self.declare(scales))
+        return replace(stored, scales=self.declare(scales), has_nibbles=buffer.has_nibbles)
 
     def _result(self, value: SSAValue, name: str) -> Stored:
         """Reals leave as `f32` or `f64`, which NumPy has."""
@@ -145,7 +148,13 @@ class Host:
         if grouping := stacked.grouping:
             strides = directory_strides(self.emit, lengths, grouping, stacked.layout.panel)
             stacked = replace(stacked, grouping=replace(grouping, over=grouping.over - 1))
-        pointer = self.emit.moved(stacked.pointer, strides[0] * number)
+        offset = strides[0] * number
+        if stacked.has_nibbles and stacked.start is None and offset.is_multiple(2):
+            offset = self.emit.quotient(offset, 2)
+        elif stacked.has_nibbles:
+            start = self.emit.index(offset + Int.of(stacked.start or 0))
+            stacked, offset = replace(stacked, start=start), NOUGHT
+        pointer = self.emit.moved(stacked.pointer, offset)
         scales = stacked.scales
         scales = scales and self.layer(scales, NOUGHT if scales.shape[0] == ONE else number)
         shape, layout = stacked.shape[1:], stacked.layout.layer()

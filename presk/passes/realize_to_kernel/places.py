@@ -106,7 +106,10 @@ class Place:
         return self.strides[axis] == self._item
 
     def address(self, at: Sequence[Coordinate]) -> tuple[SSAValue, int]:
-        return self.emit.address(self.pointer, self.offset([coordinate.first for coordinate in at]))
+        return self.address_of(self.offset([coordinate.first for coordinate in at]))
+
+    def address_of(self, offset: Int) -> tuple[SSAValue, int]:
+        return self.emit.address(self.pointer, offset)
 
     def load(self, at: Sequence[Coordinate], lanes: Lanes | None) -> Number:
         """As stored; a `bf16` comes as its bits. What no lane changes comes as a scalar."""
@@ -118,15 +121,15 @@ class Place:
             pointer, displacement = self.address(at)
         else:
             kind, width = GatherOp, lanes.width
-            (pointer, displacement), others = self._scattered(at, lanes)
+            shared, offsets = self._scattered(at, lanes)
+            (pointer, displacement), others = self.address(shared), [offsets.handle]
         result = Value(self._loaded, width)
         return self.emit.number(
             self.emit.pure(kind, (displacement,), [pointer, *others], result, True)
         )
 
-    def _scattered(
-        self, at: Sequence[Coordinate], lanes: Lanes
-    ) -> tuple[tuple[SSAValue, int], list[SSAValue]]:
+    def _scattered(self, at: Sequence[Coordinate], lanes: Lanes) -> tuple[list[Coordinate], Number]:
+        """A place, and each lane's offset from it."""
         emit, panel, shared, parts = self.emit, self.layout.panel, list(at), list[Number]()
         for axis, coordinate in enumerate(at):
             if not coordinate.varies:
@@ -148,7 +151,7 @@ class Place:
             else:
                 moved = Coordinate(NOUGHT, coordinate.step, coordinate.irregular)
                 parts.append(moved.spread(emit, lanes, "i64") * stride)
-        return self.address(shared), [sum(parts[1:], parts[0]).handle]
+        return shared, sum(parts[1:], parts[0])
 
     def store(self, at: Sequence[Coordinate], value: Number, lanes: Lanes | None = None) -> None:
         """A vector goes to consecutive elements. An `i16` is the bits of a narrow float."""
@@ -159,6 +162,52 @@ class Place:
         mask = lanes.mask(self.emit) if lanes is not None and lanes_of(value) > 1 else []
         stored = (value if value.format == "i16" else value.convert(self.format)).handle
         self.emit.effect(StoreOp.make((displacement,), [pointer, stored, *mask], None))
+
+
+class NibblePlace(Place):
+    """Signed codes of four bits, an even one in the low half of its byte.
+
+    Strides and offsets count codes. A layer of a stack may begin within a byte, so the tensor
+    lies `start` codes past the pointer.
+    """
+
+    def __init__(
+        self,
+        emit: Emitter,
+        pointer: SSAValue,
+        lengths: Sequence[Int],
+        layout: Layout,
+        start: Int,
+        scales: Place | None,
+    ) -> None:
+        super().__init__(emit, pointer, "i8", lengths, layout, scales=scales)
+        self._start = start
+
+    def offset(self, indices: Sequence[Int]) -> Int:
+        return self._start + super().offset(indices)
+
+    def address_of(self, offset: Int) -> tuple[SSAValue, int]:
+        return super().address_of(self.emit.quotient(offset, 2))
+
+    def load(self, at: Sequence[Coordinate], lanes: Lanes | None) -> Number:
+        emit, first = self.emit, self.offset([coordinate.first for coordinate in at])
+        if lanes is None or not any(coordinate.varies for coordinate in at):
+            words, place = super().load(at, None), emit.numeric(first, "i32") & 1
+        elif self._fills_words(at, lanes) and first.is_multiple(2):
+            (pointer, displacement), kind = self.address_of(first), Value("i32", lanes.width // 8)
+            loaded = emit.number(emit.pure(LoadOp, (displacement,), [pointer], kind, True))
+            words = emit.shuffle([lane // 8 for lane in range(lanes.width)], loaded)
+            place = emit.counting(lanes.width, "i32") & 7
+        else:
+            shared, offsets = self._scattered(at, lanes)
+            offsets += emit.numeric(self.offset([coordinate.first for coordinate in shared]))
+            inputs, kind = [self.pointer, (offsets >> 1).handle], Value("i8", lanes.width)
+            words = emit.number(emit.pure(GatherOp, (0,), inputs, kind, True))
+            place = offsets.convert("i32") & 1
+        return (words.convert("i32") << 28 - (place << 2)).apply("sar", 28)
+
+    def _fills_words(self, at: Sequence[Coordinate], lanes: Lanes) -> bool:
+        return lanes.live is None and lanes.width % 8 == 0 and self.is_contiguous(at, lanes.width)
 
 
 def strides_of(

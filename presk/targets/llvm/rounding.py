@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
 from xdsl.ir import SSAValue
 
 from presk.dialects.kernel.instructions import ArithOp, ConstantOp, Instruction, RoundOp
@@ -11,11 +9,11 @@ from presk.dialects.kernel.types import Value, type_of
 from presk.numerics.cpus import Cpu
 from presk.numerics.elementary.floats import ANATOMY
 from presk.numerics.formats import BF16, F16, F32, F64, NATIVE, Float
-from presk.numerics.machine import Number
+from presk.numerics.machine import Machine, Number
 from presk.numerics.realization import not_native
 
 
-class _Recorder:
+class _Recorder(Machine):
     """A `Machine` whose ops belong to no block."""
 
     def __init__(self, lanes: int) -> None:
@@ -32,13 +30,6 @@ class _Recorder:
 
     def instruction(self, name: str, format: str, *operands: SSAValue) -> SSAValue:
         return self._add(ArithOp.make((name,), operands, Value(format, self._lanes)))
-
-    def repeat(
-        self, times: int, step: Callable[..., Sequence[Number]], state: Sequence[Number]
-    ) -> Sequence[Number]:
-        for _ in range(times):
-            state = step(*state)
-        return state
 
 
 def expansion(op: RoundOp, operand: SSAValue, cpu: Cpu) -> tuple[list[Instruction], SSAValue]:

@@ -88,7 +88,7 @@ const char *presk_leaf_pack(const presk_leaf *leaf, const double *values, void *
   return NULL;
 }
 
-const char *presk_quantize(const presk_leaf *leaf, const double *values, int8_t *q, float *s) {
+const char *presk_quantize(const presk_leaf *leaf, const double *values, void *q, float *s) {
   if (leaf->storage != PSK_CODES) return psk_say("`%s` does not hold integers", leaf->name);
   const double top = (1 << (leaf->bits - 1)) - 1;
   const int64_t length = leaf->shape[leaf->over];
@@ -114,8 +114,11 @@ const char *presk_quantize(const presk_leaf *leaf, const double *values, int8_t 
     }
     const float scale = s[place_of(leaf, shape, run)] = (float)exact;
     for (int64_t n = first; n < end && scale != 0; n += inner) {
-      const double code = rint(values[n] / scale);
-      q[place_of(leaf, leaf->shape, n)] = (int8_t)(isnan(code) ? 0 : fmax(fmin(code, top), -top));
+      const double near = rint(values[n] / scale);
+      const uint8_t code = (uint8_t)(int)(isnan(near) ? 0 : fmax(fmin(near, top), -top));
+      const int64_t place = place_of(leaf, leaf->shape, n);
+      if (leaf->bits == 8) ((uint8_t *)q)[place] = code;
+      else ((uint8_t *)q)[place / 2] |= (uint8_t)((code & 15) << place % 2 * 4);
     }
   }
   return NULL;

@@ -323,7 +323,7 @@ static const char *read_leaves(reader *in, const presk_file *file, void *target,
     if (leaf->storage == PSK_CODES) {
       void *scales = is_packed ? (char *)target + leaf->scales_place
                                : allocate(target, leaf->scales_place, leaf->scales_bytes + slack);
-      problem = scales ? presk_quantize(leaf, in->values, (int8_t *)data, scales) : "out of memory";
+      problem = scales ? presk_quantize(leaf, in->values, data, scales) : "out of memory";
     } else if (leaf->storage < PSK_CODES) {
       problem = presk_leaf_pack(leaf, in->values, data);
     }

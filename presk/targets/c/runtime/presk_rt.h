@@ -51,14 +51,19 @@ presk_key presk_key_of(uint64_t seed);
 presk_key presk_key_split(presk_key key, uint64_t part);
 presk_key presk_key_child(presk_key key, uint64_t number);
 
-/* Tensors. One is row-major unless its field in model.h says that it is packed. */
+/* Tensors. Those in an entry's structs are row-major. */
 
-/* Integer weights: a code in each byte, and their scales. */
+/* Integer weights: the codes, and a scale for each index of the axes that share none. */
 typedef struct presk_q8 {
   const int8_t *q;
   const float *s;
 } presk_q8;
-typedef presk_q8 presk_q4;
+
+/* Two codes in each byte, in two's complement: element 2n in the low half of byte n. */
+typedef struct presk_q4 {
+  const uint8_t *q;
+  const float *s;
+} presk_q4;
 
 typedef enum {
   PSK_F64, PSK_F32, PSK_BF16, PSK_F16, PSK_CODES, PSK_IDX, PSK_MASK, PSK_KEY
@@ -102,7 +107,7 @@ typedef struct presk_packed {
 /* Rounds and lays out row-major `values` in `leaf->bytes` of memory. */
 const char *presk_leaf_pack(const presk_leaf *leaf, const double *values, void *packed);
 /* The same for integer weights, with `leaf->scales_bytes` for their scales. */
-const char *presk_quantize(const presk_leaf *leaf, const double *values, int8_t *q, float *s);
+const char *presk_quantize(const presk_leaf *leaf, const double *values, void *q, float *s);
 
 /* Reads a file's first sample into new memory, and points the fields of `in` at it. */
 const char *presk_file_read(const char *path, const presk_file *file, void *in);

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { LONGEST_PIECE = 1024, PAST_STEP = 64, GROUPS = 1024, LANES = 8 };
+enum { LONGEST_PIECE = 1024, GROUPS = 1024, LANES = 8 };
 
 static double score(const presk_serve_out *out, int64_t n) {
   return out->score_bytes == 4 ? ((const float *)out->scores)[n] : ((const double *)out->scores)[n];
@@ -85,7 +85,7 @@ static int extend(const presk_served *model, psk_step *step, presk_arena *arena,
   int status = PRESK_OK;
   for (int64_t first = in->seen; first < in->length && status == PRESK_OK; first += piece) {
     const int64_t end = in->length - first < piece ? in->length : first + piece;
-    const int64_t past = (end + PAST_STEP - 1) / PAST_STEP * PAST_STEP;
+    const int64_t past = (end + model->past_step - 1) / model->past_step * model->past_step;
     const int32_t last = (int32_t)(end - first - 1);
     for (int64_t n = first; n < end; n++) positions[n - first] = (int32_t)n;
     const psk_rows rows = {in,

@@ -36,7 +36,7 @@ typedef int psk_step(presk_arena *arena, const psk_rows *rows, presk_serve_out *
 typedef struct presk_served {
   int64_t vocab, shortest, longest; /* `longest` is the window, if it `slides` */
   int slides;
-  int64_t piece, longest_past;
+  int64_t piece, past_step, longest_past;
   int has_own_sampler, takes_temperature, takes_filters;
   double temperature;
   psk_step *cached[2], *whole[2]; /* to sample, and greedy */
