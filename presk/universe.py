@@ -31,6 +31,7 @@ PASSES = {
     "kernel-share": "presk.passes.kernel.share:SharePass",
     "kernel-lifetimes": "presk.passes.kernel.lifetimes:LifetimesPass",
     "kernel-verify-pipelines": "presk.passes.kernel.verify_pipelines:VerifyPipelinesPass",
+    "kernel-watch": "presk.passes.kernel.watch:WatchPass",
     "presk-to-decoder": "presk.passes.engine.decoder:PreskToDecoderPass",
     "realize-to-engine": "presk.passes.engine.lower:RealizeToEnginePass",
     "engine-fold-jobs": "presk.passes.engine.fold_jobs:FoldJobsPass",

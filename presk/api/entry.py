@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from presk.io.values import atoms
 from presk.numerics.conversions import rounded
 from presk.numerics.formats import BF16, F32, carrier
 from presk.numerics.realization import parse_realization
+from presk.runtime.calls import Call, Recycler
 from presk.runtime.counts import Counts
 from presk.support.diagnostics import Diagnostic, Label, PreskError
 from presk.support.memory import require_memory
@@ -36,9 +37,12 @@ DEFAULT_BITS = 256
 _REAL_BYTES = 96
 """What an exact real takes besides its significand."""
 _PIECE = 1 << 16
+_REMEMBERED_CALLS = 64
 
 Dims = Mapping[str, int]
 Culprit = tuple[str, Origin | None]
+Repeat = Callable[[Sequence[Any]], tuple[list[Any], Diagnostic | None]]
+"""From some arguments to the `values` and the `warning` of an `Outcome`."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +80,7 @@ class Entry:
         if signature.kind == "initializer":
             drawn = initialize(signature.result, values["key"], dims)
             return Outcome([self._initial(array) for array in drawn])
-        arguments = values
-        if signature.injections:
-            injected = signature.injected(values).items()
-            arguments = values | {name: np.asarray(value) for name, value in injected}
-        outcome = self._compute(arguments, dims)
+        outcome = self._compute(self._with_injections(values), dims)
         if len(outcome.values) == len(self._results):
             return outcome
         steps, tensors = signature.evaluate(values), iter(outcome.values)
@@ -89,6 +89,21 @@ class Entry:
             for atom in self._results
         ]
         return replace(outcome, values=results)
+
+    def repeater(self, values: Values, dims: Dims, names: Sequence[str]) -> Repeat:
+        """For many runs that differ only in the tensors `names`, which keep their shapes."""
+        fixed = {name: value for name, value in values.items() if name not in names}
+
+        def repeat(arrays: Sequence[Any]) -> tuple[list[Any], Diagnostic | None]:
+            outcome = self.run(fixed | dict(zip(names, arrays)), dims)
+            return outcome.values, outcome.warning
+
+        return repeat
+
+    def _with_injections(self, values: Values) -> Values:
+        if not self.signature.injections:
+            return values
+        return values | {name: np.asarray(x) for name, x in self.signature.injected(values).items()}
 
     def realized(self, reals: np.ndarray) -> np.ndarray:
         """Machine numbers in the float that this backend returns."""
@@ -193,7 +208,6 @@ class Native(Entry):
             self._realization.require_native()
         described = builder.describe(options)
         self.signature, self.warnings = described.signature, described.warnings
-        self._keys = [spec.name for spec in self.signature.arguments if spec.kind == "key"]
         self._kinds = [spec.kind for spec in leaves(self.signature.result)]
 
     def prepare(self, weights: Weights | None = None, dims: Dims | None = None) -> None:
@@ -201,12 +215,17 @@ class Native(Entry):
         if self.signature.kind == "initializer":
             return
         formats = () if weights is None else weights.formats(self._options.realize)
-        artifact = self._builder.build(replace(self._options, weights=formats)).artifact
+        options = replace(self._options, weights=formats, watched=self._options.backend == "native")
+        artifact = self._builder.build(options).artifact
         self._executable = load(artifact, self._threads)
         self.counts = self._executable.counts
         packed = {} if weights is None else weights.packed(artifact, dims, self.counts)
         self._packs = any(b.name not in packed for b in artifact.with_role("parameter"))
-        self._bound = self._executable.bind(packed)
+        self._bound, self._recycler = self._executable.bind(packed), Recycler()
+        self._names = [
+            b.name for b in artifact.with_role("input", "parameter") if b.name not in packed
+        ]
+        self._calls: dict[Any, Call] = {}
 
     def realized(self, reals: np.ndarray) -> np.ndarray:
         realization = self._realization
@@ -233,21 +252,42 @@ class Native(Entry):
         self._executable.plan(dims)
 
     def _compute(self, values: Values, dims: Dims) -> Outcome:
-        arguments = values | {name: np.frombuffer(values[name], "<i4") for name in self._keys}
-        given, artifact = arguments, self._executable.artifact
+        given = values
         if self._packs:
-            given = packed_for_one_run(artifact, arguments, dims, self.counts)
-        results = self._bound.run(given, dims)
-        warning = None
-        if not all(all_finite(x) for kind, x in zip(self._kinds, results) if kind == "real"):
-            arguments = self._with_weights(arguments)
-            try:
-                culprit = self._blame.culprit(arguments, dims)
-            except PreskError:
-                # The source may be gone by now, and the result is still good to return.
-                culprit = None
-            warning = self._not_finite(culprit, arguments)
-        return Outcome([_from_storage(kind, x) for kind, x in zip(self._kinds, results)], warning)
+            given = packed_for_one_run(self._executable.artifact, values, dims, self.counts)
+        if (call := self._calls.get(key := tuple(dims.items()))) is None:
+            if len(self._calls) >= _REMEMBERED_CALLS:
+                self._calls.clear()
+            call = self._calls[key] = Call(self._bound, {}, self._names, dims, self._recycler)
+        results, is_suspect = call.run([given[name] for name in self._names])
+        warning = self._warning(results, values, dims) if is_suspect else None
+        return Outcome(list(map(_from_storage, self._kinds, results)), warning)
+
+    def repeater(self, values: Values, dims: Dims, names: Sequence[str]) -> Repeat:
+        if self.signature.kind == "initializer" or self._packs or self._results[len(self._kinds) :]:
+            return super().repeater(values, dims, names)
+        fixed = self._with_injections({n: value for n, value in values.items() if n not in names})
+        run, kinds = Call(self._bound, fixed, names, dims, self._recycler).run, self._kinds
+        is_stored = {"real", "mask"}.issuperset(kinds)
+
+        def repeat(arrays: Sequence[Any]) -> tuple[list[Any], Diagnostic | None]:
+            (results, is_suspect), warning = run(arrays), None
+            if is_suspect:
+                warning = self._warning(results, fixed | dict(zip(names, arrays)), dims)
+            return results if is_stored else list(map(_from_storage, kinds, results)), warning
+
+        return repeat
+
+    def _warning(self, results: list[np.ndarray], values: Values, dims: Dims) -> Diagnostic | None:
+        if all(all_finite(x) for kind, x in zip(self._kinds, results) if kind == "real"):
+            return None
+        arguments = self._with_weights(values)
+        try:
+            culprit = self._blame.culprit(arguments, dims)
+        except PreskError:
+            # The source may be gone by now, and the result is still good to return.
+            culprit = None
+        return self._not_finite(culprit, arguments)
 
     @cached_property
     def _blame(self) -> Blame:

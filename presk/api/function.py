@@ -6,13 +6,14 @@ import logging
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from presk.api.entry import Entry, Program
+from presk.api.entry import Entry, Native, Program, Repeat
 from presk.api.keywords import (
     budget_keywords,
     choose,
@@ -24,7 +25,7 @@ from presk.api.keywords import (
     realization,
     thread_count,
 )
-from presk.api.trees import bind_call, python_value
+from presk.api.trees import bind_call, python_value, tensors_of
 from presk.driver.options import Options, chip_for
 from presk.io.values import atoms, is_tree
 from presk.models import Target, resolve
@@ -33,6 +34,7 @@ from presk.support.diagnostics import Diagnostic, PreskError, UsageError, error
 from presk.support.keys import MAX_SEED
 from presk.support.seeded import Values, draw_inputs
 from presk.support.shapes import bind_shapes, open_prefix, prefix_rank
+from presk.support.signature import TensorSpec, TupleSpec
 from presk.tune.budget import Budget, budget_of
 from presk.tune.certificate import stored_in
 
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from presk.models.model import Model
 
 _REMEMBERED_SHAPES = 4096
+_REMEMBERED_CALLS = 256
 
 
 def compile(
@@ -140,10 +143,36 @@ class Function:
         self._signature = first.signature
         self._tensors = [s.name for s in first.signature.arguments if s.kind != "key"]
         self._tensors = self._tensors[: len(self._tensors) - len(first.signature.injections)]
+        specs = [formal.spec for formal in first.signature.formals]
+        self._flatteners = {
+            count: None
+            if all(isinstance(s, TensorSpec) for s in specs[:count])
+            else tensors_of(specs[:count])
+            for count in range(len(specs) + 1)
+        }
+        self._repeats: dict[Any, tuple[Repeat, Callable[[list[Any]], Any]]] = {}
         for warning in first.warnings:
             _warn(warning, UserWarning, 4)
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        try:
+            flatten = self._flatteners[len(arguments)]
+            flat = arguments if flatten is None else flatten(arguments)
+            key = len(arguments), *[(type(x), x.shape, x.dtype) for x in flat]
+            known = None if named else self._repeats.get(key)
+        except (AttributeError, LookupError, TypeError):
+            return self._first_call(arguments, named, (), None)
+        if known is None:
+            return self._first_call(arguments, named, flat, None if named else key)
+        results, warning = known[0](flat)
+        if warning is not None:
+            _warn(warning, RuntimeWarning, 3)
+        return known[1](results)
+
+    def _first_call(
+        self, arguments: Sequence[Any], named: Mapping[str, Any], flat: Sequence[Any], key: Any
+    ) -> Any:
+        """Checks everything. If the arguments are plain arrays, `key` then leads to a short cut."""
         values = bind_call(self._signature, arguments, named)
         shapes = tuple([values[name].shape for name in self._tensors])
         if (binding := self._bindings.get(shapes)) is None:
@@ -153,7 +182,12 @@ class Function:
         entry, dims = binding
         outcome = entry.run(values, dims)
         if outcome.warning is not None:
-            _warn(outcome.warning, RuntimeWarning, 3)
+            _warn(outcome.warning, RuntimeWarning, 4)
+        names = list(values)[: len(flat)]
+        if key is not None and all(values[name] is given for name, given in zip(names, flat)):
+            if len(self._repeats) >= _REMEMBERED_CALLS:
+                self._repeats.clear()
+            self._repeats[key] = entry.repeater(values, dims, names), _shaper(entry)
         return python_value(entry.signature.result, iter(outcome.values))
 
     def inputs(self, seed: int = 0, dims: Mapping[str, int] | None = None) -> tuple[Any, ...]:
@@ -210,6 +244,17 @@ class Function:
                 entry.prepare()
                 self._entries[rank] = entry
             return self._entries[rank]
+
+
+def _shaper(entry: Entry) -> Callable[[list[Any]], Any]:
+    """From the values of an outcome to what Python gets."""
+    result = entry.signature.result
+    if isinstance(entry, Native) and isinstance(result, TensorSpec):
+        return itemgetter(0)
+    is_flat = isinstance(result, TupleSpec) and all(isinstance(s, TensorSpec) for s in result.items)
+    if isinstance(entry, Native) and is_flat:
+        return tuple
+    return lambda values: python_value(result, iter(values))
 
 
 def _realized(entry: Entry, values: Values, name: str) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,33 @@ def bind_call(signature: Signature, arguments: Sequence[Any], named: Mapping[str
         takes = f"`{signature.entry}` takes the arguments ({', '.join(names)})"
         raise error("E7001", f"{takes}, and {fault}")
     return values
+
+
+def tensors_of(specs: Sequence[Spec]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Lists what arguments have for their atoms. It raises `LookupError` if they have no such."""
+    parts: list[Any] = []
+    for spec in specs:
+        if isinstance(spec, TupleSpec):
+            parts.append(tensors_of(spec.items))
+        else:
+            parts.append(None if isinstance(spec, Atom) else [path for path, _ in paths(spec)])
+
+    def tensors(arguments: Sequence[Any]) -> Sequence[Any]:
+        if type(arguments) is not tuple or len(arguments) != len(parts):
+            raise LookupError
+        flat = []
+        for part, given in zip(parts, arguments):
+            if part is None:
+                flat.append(given)
+            elif callable(part):
+                flat += part(given)
+            elif type(given) is dict and len(given) == len(part):
+                flat += [given[path] for path in part]
+            else:
+                raise LookupError
+        return flat
+
+    return tensors
 
 
 def python_value(spec: Spec, values: Iterator[Any]) -> Any:

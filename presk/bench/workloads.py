@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -88,7 +89,9 @@ def _function(prepared: Prepared, how: How) -> Workload:
             return found[:1] if case.is_algebra else found
         return found[:-1] if found[-1] else None
 
-    return Workload(results, Work(lambda: entry.run(values, {})))
+    tensors = {name: x for name, x in values.items() if isinstance(x, np.ndarray)}
+    repeat = entry.repeater(values, {}, list(tensors))
+    return Workload(results, Work(partial(repeat, list(tensors.values()))))
 
 
 def _compile(prepared: Prepared, how: How) -> Workload:

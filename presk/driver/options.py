@@ -52,6 +52,8 @@ class Options:
     """Fusion rules that are held back."""
     backend: str = "native"
     """What runs Kernel: machine code, or with `kernel` its interpreter."""
+    watched: bool = False
+    """Whether the kernels notice an `inf` or a `nan` in the results that they store."""
     inserted: tuple[str, ...] = ()
     """Further passes, each as `after=PASS:NAME{options}`, or `OPT`."""
     step: StepOptions = StepOptions()  # noqa: RUF009

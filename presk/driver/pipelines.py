@@ -60,6 +60,8 @@ def stage_passes(stage: str, options: Options) -> list[ModulePass]:
     passes = _with_insertions(stage, options)
     if stage == "kernel" and _doubts_kernels(options):
         passes.append(_pass("kernel-verify-pipelines", chip=options.chip))
+    if stage == "kernel" and options.watched:
+        passes.append(_pass("kernel-watch"))
     return passes
 
 

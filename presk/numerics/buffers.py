@@ -20,6 +20,9 @@ KEY_WORDS = 8
 
 SCALES = "$scales"
 
+SUSPECT = "$suspect"
+"""The check that fails no run. `kernel-watch` sets it if a result may hold an `inf` or a `nan`."""
+
 
 @dataclass(frozen=True)
 class Buffer:

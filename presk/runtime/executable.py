@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from ctypes import addressof, c_char
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from presk.numerics.buffers import Buffer
+from presk.numerics.buffers import SUSPECT, Buffer
 from presk.runtime import arena
 from presk.runtime.artifact import Artifact
 from presk.runtime.counts import Counts
@@ -23,7 +23,7 @@ from presk.support.memory import require_memory
 MAX_LENGTH = 2**31 - 1
 """Indices are `i32`."""
 
-_DTYPES = {"f64": np.float64, "f32": np.float32, "i32": np.int32, "i8": np.bool_}
+DTYPES = {"f64": np.float64, "f32": np.float32, "i32": np.int32, "i8": np.bool_}
 _WIDER = "give it a format with more range, such as bf16 or f32"
 Arrays = Mapping[str, Any]
 _NONE: Arrays = {}
@@ -40,7 +40,7 @@ class CheckFailed(PreskError):
         self.failed = failed
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """What follows from one binding of the dimensions."""
 
@@ -49,6 +49,8 @@ class Plan:
     sizes: list[int]
     offsets: np.ndarray
     arena_size: int
+    is_shared: bool = True
+    """Whether any launch has tasks for a second worker. The first run shows it."""
 
 
 class Executable:
@@ -70,7 +72,7 @@ class Executable:
             self._with_role(*roles) for roles in (("temporary", "scratch"), ("result",), ("check",))
         )
         self._own_slots = np.array(self._own, np.intp) + len(artifact.dims)
-        self._arena, self._arena_address = arena.aligned_zeros(0), 0
+        self._arena = arena.aligned_zeros(0)
         self._placed: tuple[np.ndarray | None, int] = None, 0
         self._plan = lru_cache(maxsize=64)(self._make_plan)
 
@@ -125,7 +127,7 @@ class Executable:
         results = []
         for n in self._results:
             if (result := into.get(n)) is None:
-                result = np.empty(plan.shapes[n], _DTYPES[buffers[n].format])
+                result = np.empty(plan.shapes[n], DTYPES[buffers[n].format])
                 table[first + n] = result.ctypes.data
             results.append(result)
         flags = np.zeros(len(self._checks), np.bool_)
@@ -133,32 +135,36 @@ class Executable:
             table[first + n] = flags.ctypes.data + place
         self.execute(plan, table)
         if self._checks and flags.any():
-            raise CheckFailed([buffers[n] for n, flag in zip(self._checks, flags) if flag])
+            raised = (buffers[n] for n, flag in zip(self._checks, flags) if flag)
+            if failed := [check for check in raised if check.name != SUSPECT]:
+                raise CheckFailed(failed)
         return results
 
     def converted(self, array: np.ndarray, dtype: type) -> np.ndarray:
         """An input in its buffer's type."""
+        if array.dtype.kind in "iu":
+            return array.astype(dtype, order="C")
         with np.errstate(over="ignore"):
             return array.astype(dtype, order="C")
 
     def execute(self, plan: Plan, table: np.ndarray) -> None:
         pool = pool_of(self.threads, self._library)
         with pool.lock:
-            if len(self._arena) < plan.arena_size:
-                self._arena = arena.aligned_zeros(plan.arena_size)
-                self._arena_address = self._arena.ctypes.data
-            if self._placed[0] is not table or self._placed[1] != self._arena_address:
-                table[self._own_slots] = plan.offsets + self._arena_address
-                self._placed = table, self._arena_address
+            if self._placed[0] is not table:
+                self._placed = None, 0
+                if len(self._arena) < plan.arena_size:
+                    self._arena = arena.aligned_zeros(plan.arena_size)
+                table[self._own_slots] = plan.offsets + self._arena.ctypes.data
+                self._placed = table, addressof(c_char.from_buffer(table.data))
             counters = 0 if self.counters is None else self.counters.ctypes.data
-            pool.run(self._library, addressof(c_char.from_buffer(table.data)), counters)
+            plan.is_shared = pool.run(self._library, self._placed[1], counters, plan.is_shared)
 
 
 class Bound:
     """An executable with some of its arguments. Those of a fixed shape are checked once."""
 
     def __init__(self, executable: Executable, arguments: Arrays, into: Arrays = _NONE) -> None:
-        self._executable, self._arguments = executable, dict(arguments)
+        self.executable, self._arguments = executable, dict(arguments)
         artifact = executable.artifact
         self._first = len(artifact.dims)
         self._table = np.zeros(self._first + len(artifact.buffers), np.int64)
@@ -168,8 +174,8 @@ class Bound:
             fixed = not any(dim.terms for dim in (*buffer.shape, buffer.bound))
             if buffer.role in ("parameter", "input", "state"):
                 if fixed and buffer.name in arguments:
-                    array = _checked(
-                        self._executable,
+                    array = checked(
+                        self.executable,
                         buffer,
                         arguments[buffer.name],
                         buffer.stored_shape({}),
@@ -187,22 +193,26 @@ class Bound:
                 self._into[n], self._table[self._first + n] = array, array.ctypes.data
 
     def run(self, arguments: Arrays, dims: Mapping[str, int]) -> list[np.ndarray]:
-        plan = self._executable.plan(dims)
-        table, _alive = self._filled(arguments, plan)
-        return self._executable.launch(plan, table, self._into)
+        plan = self.executable.plan(dims)
+        table, _alive = self.filled(arguments, plan)
+        return self.executable.launch(plan, table, self._into)
 
     def repeated(self, arguments: Arrays, dims: Mapping[str, int]) -> Repeated:
-        plan = self._executable.plan(dims)
-        return Repeated(self._executable, plan, *self._filled(arguments, plan))
+        plan = self.executable.plan(dims)
+        return Repeated(self.executable, plan, *self.filled(arguments, plan))
 
-    def _filled(self, arguments: Arrays, plan: Plan) -> tuple[np.ndarray, list[np.ndarray]]:
+    def filled(
+        self, arguments: Arrays, plan: Plan, but: Collection[str] = ()
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
         """The table, and the arrays whose addresses it has."""
         table, alive = self._table.copy(), []
         for n, buffer in self._open:
+            if buffer.name in but:
+                continue
             given = arguments.get(buffer.name, self._arguments.get(buffer.name))
             if given is None:
                 raise error("E7001", f"the argument `{buffer.name}` is missing")
-            alive.append(_checked(self._executable, buffer, given, plan.shapes[n], plan.dims))
+            alive.append(checked(self.executable, buffer, given, plan.shapes[n], plan.dims))
             table[self._first + n] = alive[-1].ctypes.data
         return table, alive
 
@@ -221,7 +231,7 @@ class Repeated:
         self._inputs: dict[str, tuple[Buffer, np.ndarray, int]] = {}
         buffers, first = executable.artifact.buffers, len(plan.dims)
         self._results = [
-            (first + n, plan.shapes[n], _DTYPES[buffer.format])
+            (first + n, plan.shapes[n], DTYPES[buffer.format])
             for n, buffer in enumerate(buffers)
             if buffer.role == "result"
         ]
@@ -238,7 +248,7 @@ class Repeated:
                 own.fill(given)
             else:
                 given = np.full(own.shape, given) if type(given) is int else given
-                own[...] = _checked(self._executable, buffer, given, own.shape, self._plan.dims)
+                own[...] = checked(self._executable, buffer, given, own.shape, self._plan.dims)
         results = []
         for slot, shape, dtype in self._results:
             results.append(result := np.empty(shape, dtype))
@@ -254,18 +264,18 @@ class Repeated:
         n, buffer = next(
             (n, b) for n, b in enumerate(buffers) if (b.name, b.role) == (name, "input")
         )
-        own = np.empty(self._plan.shapes[n], _DTYPES[buffer.format])
+        own = np.empty(self._plan.shapes[n], DTYPES[buffer.format])
         self._table[len(dims) + n] = own.ctypes.data
         self._inputs[name] = buffer, own, int(buffer.bound.evaluate(dims))
         return self._inputs[name]
 
 
 def _fits(array: Any, buffer: Buffer) -> TypeGuard[np.ndarray]:
-    wanted = buffer.stored_shape({}), _DTYPES[buffer.format]
+    wanted = buffer.stored_shape({}), DTYPES[buffer.format]
     return array is not None and (array.shape, array.dtype) == wanted and array.flags.carray
 
 
-def _checked(
+def checked(
     executable: Executable, buffer: Buffer, given: Any, shape: tuple[int, ...], dims: dict[str, int]
 ) -> np.ndarray:
     """The argument as machine code expects it."""
@@ -284,13 +294,14 @@ def _checked(
         bound = buffer.bound.evaluate(dims)
         if array.dtype.kind not in "iu":
             raise error("E7001", f"`{buffer.name}` must hold integers, not {array.dtype}")
-        low, high = (array.item(),) * 2 if array.size == 1 else (array.min(), array.max())
+        flat = array.reshape(-1)
+        low, high = flat.item(flat.argmin()), flat.item(flat.argmax())
         if low < 0 or high >= bound:
             stray = low if low < 0 else high
             raise error(
                 "E7001",
                 f"`{buffer.name}` holds the index {stray}, which is out of range for {bound}",
             )
-    if array.dtype != _DTYPES[buffer.format]:
-        array = executable.converted(array, _DTYPES[buffer.format])
+    if array.dtype != DTYPES[buffer.format]:
+        array = executable.converted(array, DTYPES[buffer.format])
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy(order="C")

@@ -19,6 +19,7 @@ MAX_THREADS = 1024
 
 # Words of the pool, as presk/targets/llvm/pool.ll lays it out.
 _WORKERS, _COUNTERS, _RUNNING, _STOP = range(4)
+_SHARED = 18
 _FIELD_BYTES, _SHARED_FIELDS = 128, 3
 
 
@@ -49,9 +50,9 @@ class Pool:
     def __init__(self, threads: int, library: Library) -> None:
         self.lock = threading.Lock()
         self._library = library
-        self._words = aligned_zeros(_FIELD_BYTES * (_SHARED_FIELDS + threads)).view(np.int64)
+        words = aligned_zeros(_FIELD_BYTES * (_SHARED_FIELDS + threads)).view(np.int64)
+        self._words, self._address = words.data, words.ctypes.data
         self._words[_WORKERS] = threads
-        self._address = self._words.ctypes.data
         self._alarms = [threading.Event() for _ in range(threads - 1)]
         self._threads: list[threading.Thread] = []
         for number, alarm in enumerate(self._alarms, 1):
@@ -70,8 +71,12 @@ class Pool:
             if self._words[_STOP]:
                 return
 
-    def run(self, library: Library, table: int, counters: int = 0) -> None:
-        self._words[_COUNTERS] = counters
+    def run(self, library: Library, table: int, counters: int = 0, wakes: bool = True) -> bool:
+        """Whether any launch had tasks to share."""
+        self._words[_COUNTERS], self._words[_SHARED] = counters, 0
+        if not wakes:
+            library.run(self._address, table)
+            return bool(self._words[_SHARED])
         try:
             self._words[_RUNNING] = 1
             for alarm in self._alarms:
@@ -80,6 +85,7 @@ class Pool:
             library.run(self._address, table)
         finally:
             self._words[_RUNNING] = 0
+        return bool(self._words[_SHARED])
 
     def stop(self) -> None:
         self._words[_STOP] = 1

@@ -18,35 +18,42 @@ from presk.numerics.buffers import Buffer
 class _Uses:
     def __init__(self) -> None:
         self.launches: defaultdict[SSAValue, list[int]] = defaultdict(list)
-        self._targets: defaultdict[SSAValue, set[SSAValue]] = defaultdict(set)
+        self.targets: defaultdict[SSAValue, set[SSAValue]] = defaultdict(set)
         """The buffers that a pointer may point into."""
         self._count = 0
 
     def visit(self, block: Block) -> None:
         for op in block.ops:
             if isinstance(op, BufferOp):
-                self._targets[op.result] = {op.result}
+                self.targets[op.result] = {op.result}
             elif isinstance(op, OffsetOp):
-                self._targets[op.results[0]] = self._targets[op.operands[0]]
+                self.targets[op.results[0]] = self.targets[op.operands[0]]
             elif isinstance(op, LaunchOp):
-                for buffer in set[SSAValue]().union(*(self._targets[v] for v in op.operands)):
+                for buffer in set[SSAValue]().union(*(self.targets[v] for v in op.operands)):
                     self.launches[buffer].append(self._count)
                 self._count += 1
             elif isinstance(op, ForOp):
                 self._loop(op)
 
     def _loop(self, loop: ForOp) -> None:
-        carried = set[SSAValue]().union(*(self._targets[value] for value in loop.operands))
+        carried = set[SSAValue]().union(*(self.targets[value] for value in loop.operands))
         for value in (*loop.block.args[1:], *loop.results):
-            self._targets[value] = carried
+            self.targets[value] = carried
         layered = (op.operands[0] for op in loop.walk() if isinstance(op, OffsetOp))
-        lasting = carried.union(*(self._targets[value] for value in layered))
+        lasting = carried.union(*(self.targets[value] for value in layered))
         first = self._count
         self.visit(loop.block)
         # What was made before the loop, is carried, or has a part for each turn outlasts a turn.
         for buffer, launches in self.launches.items():
             if launches[-1] >= first and (launches[0] < first or buffer in lasting):
                 launches[:] = min(launches[0], first), self._count - 1
+
+
+def buffers_behind(host: HostOp) -> defaultdict[SSAValue, set[SSAValue]]:
+    """For each pointer of the host, the buffers that it may point into."""
+    uses = _Uses()
+    uses.visit(host.block)
+    return uses.targets
 
 
 def launches_using(host: HostOp) -> list[list[int]]:

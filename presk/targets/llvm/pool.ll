@@ -1,7 +1,7 @@
 ; The thread pool. presk/runtime/threads.py allocates it; each field has its own 128 bytes.
 ;
 ;     0  workers (the caller is worker 0); 8 the profile's counters, or null; 16 running; 24 stop
-;   128  the kernel; 136 its arguments
+;   128  the kernel; 136 its arguments; 144 set when a launch is shared out
 ;   256  tasks that are not finished
 ;   384  for each worker, its share of the tasks: first | end << 32
 ;
@@ -87,6 +87,8 @@ entry:
   %kernel.at = getelementptr i8, ptr %pool, i64 128
   %arguments.at = getelementptr i8, ptr %pool, i64 136
   %open.at = getelementptr i8, ptr %pool, i64 256
+  %shared.at = getelementptr i8, ptr %pool, i64 144
+  store i64 1, ptr %shared.at
   store ptr %kernel, ptr %kernel.at
   store ptr %arguments, ptr %arguments.at
   store atomic i64 %tasks, ptr %open.at release, align 8
