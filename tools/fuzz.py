@@ -44,26 +44,27 @@ THREADS = (1, 2, 5)
 STAGES = ("presk", "flat", "core", "realize", "kernel")
 
 
-def draw_arguments(signature: Signature, dims: Mapping[str, int], seed: int) -> dict[str, Any]:
+def draw_argument(spec: Any, dims: Mapping[str, int], rng: np.random.Generator, seed: int) -> Any:
     """Reals that `f32` holds exactly, and masks that keep something in every row and column."""
-    rng, arguments = np.random.default_rng(seed), {}
-    for spec in signature.arguments:
-        shape = spec.shape(dims)
-        if spec.kind == "real":
-            drawn = np.asarray(rng.normal(size=shape), np.float32)
-            if spec.initializer and seed % 2:
-                drawn.view(np.uint32)[...] &= 0xFFFF0000  # as from a bf16 checkpoint
-        elif spec.kind == "idx":
-            drawn = rng.integers(max(int(spec.bound.evaluate(dims)), 1), size=shape)
-        elif spec.kind == "mask":
-            drawn = (rng.random(shape) < 0.6) | (np.indices(shape) == 0).any(0)
-        else:
-            drawn = rng.bytes(32)
-        arguments[spec.name] = drawn
-    return arguments
+    shape = spec.shape(dims)
+    if spec.kind == "idx":
+        return rng.integers(max(int(spec.bound.evaluate(dims)), 1), size=shape)
+    if spec.kind == "mask":
+        return (rng.random(shape) < 0.6) | (np.indices(shape) == 0).any(0)
+    if spec.kind == "key":
+        return rng.bytes(32)
+    drawn = np.asarray(rng.normal(size=shape), np.float32)
+    if spec.initializer and seed % 2:
+        drawn.view(np.uint32)[...] &= 0xFFFF0000  # as from a bf16 checkpoint
+    return drawn
 
 
-def _weights(signature: Signature, arguments: Mapping[str, Any]) -> Weights:
+def draw_arguments(signature: Signature, dims: Mapping[str, int], seed: int) -> dict[str, Any]:
+    rng = np.random.default_rng(seed)
+    return {spec.name: draw_argument(spec, dims, rng, seed) for spec in signature.arguments}
+
+
+def fixed_weights(signature: Signature, arguments: Mapping[str, Any]) -> Weights:
     """Any real argument of a fixed shape may be packed."""
     reals = (spec for spec in signature.arguments if spec.kind == "real")
     fixed = (spec.name for spec in reals if not any(length.terms for _, length in spec.axes))
@@ -112,7 +113,7 @@ def check_seed(seed: int, folder: Path, realizations: Sequence[str], cpus: Seque
             options["remat"] = POLICIES[(seed + n) % 2]
             packs, fixes = n % 2 == 1, n % 3 == 2
             if packs:
-                options["weights"] = _weights(signature, calls[0][0]).formats(realize)
+                options["weights"] = fixed_weights(signature, calls[0][0]).formats(realize)
             if fixes:
                 options["dims"] = tuple(large.items())
             variant = compilation.with_options(**options)
@@ -120,7 +121,7 @@ def check_seed(seed: int, folder: Path, realizations: Sequence[str], cpus: Seque
                 for stage in STAGES:
                     check_round_trip(getattr(variant, stage))
             for (arguments, at), results in list(zip(calls, runs))[fixes:]:
-                packed = _weights(signature, arguments).packed(variant.artifact)
+                packed = fixed_weights(signature, arguments).packed(variant.artifact)
                 for threads in THREADS:
                     executable = Executable(variant.artifact, threads)
                     results[f"{options} ×{threads}"] = executable.run(arguments | packed, at)
@@ -145,7 +146,7 @@ def check_executors(seed: int, folder: Path, cpus: Sequence[str], native: bool =
     record = random_realizations.generate(seed, compilation, native)
     (folder / f"seed{seed}.json").write_text(realize := json.dumps(record), encoding="utf-8")
     arguments = draw_arguments(compilation.signature, program.dims, seed)
-    weights, runs, failures = _weights(compilation.signature, arguments), {}, []
+    weights, runs, failures = fixed_weights(compilation.signature, arguments), {}, []
     executors = (("kernel", cpus[0], 3), ("native" if native else "kernel", cpus[-1], 2))
     for n, (backend, chip, threads) in enumerate(executors):
         artifact = compilation.with_options(

@@ -17,14 +17,22 @@ from typing import TypeVar
 from presk.support.dims import Dim
 
 VARIABLES = ("B", "T")
-SIZES = (1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 19, 33, 131)
 HEADS, HEAD_SIZE = 2, 3
-MAX_ELEMENTS = 700
-"""Of one tensor, at the dimensions that the program comes with. A product may do 12 times that."""
 
 T = TypeVar("T")
 Axis = tuple[str, Dim]
 Axes = tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Scale:
+    sizes: tuple[int, ...] = (1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 19, 33, 131)
+    dims: tuple[int, ...] = (0, *[1, 2, 3, 5, 9, 17] * 4)
+    elements: int = 700
+    """Of one tensor, at the program's own dimensions. A product may do 12 times that."""
+    rank: int = 4
+    moves: float = math.inf
+    """In all bodies together."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +72,14 @@ def count(axes: Axes, dims: Mapping[str, int]) -> int:
 
 
 class File:
-    def __init__(self, seed: int, moves: Moves) -> None:
-        self.moves = moves
+    def __init__(self, seed: int, moves: Moves, scale: Scale) -> None:
+        self.moves, self.scale, self.moves_left = moves, scale, scale.moves
         self.random = random.Random(seed)
-        self.dims = {name: self.random.choice((0, *[1, 2, 3, 5, 9, 17] * 4)) for name in VARIABLES}
+        self.dims = {name: self.random.choice(scale.dims) for name in VARIABLES}
         self.declarations = [f"const H = {HEADS}", f"const HD = {HEAD_SIZE}"]
         self.declarations += [f"dim {name}" for name in VARIABLES]
         self.shapes: set[Axes] = set()
+        self.types: dict[str, str] = {}
         self._names = map("".join, itertools.product(string.ascii_lowercase, repeat=3))
 
     def name(self, prefix: str) -> str:
@@ -78,7 +87,8 @@ class File:
         return f"{prefix}_{next(self._names)}"
 
     def fits(self, axes: Axes, factor: int = 1) -> bool:
-        if len(axes) > 4 + (factor > 1) or count(axes, self.dims) > MAX_ELEMENTS * factor:
+        rank, elements = self.scale.rank + (factor > 1), self.scale.elements * factor
+        if len(axes) > rank or count(axes, self.dims) > elements:
             return False
         self.shapes.add(axes)
         return True
@@ -86,7 +96,7 @@ class File:
     def axis(self, beside: Axes = (), constant: bool = False) -> Axis:
         """A new axis that fits beside the given ones."""
         for _ in range(8):
-            length = Dim.of(self.random.choice(SIZES))
+            length = Dim.of(self.random.choice(self.scale.sizes))
             if not constant and self.random.random() < 0.35:
                 length = Dim.of(self.random.choice(VARIABLES)) * self.random.choice((1, 1, 1, 2))
                 length += self.random.choice((0, 0, 1, 2))
@@ -150,6 +160,7 @@ class Body:
 
     def let(self, expression: str, axes: Axes) -> Value:
         self.lines.append(f"let {(name := self.file.name('v'))} = {expression}")
+        self.file.types[name] = real(axes)
         self.values.append(Value(name, axes))
         return self.values[-1]
 
@@ -171,6 +182,9 @@ class Body:
     def grow(self, steps: int) -> Value:
         moves = self.file.moves
         for _ in range(steps):
+            if self.file.moves_left <= 0:
+                break
+            self.file.moves_left -= 1
             while True:
                 x = self.values[-1] if self.random.random() < 0.8 else self.one(self.values)
                 try:

@@ -101,6 +101,7 @@ def _call(body: Body, inner: Body, result: str, kind: str, *given: str) -> str:
 def scan(body: Body, x: Value) -> None:
     require(body.depth < 2)
     axis, inner = body.one(x.axes), body.inner(module=False)
+    require(body.file.scale.rank < 5 or axis[1].evaluate(body.file.dims) < 70)
     rest = others(x.axes, axis)
     state, element = inner.start(kept := body.some(rest)), inner.start(rest)
     inner.let(f"{element.name} + {state.name}" if len(kept) < len(rest) else element.name, rest)
@@ -120,7 +121,7 @@ def scan(body: Body, x: Value) -> None:
 def loop(body: Body, x: Value) -> None:
     require(body.depth < 2)
     name, length = axis = body.one(x.axes)
-    require(length.offset < 10)
+    require(length.offset < 10 and length.evaluate(body.file.dims) < 70)
     inner, rest = body.inner(module=False), others(x.axes, axis)
     state, counter = inner.start(x.axes), inner.formal(f"idx[{length}]")
     part = inner.let(f"{state.name}[{name}: next({counter})]", rest)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import itertools
 import math
+import random
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import random_control
+import random_layers
 from random_bodies import (
     HEAD_SIZE,
     HEADS,
-    SIZES,
     VARIABLES,
     Axes,
     Body,
     DoesNotApplyError,
     File,
     Moves,
+    Scale,
     Value,
     count,
     others,
@@ -32,6 +34,42 @@ from presk.support.dims import Dim
 ENTRY = "main"
 CONTROL_FROM = 1000
 """Seeds from here on also draw the moves of `random_control`."""
+LAYERS_FROM = 100_000
+"""And from here on those of `random_layers`. These programs are shorter, and some are wide."""
+
+NARROW = Scale()
+WIDE = Scale(
+    (
+        1,
+        2,
+        3,
+        3,
+        5,
+        6,
+        7,
+        8,
+        11,
+        13,
+        15,
+        16,
+        17,
+        24,
+        31,
+        32,
+        33,
+        49,
+        64,
+        65,
+        96,
+        127,
+        129,
+        257,
+        530,
+    ),
+    (1, 2, 6, 7, 9, 16, 25, 33, 50, 97, 128, 131, 260),
+    elements=40_000,
+    rank=6,
+)
 
 move = Moves()
 
@@ -42,6 +80,9 @@ class Program:
     dims: Mapping[str, int]
     large_dims: Mapping[str, int]
     """Too large for the reference, and large enough to be divided among threads."""
+    shapes: frozenset[Axes]
+    types: Mapping[str, str]
+    """Of the reals that a `let` names."""
 
 
 @move(6)
@@ -165,7 +206,9 @@ def select(body: Body, x: Value) -> None:
 @move(1.5)
 def concat(body: Body, x: Value) -> None:
     name, length = axis = body.one(x.axes)
-    more = length if body.random.random() < 0.4 else Dim.of(body.random.choice(SIZES))
+    more = (
+        length if body.random.random() < 0.4 else Dim.of(body.random.choice(body.file.scale.sizes))
+    )
     require(body.file.fits(axes := replaced(x.axes, axis, (name, length + more))))
     parts = [x.name, body.operand(replaced(x.axes, axis, (name, more)))]
     body.random.shuffle(parts)
@@ -358,10 +401,18 @@ def grad(body: Body, x: Value) -> None:
         body.extra_results += map(gradient, body.random.sample(further, min(len(further), 2)))
 
 
-def generate(seed: int) -> Program:
-    file = File(seed, Moves(move | random_control.move) if seed >= CONTROL_FROM else move)
+def _file(seed: int, scale: Scale) -> File:
+    moves = Moves(move | random_control.move) if seed >= CONTROL_FROM else move
+    if seed < LAYERS_FROM:
+        return File(seed, moves, scale)
+    most = random.Random(f"moves {seed}").choices((2, 3, 4, 6, 12), (50, 30, 13, 5, 2))[0]
+    return File(seed, Moves(moves | random_layers.move), replace(scale, moves=most))
+
+
+def generate(seed: int, scale: Scale = NARROW) -> Program:
+    file = _file(seed, scale)
     body, axes = Body(file), ()
-    for _ in range(file.random.choice((0, 1, 2, 2, 2, 3, 3))):
+    for _ in range(file.random.choice((0, 1, 2, 2, 2, 3, 3)) + (scale.rank > 4) * (seed % 3 == 0)):
         try:
             axes += (file.axis(axes),)
         except DoesNotApplyError:
@@ -377,4 +428,5 @@ def generate(seed: int) -> Program:
         for name in VARIABLES:
             if all(count(axes, large | {name: size}) <= 2_000_000 for axes in file.shapes):
                 large[name] = size
-    return Program("\n".join(file.declarations) + "\n", file.dims, large)
+    source = "\n".join(file.declarations) + "\n"
+    return Program(source, file.dims, large, frozenset(file.shapes), file.types)

@@ -27,15 +27,20 @@ def _order(rng: random.Random, has_single_sums: bool) -> dict[str, Any]:
     return rng.choice(orders if has_single_sums else orders[:-1])
 
 
-def generate(seed: int, compilation: Compilation, native: bool) -> dict[str, Any]:
-    """With `native`, only what machine code must run."""
+def generate(
+    seed: int, compilation: Compilation, native: bool, precise: bool = False
+) -> dict[str, Any]:
+    """With `native`, only what machine code must run.
+
+    With `precise` too, nothing but weights is narrower than `f32`, so the reference can judge it.
+    """
     rng = random.Random(seed)
     ops = [op for op in compilation.core.walk() if isinstance(op, TensorOp)]
     origins = (origin_of(op) for op in ops if op.tensor.kind == "real")
     sites = sorted({origin.site for origin in origins if origin})
     sums = [op for op in ops if isinstance(op, ContractOp)]
     products = sorted({origin.site for op in sums if (origin := origin_of(op))})
-    floats = NATIVE if native else NATIVE + EMULATED
+    floats = NATIVE[:2] if precise else NATIVE if native else NATIVE + EMULATED
     computed = NATIVE[:2] if native else floats
 
     def some(names: list[str], share: float, choices: tuple[Any, ...]) -> dict[str, Any]:
@@ -70,3 +75,20 @@ def generate(seed: int, compilation: Compilation, native: bool) -> dict[str, Any
         # A product in whole numbers is refused if only one of its factors has codes.
         record["product"] = {s: f for s, f in record["product"].items() if f not in INTEGERS[:2]}
     return record
+
+
+def grouped(seed: int, compilation: Compilation) -> dict[str, Any]:
+    """Entries of `quant`, for the matrices that can have groups."""
+    rng, quant = random.Random(seed), {}
+    for spec in compilation.signature.arguments:
+        lengths = [length.constant for _, length in spec.axes]
+        stacks = spec.name.count(".s_")
+        if spec.kind != "real" or len(lengths) < 2 + stacks or not all(lengths):
+            continue
+        ways = [(n, g) for n in range(stacks, len(lengths)) for g in (32, 64) if not lengths[n] % g]
+        if ways:
+            over, group = rng.choice(ways)
+            activations = rng.choice((8, 8, 16))
+            how = {"bits": rng.randint(2, 8), "group": group, "activations": activations}
+            quant[spec.name] = how | {"over": over}
+    return quant

@@ -70,7 +70,7 @@ class Evaluation:
         """Of each row: e to each kept element less the largest; that largest; the sum."""
         r = self.reals
         top = r.max.reduce(rows, -1, keepdims=True, where=kept, initial=r.number(-math.inf))
-        powers = np.full(rows.shape, r.number(0), object)
+        powers = np.full(rows.shape, r.number(0), rows.dtype)
         r.sub(rows, top, out=powers, where=kept)
         r.exp(powers, out=powers, where=kept)
         return powers, top, r.add.reduce(powers, -1, keepdims=True, initial=r.number(0))

@@ -1,0 +1,320 @@
+"""A case is a random program in one random configuration. This draws cases, and checks them."""
+
+from __future__ import annotations
+
+import json
+import math
+import random
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import c_library
+import float_reference
+import numpy as np
+import random_realizations
+from agreement import check_same_bits, runnable_cpus
+from fuzz import STAGES, check_round_trip, draw_argument, fixed_weights
+from guard_pages import SIDES, GuardedExecutable
+from random_bodies import count
+from random_programs import ENTRY, NARROW, WIDE, Program, generate
+
+from presk.conformance.judge import Reference, UnjudgeableError
+from presk.dialects.core.structure import only_function
+from presk.driver.compilation import Compilation
+from presk.driver.executors import load, make_artifact
+from presk.driver.options import OPT, Options
+from presk.driver.parameters import dequantized_values, packed_for_one_run
+from presk.numerics.conversions import round_to
+from presk.numerics.cpus import CPUS
+from presk.numerics.formats import Float
+from presk.numerics.realization import parse_realization
+from presk.passes.core.differentiate import POLICIES
+from presk.runtime.executable import CheckFailed, Executable
+from presk.support.diagnostics import PreskError
+
+BATCH = 50
+"""So many seeds in a row have one executor, so that their C is built together."""
+_EXECUTORS = ("native", "kernel", "native", "c", "native", "native", "kernel", "native")
+_COMPILERS = (
+    "gcc -O0",
+    "clang -O0 -march=native",
+    "gcc -O0 -DPRESK_PLAIN",
+    "clang -O0",
+    "gcc -O0 -march=native",
+)
+_MOST_ELEMENTS = 60_000
+
+Dims = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Case:
+    source: str
+    dims: list[Dims]
+    """It runs at each of these."""
+    seed: int = 0
+    """Of the arguments."""
+    executor: str = "native"
+    chip: str = "cpu"
+    compiler: str = "gcc -O0"
+    threads: int = 1
+    realize: str | dict[str, Any] = "f32"
+    band: str | None = "f32"
+    """In which the reference judges it, if it does."""
+    exact: bool = True
+    """Whether the first run is judged at 256 bits, whatever binary64 says."""
+    twin: list[str] = field(default_factory=list)
+    """Another executor and chip, which must give the same bits."""
+    fixed: list[str] = field(default_factory=list)
+    """The dimensions that are known when compiling."""
+    opt: bool = False
+    packed: bool = False
+    training: bool = False
+    remat: str = "store"
+    printed: bool = False
+    """Whether each stage is printed, parsed back and verified."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """Of the values of the source, for the shrinker."""
+
+    def to_json(self) -> str:
+        """Without what is the default, and with the source in lines."""
+        plain = asdict(Case("", []))
+        record = {name: value for name, value in asdict(self).items() if value != plain[name]}
+        record["source"] = self.source.splitlines()
+        return json.dumps(record, indent=1, ensure_ascii=False) + "\n"
+
+    @staticmethod
+    def from_json(text: str) -> Case:
+        record = json.loads(text)
+        return Case(**record | {"source": "\n".join(record["source"]) + "\n"})
+
+    @property
+    def realization(self) -> str:
+        return self.realize if isinstance(self.realize, str) else json.dumps(self.realize)
+
+    def traits(self) -> list[str]:
+        """What a campaign counts it under."""
+        kind = self.realize if isinstance(self.realize, str) else "at random"
+        kind += ", narrow" * (self.band is None) + ", grouped" * ('"group"' in self.realization)
+        flags = {
+            "--opt": self.opt,
+            "derivatives": any(f"{name}(λ" in self.source for name in ("grad", "vjp", "jvp")),
+            "scans or loops": _repeats(self.source),
+            "packed weights": self.packed,
+            "several threads": self.threads > 1,
+            "guard pages": self.executor != "kernel",
+            "printed and parsed": self.printed,
+            "equal bits on a second executor or chip": bool(self.twin),
+            "reference at 256 bits": self.exact and bool(self.band),
+            "wide tensors": not self.exact,
+        }
+        return [
+            f"executor {self.executor}",
+            f"executor {self.executor} on {self.chip}",
+            *[f"executor c by {self.compiler}"] * (self.executor == "c"),
+            f"realization {kind}",
+            *(name for name, holds in flags.items() if holds),
+        ]
+
+
+def draw(seed: int) -> Case:
+    rng, batch = random.Random(f"case {seed}"), seed // BATCH
+    executor = _EXECUTORS[batch % len(_EXECUTORS)]
+    is_wide = executor != "kernel" and rng.random() < 0.55
+    program = generate(seed, WIDE if is_wide else NARROW)
+    chips = [*(runnable_cpus() if executor == "native" else CPUS), "unfused"]
+    fixed = [name for name in program.dims if rng.random() < 0.3]
+    runs = [dict(program.dims)]
+    if executor != "kernel" and (other := _other_dims(rng, program, fixed)) not in runs:
+        runs.append(other)
+    case = Case(
+        program.source,
+        runs,
+        seed,
+        executor,
+        rng.choices(chips, [1 + 2 * (chip == "avx2") for chip in chips])[0],
+        _COMPILERS[batch // len(_EXECUTORS) % len(_COMPILERS)] if executor == "c" else "gcc -O0",
+        threads=rng.choice((1, 1, 1, 1, 1, 2, 3)) if executor != "c" else 1,
+        exact=not is_wide,
+        fixed=fixed,
+        opt=rng.random() < 0.3,
+        packed=rng.random() < 0.5,
+        training=rng.random() < 0.4,
+        remat=rng.choice(POLICIES),
+        printed=rng.random() < 0.01,
+        types=program.types,
+    )
+    if not _defined_dims(case):
+        return case
+    case = _with_realization(rng, case)
+    if case.band is None or rng.random() < 0.04:
+        # On the same chip the twin shares the Kernel program, and costs little.
+        twins = [["native", rng.choice([chip for chip in runnable_cpus() if chip != case.chip])]]
+        if executor == "kernel":
+            twins = [["kernel", rng.choice([chip for chip in chips if chip != case.chip])]]
+        elif not is_wide:
+            twins += [["kernel", case.chip]] * 3
+        case = replace(case, twin=rng.choice(twins))
+    return case
+
+
+def _repeats(source: str) -> bool:
+    return any(f"{name}(" in source for name in ("scan", "scan_back", "loop"))
+
+
+def _other_dims(rng: random.Random, program: Program, fixed: Sequence[str]) -> Dims:
+    dims, text = dict(program.dims), program.source.partition("dim T")[2]
+    longest = 30 if _repeats(text) else 1100  # the reference takes a turn at a time
+    for name in (name for name in dims if name not in fixed and name in text):
+        for _ in range(4):
+            other = dims | {name: int(math.exp(rng.uniform(0, math.log(longest))))}
+            if all(count(axes, other) <= _MOST_ELEMENTS for axes in program.shapes):
+                dims = other
+                break
+    return dims
+
+
+def _with_realization(rng: random.Random, case: Case) -> Case:
+    kind = rng.choices(("f32", "f64", "precise", "narrow"), (48, 12, 28, 12))[0]
+    plain = replace(case, training=False)
+    if rng.random() < 0.5 and (quant := random_realizations.grouped(case.seed, _as_written(plain))):
+        record = {"default": "f32", "order": {"kind": "standard"}, "fma": True, "quant": quant}
+        return replace(plain, realize=record, band=None)
+    if kind in ("f32", "f64"):
+        return replace(case, realize=kind, band=kind)
+    is_precise = kind == "precise"
+    is_native = is_precise or case.executor != "kernel"
+    record = random_realizations.generate(case.seed, _as_written(case), is_native, is_precise)
+    if case.opt:  # which takes no formats by site
+        by_site = ("storage", "functions", "arith", "product", "accum", "scaled")
+        record = {key: value for key, value in record.items() if key not in by_site}
+    record = {key: value for key, value in record.items() if value != {}}
+    return replace(case, realize=record, band="f32" if is_precise else None)
+
+
+def _as_written(case: Case) -> Compilation:
+    fixed = tuple((name, case.dims[0][name]) for name in case.fixed)
+    return _compilation(case.source, Options(ENTRY, fixed, training=case.training))
+
+
+@lru_cache(maxsize=2 * BATCH)
+def _compilation(source: str, options: Options) -> Compilation:
+    if options.dims or options.training:
+        return _compilation(source, Options(ENTRY)).with_options(**vars(options))
+    return Compilation("random.psk", options, source)
+
+
+def _defined_dims(case: Case) -> list[Dims]:
+    defined = []
+    for dims in case.dims:
+        try:
+            _as_written(case).signature.check_dims(dims)
+            defined.append(dims)
+        except PreskError as refusal:
+            if refusal.diagnostics[0].code != "E7003":
+                raise
+    return defined
+
+
+class Trial:
+    """A case on its way to being checked. Every fault is an exception, or ends the process."""
+
+    def __init__(self, case: Case) -> None:
+        self.case, self._dims = case, _defined_dims(case)
+        self.executable: Executable | None = None
+        """C that was built beforehand."""
+
+    def _arguments(self, dims: Dims) -> dict[str, Any]:
+        """Each by its name, so that it outlasts the shrinking of the others."""
+        seed, specs = self.case.seed, _as_written(self.case).signature.arguments
+        rngs = (np.random.default_rng([seed, zlib.crc32(spec.name.encode())]) for spec in specs)
+        return {spec.name: draw_argument(spec, dims, rng, seed) for spec, rng in zip(specs, rngs)}
+
+    def compilation(self, chip: str) -> Compilation | None:
+        """None if the program is undefined at all of its dimensions."""
+        if not self._dims:
+            return None
+        case, written = self.case, _as_written(self.case)
+        weights = ()
+        if case.packed:
+            arguments = self._arguments(self._dims[0])
+            weights = fixed_weights(written.signature, arguments).formats(case.realization)
+        options = {"realize": case.realization, "remat": case.remat, "weights": weights}
+        return _variant(written, chip=chip, inserted=(OPT,) * case.opt, **options)
+
+    def check(self) -> str:
+        """`agrees`, or why the case was not compared."""
+        case = self.case
+        if (compilation := self.compilation(case.chip)) is None:
+            return "undefined at its dimensions"
+        for stage in STAGES if case.printed else ():
+            check_round_trip(getattr(compilation, stage))
+        executable = self.executable or self._loaded(case.executor, compilation)
+        twin = case.twin and self._loaded(case.twin[0], self.compilation(case.twin[1]))
+        outcomes = []
+        for n, dims in enumerate(self._dims):
+            arguments = self._arguments(dims)
+            runs = _runs(executable, arguments, dims, case.executor)
+            if twin and (n == 0 or case.twin[0] != "kernel"):
+                runs |= _runs(twin, arguments, dims, " on ".join(case.twin))
+            if failures := [run for run in runs.values() if isinstance(run, str)]:
+                assert failures == failures[:1] * len(runs), f"runs fail differently: {failures}"
+                assert case.band is None, failures[0]
+                outcomes.append("overflows alike on both")
+                continue
+            check_same_bits(runs)
+            outcomes.append(self._judged(arguments, dims, next(iter(runs.values())), n == 0))
+        return "agrees" if "agrees" in outcomes else outcomes[0]
+
+    def _loaded(self, executor: str, compilation: Compilation) -> Executable:
+        if executor == "c":
+            return c_library.build([compilation.kernel], self.case.compiler)[0]
+        if executor == "kernel":
+            return load(make_artifact(compilation.kernel, "kernel"), self.case.threads)
+        return GuardedExecutable(make_artifact(compilation.kernel), self.case.threads)
+
+    def _judged(self, arguments: dict[str, Any], dims: Dims, results: Any, is_first: bool) -> str:
+        case, written = self.case, _as_written(self.case)
+        if case.band is None:
+            return "agrees"
+        function, realization = only_function(written.core), parse_realization(case.realization)
+        arguments = dequantized_values(case.realization, written.signature, arguments)
+        for name, value in arguments.items():
+            if isinstance(format := realization.at_rest(name), Float):
+                arguments[name] = np.asarray(round_to(format, [value.astype(float)])[0], float)
+        is_quick = not (case.exact and is_first)
+        if is_quick and float_reference.accepts(function, arguments, dims, results, case.band):
+            return "agrees"
+        try:
+            fault = Reference(function, arguments, dims).judge(results, case.band).fault
+        except UnjudgeableError:
+            return "too close to call"
+        assert fault is None, f"at {dims}: {fault}"
+        return "agrees"
+
+
+@lru_cache(maxsize=2 * BATCH)
+def _variant(written: Compilation, **options: Any) -> Compilation:
+    return written.with_options(**options)
+
+
+def _runs(
+    executable: Executable, arguments: Mapping[str, Any], dims: Dims, name: str
+) -> dict[str, Any]:
+    """The results, or what failed, for each way of placing the buffers."""
+    given, runs = packed_for_one_run(executable.artifact, arguments, dims), {}
+    sides = [None] * (not isinstance(executable, c_library.CExecutable))
+    for side in sides + [*SIDES] * isinstance(executable, GuardedExecutable):
+        executable.side = side
+        try:
+            runs[f"{name}, guarded at the {side}" if side else name] = executable.run(given, dims)
+        except CheckFailed as failure:
+            runs[f"{name} {side}"] = str(failure)
+    return runs
+
+
+def check(case: Case) -> str:
+    return Trial(case).check()
