@@ -37,9 +37,13 @@ class Compilation:
 
     def with_options(self, **changes: Any) -> Compilation:
         """Another compilation of the same program, which is not read and checked again."""
+        from presk.driver.pipelines import entry_pass
+
         other = Compilation(self.path, replace(self.options, **changes), self._text)
         if other.options.consts == self.options.consts:
             other.program, other.presk = self.program, self.presk
+            if "_lowered" in vars(self) and entry_pass(other.options) == entry_pass(self.options):
+                other._lowered = self._lowered
         return other
 
     def each_function(self, wanted: Callable[[str], bool] | None = None) -> list[Compilation]:

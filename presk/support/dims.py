@@ -50,6 +50,8 @@ class Dim:
 
     def __add__(self, other: Dim | Rational) -> Dim:
         other = Dim.of(other)
+        if not (self.terms and other.terms):
+            return Dim(self.terms or other.terms, _plain(self.offset + other.offset))
         return Dim.from_terms(self.terms + other.terms, self.offset + other.offset)
 
     def __neg__(self) -> Dim:
@@ -64,6 +66,8 @@ class Dim:
         if self.terms and other.terms:
             raise ArithmeticError(f"({self}) * ({other}) is not linear")
         form, factor = (other, self.offset) if other.terms else (self, other.offset)
+        if factor == 1:
+            return form
         return Dim.from_terms(((n, c * factor) for n, c in form.terms), form.offset * factor)
 
     def substitute(self, values: Mapping[str, Dim | int]) -> Dim:

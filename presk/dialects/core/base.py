@@ -189,7 +189,7 @@ class TensorOp(IRDLOperation):
 
     @property
     def tensor(self) -> Tensor:
-        return tensor_of(self.result)
+        return tensor_of(self.results[0])  # several times faster than IRDL's `result`
 
     @property
     def labels(self) -> Subscripts:
@@ -199,11 +199,12 @@ class TensorOp(IRDLOperation):
     @property
     def extents(self) -> dict[str, Dim]:
         """The length of each label."""
-        subscripts, values = self.labels, (*self.operands, self.result)
+        subscripts, values = self.subscripts.data, (*self.operands, *self.results)
+        labels = (*subscripts.operands[: len(values) - 1], subscripts.result)
         return {
-            label: length
-            for labels, value in zip((*subscripts.operands, subscripts.result), values)
-            for label, length in zip(labels, tensor_of(value).lengths)
+            label: axis.length
+            for own, value in zip(labels, values)
+            for label, axis in zip(own, tensor_of(value).axes)
         }
 
     # The meaning and the derivative
@@ -245,12 +246,15 @@ class TensorOp(IRDLOperation):
         return tuple(given.get(label) or _variable(label, label in domain) for label in labels)
 
     def read(self, operand: int, /, **given: Index) -> Read:
-        return Read(self.operands[operand], self.at(self.labels.operands[operand], **given))
+        value, labels = self.operands[operand], self.subscripts.data.operands[operand]
+        axes = zip(labels, tensor_of(value).axes)
+        return Read(value, tuple(given.get(x) or _variable(x, a.length != ONE) for x, a in axes))
 
     def everywhere(self, value: Expr, reduction: Reduction | None = None) -> tuple[Piece]:
         """The form that computes each element of the result as `value`."""
-        labels = self.labels.result
-        return (Piece(self.domain(labels), self.at(labels), value, reduction),)
+        labels = self.subscripts.data.result
+        domain = {x: axis.length for x, axis in zip(labels, self.tensor.axes) if axis.length != ONE}
+        return (Piece(domain, tuple(_variable(x, x in domain) for x in labels), value, reduction),)
 
     # Verification
 

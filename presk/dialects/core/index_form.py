@@ -184,6 +184,8 @@ class Substitution:
         self._done: dict[Expr, Expr] = {}
 
     def index(self, index: Index) -> Index:
+        if (variable := index.variable) is not None:
+            return self._bindings.get(variable, index)
         total = Index((), index.offset)
         for term, coefficient in index.terms:
             if isinstance(term, str):

@@ -47,6 +47,9 @@ class Instruction(IRDLOperation):
             properties={"immediates": _attribute(immediates)},
         )
 
+    def __post_init__(self) -> None:
+        """IRDL's looks for defaults, which no instruction has."""
+
     def accepts(self, given: Immediates, inputs: list[Value], result: Value | None) -> bool:
         raise NotImplementedError
 

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from presk.dialects.kernel.program import FunctionOp, LaunchAttr, only_host
+
+
+def _outline(block: Block) -> Hashable:
+    """Cheap, and enough to tell most kernels apart."""
+    return tuple(_outline(op.regions[0].block) if op.regions else op.name for op in block.ops)
 
 
 def _structure(kernel: FunctionOp) -> Hashable:
@@ -34,9 +40,11 @@ class SharePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         first: dict[Hashable, str] = {}
         kept: dict[str, str] = {}
-        for kernel in [each for each in op.ops if isinstance(each, FunctionOp)]:
+        outlines = {each: _outline(each.block) for each in op.ops if isinstance(each, FunctionOp)}
+        alike = Counter(outlines.values())
+        for kernel, outline in outlines.items():
             name = kernel.kernel.data
-            kept[name] = first.setdefault(_structure(kernel), name)
+            kept[name] = first.setdefault(_structure(kernel), name) if alike[outline] > 1 else name
             if kept[name] != name:
                 op.body.block.erase_op(kernel, safe_erase=False)
         for launch in only_host(op).launches:

@@ -47,7 +47,7 @@ class Emitter:
 
     def rank(self, value: SSAValue) -> tuple[int, int]:
         """Its loop depth, then its age. What came from elsewhere is outside all loops."""
-        return self._ranks.setdefault(value, (0, len(self._ranks)))
+        return self._ranks.get(value) or self._ranks.setdefault(value, (0, len(self._ranks)))
 
     def pure(
         self,
@@ -61,11 +61,11 @@ class Emitter:
         depth = max([self._floor * reads, *(self.rank(value)[0] for value in inputs)])
         block, known = self._scopes[depth]
         key = (kind, immediates, tuple(inputs), result, self._epoch * reads)
-        if key not in known:
+        if (made := known.get(key)) is None:
             block.add_op(op := kind.make(immediates, inputs, result))
-            known[key] = op.results[0]
-            self._ranks[op.results[0]] = depth, len(self._ranks)
-        return known[key]
+            (made,) = op.results
+            known[key], self._ranks[made] = made, (depth, len(self._ranks))
+        return made
 
     def effect(self, op: Operation) -> None:
         self._scopes[-1][0].add_op(op)
@@ -224,9 +224,9 @@ class Emitter:
         )
 
     def dim(self, dim: Dim) -> Int:
-        scale = math.lcm(
-            *(Fraction(c).denominator for c in (dim.offset, *dict(dim.terms).values()))
-        )
+        if (known := dim.constant) is not None:
+            return Int.of(known)
+        scale = math.lcm(dim.offset.denominator, *(c.denominator for _, c in dim.terms))
         total = Int.of(int(dim.offset * scale))
         for name, coefficient in dim.terms:
             total += Int.of(self._dim(name)) * int(coefficient * scale)
