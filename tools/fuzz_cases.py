@@ -13,6 +13,7 @@ from typing import Any
 
 import c_library
 import float_reference
+import llvmlite.binding as llvm
 import numpy as np
 import random_realizations
 from agreement import check_same_bits, runnable_cpus
@@ -20,9 +21,11 @@ from fuzz import STAGES, check_round_trip, draw_argument, fixed_weights
 from guard_pages import SIDES, GuardedExecutable
 from random_bodies import count
 from random_programs import ENTRY, NARROW, WIDE, Program, generate
+from xdsl.dialects.builtin import ModuleOp
 
 from presk.conformance.judge import Reference, UnjudgeableError
 from presk.dialects.core.structure import only_function
+from presk.dialects.kernel.program import artifact_fields
 from presk.driver.compilation import Compilation
 from presk.driver.executors import load, make_artifact
 from presk.driver.options import OPT, Options
@@ -32,12 +35,15 @@ from presk.numerics.cpus import CPUS
 from presk.numerics.formats import Float
 from presk.numerics.realization import parse_realization
 from presk.passes.core.differentiate import POLICIES
+from presk.runtime.artifact import Artifact
 from presk.runtime.executable import CheckFailed, Executable
+from presk.runtime.jit import target_machine
 from presk.support.diagnostics import PreskError
+from presk.targets.llvm import emit_llvm
 
 BATCH = 50
 """So many seeds in a row have one executor, so that their C is built together."""
-_EXECUTORS = ("native", "kernel", "native", "c", "native", "native", "kernel", "native")
+_EXECUTORS = ("native", "kernel", "native", "c", "native", "kernel", "native", "kernel", "native")
 _COMPILERS = (
     "gcc -O0",
     "clang -O0 -march=native",
@@ -45,6 +51,8 @@ _COMPILERS = (
     "clang -O0",
     "gcc -O0 -march=native",
 )
+QUICK = "LLVM -O0"
+"""The same IR, with instructions chosen in a third of the time."""
 _MOST_ELEMENTS = 60_000
 
 Dims = dict[str, int]
@@ -59,7 +67,8 @@ class Case:
     """Of the arguments."""
     executor: str = "native"
     chip: str = "cpu"
-    compiler: str = "gcc -O0"
+    compiler: str = ""
+    """Of C; or for machine code `QUICK`."""
     threads: int = 1
     realize: str | dict[str, Any] = "f32"
     band: str | None = "f32"
@@ -114,7 +123,7 @@ class Case:
         return [
             f"executor {self.executor}",
             f"executor {self.executor} on {self.chip}",
-            *[f"executor c by {self.compiler}"] * (self.executor == "c"),
+            *[f"executor {self.executor} by {self.compiler}"] * bool(self.compiler),
             f"realization {kind}",
             *(name for name, holds in flags.items() if holds),
         ]
@@ -130,13 +139,18 @@ def draw(seed: int) -> Case:
     runs = [dict(program.dims)]
     if executor != "kernel" and (other := _other_dims(rng, program, fixed)) not in runs:
         runs.append(other)
+    compilers = {
+        "native": rng.choice(("", QUICK)),
+        "kernel": "",
+        "c": _COMPILERS[batch // len(_EXECUTORS) % len(_COMPILERS)],
+    }
     case = Case(
         program.source,
         runs,
         seed,
         executor,
         rng.choices(chips, [1 + 2 * (chip == "avx2") for chip in chips])[0],
-        _COMPILERS[batch // len(_EXECUTORS) % len(_COMPILERS)] if executor == "c" else "gcc -O0",
+        compilers[executor],
         threads=rng.choice((1, 1, 1, 1, 1, 2, 3)) if executor != "c" else 1,
         exact=not is_wide,
         fixed=fixed,
@@ -150,7 +164,7 @@ def draw(seed: int) -> Case:
     if not _defined_dims(case):
         return case
     case = _with_realization(rng, case)
-    if case.band is None or rng.random() < 0.04:
+    if case.band is None or rng.random() < 0.03:
         # On the same chip the twin shares the Kernel program, and costs little.
         twins = [["native", rng.choice([chip for chip in runnable_cpus() if chip != case.chip])]]
         if executor == "kernel":
@@ -178,9 +192,11 @@ def _other_dims(rng: random.Random, program: Program, fixed: Sequence[str]) -> D
 
 
 def _with_realization(rng: random.Random, case: Case) -> Case:
-    kind = rng.choices(("f32", "f64", "precise", "narrow"), (48, 12, 28, 12))[0]
+    kind = rng.choices(("f32", "f64", "precise", "narrow"), (50, 12, 29, 9))[0]
     plain = replace(case, training=False)
-    if rng.random() < 0.5 and (quant := random_realizations.grouped(case.seed, _as_written(plain))):
+    if rng.random() < 0.35 and (
+        quant := random_realizations.grouped(case.seed, _as_written(plain))
+    ):
         record = {"default": "f32", "order": {"kind": "standard"}, "fma": True, "quant": quant}
         return replace(plain, realize=record, band=None)
     if kind in ("f32", "f64"):
@@ -271,10 +287,11 @@ class Trial:
 
     def _loaded(self, executor: str, compilation: Compilation) -> Executable:
         if executor == "c":
-            return c_library.build([compilation.kernel], self.case.compiler)[0]
+            return c_library.build([compilation.kernel], self.case.compiler or _COMPILERS[0])[0]
         if executor == "kernel":
             return load(make_artifact(compilation.kernel, "kernel"), self.case.threads)
-        return GuardedExecutable(make_artifact(compilation.kernel), self.case.threads)
+        build = _quick_artifact if self.case.compiler else make_artifact
+        return GuardedExecutable(build(compilation.kernel), self.case.threads)
 
     def _judged(self, arguments: dict[str, Any], dims: Dims, results: Any, is_first: bool) -> str:
         case, written = self.case, _as_written(self.case)
@@ -294,6 +311,13 @@ class Trial:
             return "too close to call"
         assert fault is None, f"at {dims}: {fault}"
         return "agrees"
+
+
+def _quick_artifact(module: ModuleOp) -> Artifact:
+    target = llvm.Target.from_triple(target_machine().triple)
+    machine = target.create_target_machine(opt=0, reloc="pic", codemodel="small")
+    code = machine.emit_object(llvm.parse_assembly(emit_llvm(module), llvm.create_context()))
+    return Artifact(code, *artifact_fields(module))
 
 
 @lru_cache(maxsize=2 * BATCH)
