@@ -26,6 +26,8 @@ _INTEGER_OPS = {
     **{"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq"},
 }
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "min": "smin", "max": "smax"}
+_HIGH_HALF = -0x10000
+"""LLVM selects a blend for this mask, which on Zen 2 takes turns from the multiply-adds."""
 
 
 def kernel_symbol(name: str) -> str:
@@ -147,7 +149,8 @@ class FunctionWriter:
         assert isinstance(op, ops.Instruction)
         given, inputs = op.immediates.data, op.operands
         if isinstance(op, ops.ConstantOp):
-            return _literal(given, result)
+            is_mask = given == (_HIGH_HALF,) and result.format == "i32" and result.lanes > 1
+            return self._high_half(result) if is_mask else _literal(given, result)
         if isinstance(op, ops.ArithOp):
             value = self._new(self._arithmetic(str(given[0]), inputs, result))
             # Unless it is frozen, strength reduction computes it again inside inner loops.
@@ -185,6 +188,14 @@ class FunctionWriter:
             mask = f"<{result.lanes} x i1>", "splat (i1 true)"
         arguments = [source, ("i32", str(_alignment(result))), mask, (kind, "zeroinitializer")]
         return self._new(self._call(kind, f"llvm.masked.{name}", arguments))
+
+    def _high_half(self, result: Value) -> str:
+        """A volatile load hides the constant from LLVM."""
+        self._declarations.add(f"@high.half = private constant i32 {_HIGH_HALF}")
+        kind, word = "<1 x i32>", self._new("load volatile i32, ptr @high.half")
+        first = self._new(f"insertelement {kind} poison, i32 {word}, i32 0")
+        zeros = f"{_type(result)} zeroinitializer"
+        return self._new(f"shufflevector {kind} {first}, {kind} poison, {zeros}")
 
     def _strided(self, pointer: str, offsets: Sequence[int | str], result: Value) -> str:
         """LLVM's own gather would add the known offsets as a vector, then take that apart."""
