@@ -7,9 +7,9 @@ its own, so no tile shape changes a bit.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 from presk.analysis.forms import Bounds, support_bounds
 from presk.analysis.nests import Product, lane_axis, read_behind
@@ -42,8 +42,9 @@ _BAND_BYTES = 160 << 10
 _BLOCKS_PER_PANEL = 4
 _CACHE_LINE = 64
 
-Step = Callable[[dict[str, Int]], list[tuple[Number, Number]]]
-"""The two factors of each running sum, at the given summed indices."""
+Step = Callable[[dict[str, Int]], Iterable[tuple[Number, Number]]]
+"""The two factors of each running sum, at the given summed indices. Those that are made only when
+they are taken need a register for less long."""
 Round = Callable[[Int], None]
 """Adds to each round of the unrolled loop, given its number."""
 
@@ -58,7 +59,7 @@ def _chains(
     each_round: Round | None = None,
     kept: tuple[Int, Int] | None = None,
 ) -> Sequence[Number]:
-    """The results of a register tile, row by row."""
+    """The results of a register tile, column by column."""
     reduction = piece.reduction
     assert reduction is not None
     emit, ranges = rows[0].around.emit, whole_ranges(rows[0], reduction)
@@ -86,7 +87,7 @@ def _chains(
         if support is None:
             return added
         kept = [row.moved(at).value(support) for row in rows]
-        return [kept[n // per_row].select(*pair) for n, pair in enumerate(zip(added, sums))]
+        return [kept[n % len(rows)].select(*pair) for n, pair in enumerate(zip(added, sums))]
 
     def chain(first: Int, stride: Int, count: Int, sure: Int, done: Int) -> Sequence[Number]:
         """Of `count` terms, all rows keep `sure`. `done` rounds have come before."""
@@ -329,7 +330,10 @@ class TiledProduct:
         with emit.fence():
             self._tall_tiles(point, blocks, lambda n: block(n * tall, tall))
             several = emit.least(count - blocks * tall, count - 1)
-            emit.when(several, lambda: self._broad_tiles(point, block(blocks * tall, short), 2))
+            breadth = tall // short
+            emit.when(
+                several, lambda: self._broad_tiles(point, block(blocks * tall, short), breadth)
+            )
             single = emit.least(count, Int.of(2) - count)
             emit.when(single, lambda: self._broad_tiles(point, block(NOUGHT, 1), sweep))
 
@@ -430,15 +434,16 @@ class TiledProduct:
             even, odd = (words << 16).bitcast("f32"), (words & 0xFFFF0000).bitcast("f32")
             return self._emit.shuffle(range(width), even, odd)
 
-        def step(at: dict[str, Int]) -> list[tuple[Number, Number]]:
-            rights = [panel(point.moved(at), column) for column in columns]
-            lefts = [row.moved(at).value(product.left) for row in rows]
-            return [(left, right) for left in lefts for right in rights]
+        def step(at: dict[str, Int]) -> Iterator[tuple[Number, Number]]:
+            left = cache(lambda row: rows[row].moved(at).value(product.left))
+            for column in columns:
+                right = panel(point.moved(at), column)
+                yield from ((left(row), right) for row in range(len(rows)))
 
         sums = _chains(
             product.piece, rows, width, len(columns), step, self._unroll, each_round, self._kept
         )
-        for total, (row, column) in zip(sums, itertools.product(rows, columns)):
+        for total, (column, row) in zip(sums, itertools.product(columns, rows)):
             if paired is not None:
                 order = [n // 2 + n % 2 * width // 2 for n in range(width)]
                 total = self._emit.shuffle(order, total)
