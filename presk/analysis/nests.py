@@ -21,6 +21,7 @@ from presk.dialects.core.index_form import (
     variables,
     walk,
 )
+from presk.dialects.core.types import tensor_of
 from presk.dialects.realize import ROUND, NestOp, quantizer_of
 from presk.numerics.pipeline import Pipeline
 from presk.support.dims import ONE, Dim
@@ -153,6 +154,14 @@ class Product:
     def is_routed(self) -> bool:
         """Whether its one key depends on further rows than `runs`."""
         return any(len(variables(key)) > 1 for key in self.keys)
+
+    @property
+    def matrices(self) -> Dim | None:
+        """How many matrices the rows choose among, if one stored index does."""
+        match self.keys:
+            case (Read(source=source),):
+                return tensor_of(source).bound
+        return None
 
     @property
     def has_columns_for_rows(self) -> bool:

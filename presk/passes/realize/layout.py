@@ -47,6 +47,8 @@ from presk.support.dims import Dim
 
 _TILE_ELEMENTS = 8192
 """Of a nest without a contraction: enough to be worth a thread, and at home in the first cache."""
+_STATE_ELEMENTS = 512
+"""Fewer, since a write to state waits for memory, and in panels it does for each element."""
 _LINE = 64
 """A cut axis starts each tile at a multiple of this, so that vectors do not straddle panels."""
 _MAX_COLUMNS = 256
@@ -199,7 +201,8 @@ class Layouts:
                 row_budget = _ROUTED_ROWS
             tiles = _product_tiles(products, panel, row_budget)
         elif tiles is None:
-            tiles = _plain_tiles(nests, math.prod(layout.block or [_TILE_ELEMENTS]))
+            usual = _STATE_ELEMENTS if any(map(updated, group.results)) else _TILE_ELEMENTS
+            tiles = _plain_tiles(nests, math.prod(layout.block or [usual]))
         planned.split(tiles, nests, layout, {p.lanes: panel for p in products.values()})
         _keep_groups_whole(tiles, nests)
         for nest in nests:

@@ -14,7 +14,6 @@ from functools import cache, partial, reduce
 from presk.analysis.forms import Bounds, support_bounds
 from presk.analysis.nests import Product, lane_axis, read_behind
 from presk.dialects.core.index_form import Call, Expr, Index, Piece, Position, Read, variables
-from presk.dialects.kernel.instructions import PrefetchOp
 from presk.dialects.realize import Schedule
 from presk.numerics.formats import Affine
 from presk.numerics.layouts import STORAGE_BYTES, Layout
@@ -410,9 +409,7 @@ class TiledProduct:
 
         def fetch(number: Int) -> None:
             for stream in range(streams):
-                offset = first + apart * stream + (tile * rounds + number) * stride
-                pointer, displacement = place.address_of(offset)
-                emit.effect(PrefetchOp.make((displacement,), [pointer], None))
+                place.prefetch(first + apart * stream + (tile * rounds + number) * stride)
 
         return fetch
 

@@ -92,7 +92,22 @@ class GroupKernel:
         for axis in (axis for axis, tile in enumerate(tiles) if tile < 0):
             fitting = emit.quotient(sizes[axis + 1], emit.dim(self._axes[axis + 1]))
             sizes[axis] = emit.most(emit.least(fitting, -tiles[axis]), 1)
+        for axis, matrices in self._looked_up.items():
+            # Rows that may all have their own matrix gain nothing from sharing a task.
+            surplus = emit.dim(self._axes[axis]) - emit.dim(matrices)
+            sizes[axis] = emit.least(emit.most(surplus, 0) * tiles[axis] + 1, tiles[axis])
         return sizes
+
+    @cached_property
+    def _looked_up(self) -> dict[int, Dim]:
+        """The cut axes along which rows look up a matrix, with the number of matrices."""
+        found = {}
+        for nest in self._nests:
+            schedule = nest.op.schedule.data
+            product = nest.kind == "contract" and Product.along(nest.pieces[0], schedule.lanes)
+            if product and product.runs and product.matrices and product.runs in schedule.tiled:
+                found[schedule.tiled.index(product.runs)] = product.matrices
+        return {axis: count for axis, count in found.items() if self._group.tiles.data[axis] > 1}
 
     def _tile_counts(self, emit: Emitter) -> list[Int]:
         return [

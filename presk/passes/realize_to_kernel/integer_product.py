@@ -13,7 +13,7 @@ from functools import partial, reduce
 
 from presk.analysis.nests import Product
 from presk.dialects.core.index_form import Read
-from presk.dialects.kernel.instructions import DotOp, PrefetchOp
+from presk.dialects.kernel.instructions import DotOp
 from presk.dialects.kernel.types import Value
 from presk.dialects.realize import Schedule
 from presk.numerics.grouped import ENTRY_BYTES, HEADER_BYTES, Quantized, fields
@@ -125,7 +125,7 @@ class IntegerProduct:
                 panels, lambda n: self._by_width(self._beside(point, n), partial(add, number, n))
             )
 
-        self._prefetch(self._entry(point) + _CACHE_LINE)
+        self._weights.prefetch(self._entry(point) + _CACHE_LINE)
         self._clear(panels)
         emit.loop(self._groups, group)
         emit.loop(panels, lambda n: self._write(self._beside(point, n), self._kept(n, 1)))
@@ -163,7 +163,7 @@ class IntegerProduct:
                 rows = [row(emit.least(first + i, count - 1) if i else first) for i in range(tall)]
                 header = self._header(rows[0], number)
                 for line in range(0, tall * self._quantized.size, _CACHE_LINE):
-                    self._prefetch(header + (_ROWS_AHEAD + line), self._codes)
+                    self._codes.prefetch(header + (_ROWS_AHEAD + line))
                 self._update(
                     first, self._add_group(rows, number, at, bits, self._kept(first, tall))
                 )
@@ -181,15 +181,11 @@ class IntegerProduct:
             lanes = Lanes(variable, self._vector)
             Point(point.around, at, lanes).write(self._target, self._product.piece.write, total)
 
-    def _prefetch(self, offset: Int, place: Place | None = None) -> None:
-        pointer, displacement = self._emit.address((place or self._weights).pointer, offset)
-        self._emit.effect(PrefetchOp.make((displacement,), [pointer], None))
-
     def _reach(self, start: Int, group: Int, bits: int) -> Int:
         """Where a group of a panel lies. It asks for as many bytes further on."""
         size = self._panel * self._how.group_bytes(bits)
         for line in range(0, size, _CACHE_LINE):
-            self._prefetch(start + group * size + (_AHEAD + line))
+            self._weights.prefetch(start + group * size + (_AHEAD + line))
         return start + group * size
 
     def _header(self, row: Point, group: Int) -> Int:

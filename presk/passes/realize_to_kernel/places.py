@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from presk.dialects.kernel.instructions import GatherOp, LoadOp, StoreOp
+from presk.dialects.kernel.instructions import GatherOp, LoadOp, PrefetchOp, StoreOp
 from presk.dialects.kernel.types import Value
 from presk.numerics.layouts import STORAGE_BYTES, Layout
 from presk.numerics.machine import Number
@@ -110,6 +110,11 @@ class Place:
 
     def address_of(self, offset: Int) -> tuple[SSAValue, int]:
         return self.emit.address(self.pointer, offset)
+
+    def prefetch(self, offset: Int) -> None:
+        """The byte need not exist."""
+        pointer, displacement = self.address_of(offset)
+        self.emit.effect(PrefetchOp.make((displacement,), [pointer], None))
 
     def load(self, at: Sequence[Coordinate], lanes: Lanes | None) -> Number:
         """As stored; a `bf16` comes as its bits. What no lane changes comes as a scalar."""

@@ -26,7 +26,7 @@ _INTEGER_OPS = {
     **{"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq"},
 }
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "min": "smin", "max": "smax"}
-_HIGH_HALF = -0x10000
+_HIGH_HALVES = f"splat (i32 {-0x10000})"
 """LLVM selects a blend for this mask, which on Zen 2 takes turns from the multiply-adds."""
 
 
@@ -149,8 +149,7 @@ class FunctionWriter:
         assert isinstance(op, ops.Instruction)
         given, inputs = op.immediates.data, op.operands
         if isinstance(op, ops.ConstantOp):
-            is_mask = given == (_HIGH_HALF,) and result.format == "i32" and result.lanes > 1
-            return self._high_half(result) if is_mask else _literal(given, result)
+            return _literal(given, result)
         if isinstance(op, ops.ArithOp):
             value = self._new(self._arithmetic(str(given[0]), inputs, result))
             # Unless it is frozen, strength reduction computes it again inside inner loops.
@@ -189,13 +188,11 @@ class FunctionWriter:
         arguments = [source, ("i32", str(_alignment(result))), mask, (kind, "zeroinitializer")]
         return self._new(self._call(kind, f"llvm.masked.{name}", arguments))
 
-    def _high_half(self, result: Value) -> str:
-        """A volatile load hides the constant from LLVM."""
-        self._declarations.add(f"@high.half = private constant i32 {_HIGH_HALF}")
-        kind, word = "<1 x i32>", self._new("load volatile i32, ptr @high.half")
-        first = self._new(f"insertelement {kind} poison, i32 {word}, i32 0")
-        zeros = f"{_type(result)} zeroinitializer"
-        return self._new(f"shufflevector {kind} {first}, {kind} poison, {zeros}")
+    def _hidden(self, mask: str, value: Value) -> str:
+        """A volatile load hides a constant from LLVM, and takes no register."""
+        name, kind = f"@high.halves.{value.lanes}", _type(value)
+        self._declarations.add(f"{name} = private constant {kind} {mask}, align 64")
+        return self._new(f"load volatile {kind}, ptr {name}, align 64")
 
     def _strided(self, pointer: str, offsets: Sequence[int | str], result: Value) -> str:
         """LLVM's own gather would add the known offsets as a vector, then take that apart."""
@@ -227,7 +224,10 @@ class FunctionWriter:
             cast = {"bitcast": "bitcast", "widen": "zext"}.get(name) or _conversion(first, result)
             return f"{cast} {self._typed(inputs[0])} to {_type(result)}"
         opcode = (_FLOAT_OPS if first.format[0] == "f" else _INTEGER_OPS)[name]
-        return f"{opcode} {_type(first)} {', '.join(self._names[value] for value in inputs)}"
+        operands = [self._names[value] for value in inputs]
+        if name == "and":
+            operands = [self._hidden(x, first) if x == _HIGH_HALVES else x for x in operands]
+        return f"{opcode} {_type(first)} {', '.join(operands)}"
 
     def _shuffle(
         self, lanes: Sequence[int | str], inputs: Sequence[SSAValue], result: Value
