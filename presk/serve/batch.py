@@ -17,7 +17,7 @@ from presk.serve.source import CachedStep, Chosen, Drawing
 from presk.support.diagnostics import PreskError
 
 PIECE_BESIDE_OTHERS = 64
-"""The prompt tokens of a run in which other requests wait for their next token."""
+"""The prompt tokens of a run while others stream, unless the prompts outnumber those."""
 PIECE = 256
 
 
@@ -82,8 +82,9 @@ class Batch:
     def advance(self) -> Iterator[tuple[Member, Chosen | PreskError]]:
         """Each member's next token or failure; nothing yet for one whose prompt is still fed."""
         groups: dict[Hashable, list[tuple[Member, int]]] = {}
-        is_decoding = any(member.unfed == 1 for member in self._members)
-        room = PIECE_BESIDE_OTHERS if is_decoding else PIECE
+        decoding = sum(member.unfed == 1 for member in self._members)
+        prompts_for_each = (len(self._members) - decoding) // decoding if decoding else PIECE
+        room = min(PIECE_BESIDE_OTHERS * max(prompts_for_each, 1), PIECE)
         # The shortest first, so that a short prompt does not wait for a long one.
         for member in sorted(self._members, key=lambda member: member.unfed):
             rows = 1 if member.unfed == 1 else min(member.unfed, room)

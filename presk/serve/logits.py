@@ -24,21 +24,24 @@ from presk.serve.source import (
     not_finite,
     reading_weights,
 )
+from presk.serve.weighing import LEAST_VOCABULARY, weigher_of
 from presk.support.diagnostics import NotCausalError, PreskError, UsageError, error
 from presk.support.signature import NumberSpec, Signature, TensorSpec, TreeSpec, leaves
 
 Feed = Callable[[list[int]], np.ndarray]
 """Adds tokens to a context, and returns the logits at the last of them."""
+Choose = Callable[[np.ndarray], int | None]
+"""The next token of one sequence. None if a logit is `inf` or `nan`."""
 
 
 class _FromLogits(Drawing):
-    def __init__(self, step: CachedStep, sampling: Sampling) -> None:
-        self.step, self._sampling, self._uniforms = step, sampling, sampling.uniforms()
+    def __init__(self, step: CachedStep, choose: Choose) -> None:
+        self.step, self._choose = step, choose
 
     def choose(self, results: list[np.ndarray]) -> Chosen:
-        if not np.isfinite(logits := results[0][0]).all():
+        if (token := self._choose(logits := results[0][0])) is None:
             raise not_finite("logits")
-        return Chosen(self._sampling.choose(logits, self._uniforms), logits)
+        return Chosen(token, logits)
 
 
 class LogitsSource(Source):
@@ -73,13 +76,13 @@ class LogitsSource(Source):
 
     def steps(self, prompt: list[int], sampling: Sampling) -> Iterator[Chosen]:
         self.greedy = sampling.temperature == 0
-        return self._generate(self.context(), prompt, sampling)
+        return self._generate(self.context(), prompt, self._chooser(sampling))
 
     def drawing(self, prompt: list[int], sampling: Sampling) -> Drawing | None:
         if self.settings.backend == "interp" or not self.settings.cache:
             return None
         step = self._load(cached=True)
-        return _FromLogits(step, sampling) if isinstance(step, CachedStep) else None
+        return _FromLogits(step, self._chooser(sampling)) if isinstance(step, CachedStep) else None
 
     def standalone(self) -> Standalone:
         options = replace(self._options, weights=self._weights.formats(self._options.realize))
@@ -114,15 +117,28 @@ class LogitsSource(Source):
         assert isinstance(loaded, CachedStep)
         return loaded.executable.run({**loaded.fixed, self._ids.name: ids}, dims)[0]
 
-    def _generate(self, feed: Feed, prompt: list[int], sampling: Sampling) -> Iterator[Chosen]:
-        context, new, uniforms = list(prompt), prompt, sampling.uniforms()
+    def _generate(self, feed: Feed, prompt: list[int], choose: Choose) -> Iterator[Chosen]:
+        context, new = list(prompt), prompt
         while True:
-            logits = feed(new)
-            if not np.isfinite(logits).all():
+            if (token := choose(logits := feed(new))) is None:
                 raise self._not_finite(context)
-            new = [sampling.choose(logits, uniforms)]
+            new = [token]
             context += new
-            yield Chosen(new[0], logits)
+            yield Chosen(token, logits)
+
+    def _chooser(self, sampling: Sampling) -> Choose:
+        uniforms, weigher = sampling.uniforms(), None
+        is_native = self.settings.backend in (None, "native")
+        if is_native and sampling.weighs_all and self.vocab >= LEAST_VOCABULARY:
+            weigher = weigher_of(self.vocab, self.settings.threads)
+
+        def choose(logits: np.ndarray) -> int | None:
+            if weigher and logits.dtype == np.float32:
+                weighed = weigher.weigh(logits, sampling)
+                return weighed and sampling.choose_weighed(logits, weighed, next(uniforms))
+            return sampling.choose(logits, uniforms) if np.isfinite(logits).all() else None
+
+        return choose
 
     def _load(self, cached: bool) -> CachedStep | NotCausalError:
         with self._lock:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,16 @@ from presk.support import keys
 from presk.support.diagnostics import UsageError, error
 
 _KEYS_AT_ONCE = 256
-_BLOCK = 256
+BLOCK = 256
 _DOUBT = 2.0**-16
 """Far more of the total than rounding the weights to `f32` moves a running sum."""
+
+
+class Weighed(NamedTuple):
+    """A row of logits, weighed in `f32`."""
+
+    blocks: np.ndarray
+    largest: float
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,23 @@ class Sampling:
         for batch in self._key_batches():
             yield from keys.first_uniforms(batch).tolist()
 
+    @property
+    def weighs_all(self) -> bool:
+        """Whether the token is drawn from the whole vocabulary."""
+        return self.temperature != 0 and self.top_k is None and self.top_p in (None, 1)
+
+    def scale(self, format: type[np.floating]) -> float:
+        return min(1 / (self.temperature or 1.0), float(np.finfo(format).max))
+
+    def choose_weighed(self, logits: np.ndarray, weighed: Weighed, uniform: float) -> int:
+        """As `choose`, where it `weighs_all`."""
+
+        def exact(part: np.ndarray) -> np.ndarray:
+            return self._weights(part.astype(np.float64), weighed.largest)
+
+        index, margin = _draw_by_blocks(weighed.blocks, lambda part: exact(logits[part]), uniform)
+        return index if margin >= _DOUBT else _draw(exact(logits), uniform)[0]
+
     def choose(self, logits: np.ndarray, uniforms: Iterator[float]) -> int:
         """What `sample` or `argmax` gives for finite logits, among those that the filters keep."""
         largest = logits.max()
@@ -69,10 +94,10 @@ class Sampling:
             index, _ = _draw(self._weights(logits.astype(np.float64), largest), uniform)
         return index if kept is None else int(kept[index])
 
-    def _weights(self, logits: np.ndarray, largest: np.floating) -> np.ndarray:
+    def _weights(self, logits: np.ndarray, largest: float) -> np.ndarray:
         with np.errstate(over="ignore", under="ignore"):
             weights = logits - largest
-            weights *= min(1 / (self.temperature or 1.0), float(np.finfo(weights.dtype).max))
+            weights *= self.scale(weights.dtype.type)
             return np.exp(weights, out=weights)
 
     def _key_batches(self) -> Iterator[list[bytes]]:
@@ -98,25 +123,31 @@ def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
 
 
 def _draw(weights: np.ndarray, uniform: float) -> tuple[int, float]:
+    return _draw_by_blocks(_block_sums(weights), weights.__getitem__, uniform)
+
+
+def _draw_by_blocks(
+    sums: np.ndarray, weights_of: Callable[[slice], np.ndarray], uniform: float
+) -> tuple[int, float]:
     """The least index whose running sum exceeds `uniform` times the total, found block by block.
 
     With it comes the share of the total by which a sum would have to move to change that.
     """
-    blocks = np.cumsum(_block_sums(weights))
+    blocks = sums.cumsum()
     target = uniform * blocks[-1]
     block = _first_above(blocks, target)
-    within = np.cumsum(weights[block * _BLOCK : (block + 1) * _BLOCK], dtype=np.float64)
+    within = weights_of(slice(block * BLOCK, (block + 1) * BLOCK)).cumsum(dtype=np.float64)
     target -= blocks[block - 1] if block else 0
     index = _first_above(within, target)
     margin = min(within[index] - target, target - (within[index - 1] if index else 0))
-    return block * _BLOCK + index, float(margin / blocks[-1])
+    return block * BLOCK + index, float(margin / blocks[-1])
 
 
 def _block_sums(weights: np.ndarray) -> np.ndarray:
-    return np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).astype(np.float64)
+    return np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).astype(np.float64)
 
 
 def _first_above(running: np.ndarray, target: float) -> int:
     """If rounding leaves none above, the last that added anything."""
-    above = np.searchsorted(running, target, side="right")
+    above = running.searchsorted(target, side="right")
     return int(above if above < len(running) else np.searchsorted(running, running[-1]))

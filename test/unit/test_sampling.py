@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from presk.serve.sampling import Sampling
+from presk.serve.weighing import weigher_of
 from presk.support import keys
 from presk.support.diagnostics import PreskError
 
@@ -62,3 +63,26 @@ def test_token_i_draws_from_child_i_of_the_seeds_key():
 def test_a_bad_setting_is_named(settings, name):
     with pytest.raises(PreskError, match=name):
         Sampling(**settings)
+
+
+@pytest.mark.parametrize("vocab", [8192, 8273])
+@pytest.mark.parametrize("temperature", [None, 0.3, 2.5, 1e-300, 1e300])
+def test_weighing_in_compiled_code_draws_the_same_token(vocab, temperature):
+    logits = np.random.default_rng(2).normal(0, 3, vocab).astype(np.float32)
+    logits[-1], sampling = 9, Sampling(temperature)
+    scores = torch.tensor(logits, dtype=torch.float64) / (temperature or 1)
+    running = scores.softmax(0).cumsum(0).numpy()
+    weighed = weigher_of(vocab, 1).weigh(logits, sampling)
+    # The edges between tokens are where rounding the weights would show.
+    edges = running[(running > 0) & (running < 1 - 1e-9)][::400]
+    for uniform in [*np.random.default_rng(3).random(60), *(edges - 1e-11), *(edges + 1e-11)]:
+        token = sampling.choose_weighed(logits, weighed, uniform)
+        assert token == np.searchsorted(running, uniform, side="right")
+
+
+@pytest.mark.parametrize("stray", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("place", [0, 5000, -1])
+def test_logits_that_are_not_finite_are_not_weighed(stray, place):
+    logits = np.zeros(8273, np.float32)
+    logits[place] = stray
+    assert weigher_of(len(logits), 1).weigh(logits, Sampling()) is None
