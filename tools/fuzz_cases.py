@@ -33,7 +33,7 @@ from presk.driver.parameters import dequantized_values, packed_for_one_run
 from presk.numerics.conversions import round_to
 from presk.numerics.cpus import CPUS
 from presk.numerics.formats import Float
-from presk.numerics.realization import parse_realization
+from presk.numerics.realization import parse_realization, with_layouts
 from presk.passes.core.differentiate import POLICIES
 from presk.runtime.artifact import Artifact
 from presk.runtime.executable import CheckFailed, Executable
@@ -71,6 +71,7 @@ class Case:
     """Of C; or for machine code `QUICK`."""
     threads: int = 1
     realize: str | dict[str, Any] = "f32"
+    layouts: dict[str, Any] = field(default_factory=dict)
     band: str | None = "f32"
     """In which the reference judges it, if it does."""
     exact: bool = True
@@ -102,7 +103,8 @@ class Case:
 
     @property
     def realization(self) -> str:
-        return self.realize if isinstance(self.realize, str) else json.dumps(self.realize)
+        text = self.realize if isinstance(self.realize, str) else json.dumps(self.realize)
+        return with_layouts(text, self.layouts)
 
     def traits(self) -> list[str]:
         """What a campaign counts it under."""
@@ -112,6 +114,7 @@ class Case:
             "--opt": self.opt,
             "derivatives": any(f"{name}(λ" in self.source for name in ("grad", "vjp", "jvp")),
             "scans or loops": _repeats(self.source),
+            "a random plan": bool(self.layouts),
             "packed weights": self.packed,
             "several threads": self.threads > 1,
             "guard pages": self.executor != "kernel",
@@ -171,8 +174,20 @@ def draw(seed: int) -> Case:
             twins = [["kernel", rng.choice([chip for chip in chips if chip != case.chip])]]
         elif not is_wide:
             twins += [["kernel", case.chip]] * 3
-        case = replace(case, twin=rng.choice(twins))
-    return case
+        return replace(case, twin=rng.choice(twins))
+    return _with_plan(case) if not case.opt and rng.random() < 0.3 else case
+
+
+def _with_plan(case: Case) -> Case:
+    if not (layouts := random_realizations.layouts(case.seed, _as_written(case))):
+        return case
+    planned = replace(case, layouts=layouts)
+    try:
+        _ = Trial(planned).compilation(case.chip).realize
+    except Exception as failure:  # any other fails again when the case is checked
+        if isinstance(failure, PreskError) and failure.diagnostics[0].code == "E7002":
+            return case
+    return planned
 
 
 def _repeats(source: str) -> bool:

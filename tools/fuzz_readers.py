@@ -22,6 +22,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -59,13 +60,47 @@ def _open_engine(read: Any, path: Path) -> None:
     read(path.parent, None, [[1]], 1)
 
 
+def _compile_functions(compilation: Any, path: Path) -> None:
+    for one in compilation(path).each_function():
+        _ = one.core
+
+
+def _compile_under(read: Any, path: Path, program: str, entry: str) -> None:
+    """A record that is read must also be acted on, or refused."""
+    from presk.driver.compilation import Compilation
+
+    if program not in _programs:
+        _programs[program] = Compilation(ROOT / "test" / "samples" / program)
+    if (realize := read(f"@{path}")) not in _compiled:
+        _compiled.add(realize)
+        _ = _programs[program].with_options(entry=entry, realize=realize, backend="kernel").kernel
+
+
+_programs: dict[str, Any] = {}
+_compiled: set[str] = set()
+
 READERS = {
     "source": Reader(("test/samples/net.psk", "test/lit/*/*.psk"), "presk.frontend:check_program"),
+    "program": Reader(
+        ("test/samples/net.psk", "test/samples/mix.psk", "build/fuzz/programs/*.psk"),
+        "presk.driver.compilation:Compilation",
+        _compile_functions,
+    ),
     "data": Reader(("test/samples/**/*.psk.d",), "presk.io.pskd.header:read_header", _show_data),
     "realization": Reader(
         ("test/samples/solved.json", "test/samples/strict.json", "test/samples/scaled.json"),
         "presk.io.realizations:read_realization",
         lambda read, path: read(f"@{path}"),
+    ),
+    "realized": Reader(
+        ("test/samples/strict.json", "test/samples/scaled.json"),
+        "presk.io.realizations:read_realization",
+        partial(_compile_under, program="net.psk", entry="loss"),
+    ),
+    "planned": Reader(
+        ("test/samples/tuned/plan.json",),
+        "presk.io.plans:read_plan",
+        partial(_compile_under, program="mix.psk", entry="mix"),
     ),
     "families": Reader(
         ("test/samples/KERNEL_FAMILIES.toml", "presk/chips/*/KERNEL_FAMILIES.toml"),
@@ -159,7 +194,8 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
             data = draw.choice(samples).read_bytes()
         if draw.random() < (0.8 if name == "data" else 0.2):
             return atheris.Mutate(data, most)
-        return mutated(data, words, draw)[:most]
+        own = _TOKEN.findall(data)  # its own names are the ones that it defines
+        return mutated(data, own if own and draw.random() < 0.5 else words, draw)[:most]
 
     signal.signal(signal.SIGVTALRM, _too_slow)
     resource.setrlimit(resource.RLIMIT_AS, (MOST_MEMORY, MOST_MEMORY))
@@ -167,6 +203,15 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
     limits = "-timeout=60", "-verbosity=0", f"-artifact_prefix={KEPT}/{name}-"
     atheris.Setup([sys.argv[0], *flags, *limits], try_one, custom_mutator=mutate)
     atheris.Fuzz()
+
+
+def _write_programs() -> None:
+    """Random programs use the whole language, so their mutants reach far into the checker."""
+    from random_programs import LAYERS_FROM, generate
+
+    (KEPT / "programs").mkdir(exist_ok=True)
+    for n in range(120):
+        (KEPT / "programs" / f"{n}.psk").write_text(generate(LAYERS_FROM + n).source, "utf-8")
 
 
 def main() -> None:
@@ -180,6 +225,7 @@ def main() -> None:
     if flags.folder:
         return fuzz(flags.readers[0], flags.seconds, flags.folder)
     KEPT.mkdir(parents=True, exist_ok=True)
+    _write_programs()
     status = 0
     for name in flags.readers or READERS:
         with tempfile.TemporaryDirectory() as folder:

@@ -77,6 +77,29 @@ def generate(
     return record
 
 
+def layouts(seed: int, compilation: Compilation) -> dict[str, Any]:
+    """Those of a plan, for some contractions. The compiler may refuse them."""
+    rng, found = random.Random(seed), {}
+    origins = (origin_of(op) for op in compilation.core.walk() if isinstance(op, ContractOp))
+    for site in dict.fromkeys(origin.site for origin in origins if origin):
+        layout = {
+            "block": rng.choices((1, 2, 5, 6, 8, 16, 17, 48, 100, 1000), k=2),
+            "split": {"depth": 0, "workers": rng.randint(1, 7)},
+        }
+        copied = {
+            "tile": rng.choice(([1, 1], [2, 3], [4, 8], [6, 16], [3, 32], [12, 8], [5, 24])),
+            "kblock": 128 * rng.randint(1, 3),
+            "order": rng.choice(("IJ", "JI")),
+            "pack": rng.random() < 0.5,
+            "swap": rng.random() < 0.5,
+        }
+        is_copied = rng.random() < 0.6
+        items = (layout | copied if is_copied else layout).items()
+        found[site] = {"form": "copied"} if is_copied else {}
+        found[site] |= {key: value for key, value in items if rng.random() < 0.5}
+    return dict(rng.sample(list(found.items()), min(len(found), 2)))
+
+
 def grouped(seed: int, compilation: Compilation) -> dict[str, Any]:
     """Entries of `quant`, for the matrices that can have groups."""
     rng, quant = random.Random(seed), {}
