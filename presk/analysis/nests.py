@@ -69,6 +69,10 @@ class Nest:
         return sums_columns(self.pieces[0], self.op.pipeline.data)
 
     @cached_property
+    def dots_rows(self) -> bool:
+        return not self.is_product and dots_rows(self.pieces[0], self.op.pipeline.data)
+
+    @cached_property
     def grouped_weights(self) -> Read | None:
         """If it is an integer product: the factor beside the quantized activations."""
         value = self.pieces[0].value
@@ -129,6 +133,19 @@ def sums_columns(piece: Piece, pipeline: Pipeline) -> bool:
         return False
     reads = [read for read in piece.reads() if variables(read) > {last}]
     return bool(reads) and all(runs_along(read, last) for read in reads)
+
+
+def dots_rows(piece: Piece, pipeline: Pipeline) -> bool:
+    """Whether it is a plain contraction along one long last axis of both its factors."""
+    reduction, value = piece.reduction, piece.value
+    if not reduction or reduction.kind != "contract" or reduction.support:
+        return False
+    if len(reduction.over) != 1 or not _is_plain(pipeline) or not isinstance(value, Call):
+        return False
+    ((summed, length),) = reduction.over.items()
+    return (length.constant or 0) > SHORT_ROW and all(
+        runs_along(factor, summed) for factor in value.arguments
+    )
 
 
 @dataclass(frozen=True)

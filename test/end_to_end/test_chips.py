@@ -261,7 +261,7 @@ def test_kept_values_stay_within_their_bound(kept, keep):
 @pytest.mark.parametrize("kind", ["norm", "attention", "causal"])
 def test_each_spelling_is_one_kernel_and_gives_the_same_numbers(kind):
     entries = re.findall(rf"(?m)^fn ({kind}_\w+)", SPELLINGS.read_text("utf-8"))
-    assert len(entries) == 3 and [len(kinds(SPELLINGS, entry)) for entry in entries] == [1, 1, 1]
+    assert len(entries) >= 3 and {len(kinds(SPELLINGS, entry)) for entry in entries} == {1}
     small = {"dims": {"T": 7}, "consts": {"H": 2}}
     exact = presk.compile(SPELLINGS, entries[0], backend="interp", **small)
     wanted = exact(*(inputs := exact.inputs()))
@@ -273,6 +273,7 @@ def test_each_spelling_is_one_kernel_and_gives_the_same_numbers(kind):
 @pytest.mark.parametrize(
     "options", [{"backend": "interp"}, {}, {"chip": "unfused"}], ids=["interp", "fused", "apart"]
 )
+@pytest.mark.pitfall
 def test_a_mask_lets_no_nan_through_and_hides_no_whole_row(program, options):
     path = program(
         "dim N\n"

@@ -27,6 +27,7 @@ fn called(x : ℝ[N], y : ℝ[N]) -> ℝ[N] = (times(x, y) + x) * real(0.1)
 fn cube(x : ℝ[N], y : ℝ[N]) -> ℝ[N] = (x * y)^3 + x
 fn guarded(x : ℝ[N], eps : f64 = 1e-8) -> (ℝ[N], ℝ[N]) = (x / (x + real(1e-8)), x / (x + real(eps)))
 fn product(x : ℝ[7, K], w : ℝ[K, 19]) -> ℝ[7, 19] = x · w
+fn dots(x : ℝ[n: N, k: K], y : ℝ[n: N, k: K]) -> ℝ[n: N] = ein[n](x * y)
 fn total(x : ℝ[N]) -> ℝ = sum(x)
 fn twice(a : ℝ[i: 3, j: 4, k: 5], b : ℝ[j: 4, k: 5, n: 2]) -> ℝ[i: 3, n: 2] =
   ein[i, n](a * b)
@@ -195,6 +196,16 @@ def test_orders_of_a_contraction(make, kind):
         same(product(x, w), sum(parts, np.zeros((7, 19), f32)))
 
 
+@pytest.mark.parametrize(("terms", "backend"), [(67, "native"), (256, "kernel"), (659, "native")])
+def test_dots_of_rows_take_the_chains_of_a_product(make, terms, backend):
+    dots = make("dots", "f32", backend, options={"dims": {"K": terms}})
+    x, y = draw(2, 11, terms).astype(f32)
+    expected = np.diag(make("product", "f32")(x[:7], np.resize(y, (19, terms)).T))
+    for rows in (1, 7, 11):
+        same(dots(x[:rows], y[:rows])[:7], expected[:rows])
+    same(dots(x, y)[4:], dots(x[4:], y[4:]))
+
+
 def test_fma_is_a_key_and_the_named_realizations_have_it(make):
     x, w = draw(7, 130).astype(f32), draw(130, 19, seed=1).astype(f32)
     head = chain(x, w, range(128), fused)
@@ -226,6 +237,7 @@ def test_formats_of_products_and_of_their_sum(make, product, accum, backend, ste
     same(make("product", "f32", backend, **keys)(x, w), chain(x, w, range(33), step).astype(f32))
 
 
+@pytest.mark.pitfall
 def test_a_sum_has_the_same_bits_for_any_threads_and_keeps_its_bound(make):
     x = np.tile(f32([1e8, 1, -1e8, 1]), 16384)
     totals = {float(make("total", "f32", threads=n)(x)) for n in (1, 2, 3, 6)}

@@ -324,6 +324,8 @@ def _plain_tiles(nests: list[Nest], elements: int) -> dict[int, int]:
             budget = min(-(-length_of(extent) // (2 * _LINE)) * _LINE, _MAX_COLUMNS)
         if not tiles and (maps_only or budget > _LINE):
             budget = -(-budget // _LINE) * _LINE
+        elif not tiles and any(nest.dots_rows for nest in nests):
+            budget = max(budget // 8, 1) * 8  # whole squares
         tiles[axis] = _cut(extent, budget)
         budget = max(budget // length_of(extent), 1)
     return dict(reversed(tiles.items()))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from presk.analysis.nests import sums_columns
+from presk.analysis.nests import dots_rows, sums_columns
 from presk.dialects.core.index_form import Index, Piece
 from presk.dialects.core.types import Tensor
+from presk.numerics.layouts import STORAGE_BYTES
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.columns import reduce_columns
 from presk.passes.realize_to_kernel.contraction import contract_at
@@ -17,8 +18,12 @@ from presk.passes.realize_to_kernel.masks import draw_mask, is_mask
 from presk.passes.realize_to_kernel.places import Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import reduce_row, whole_ranges
+from presk.passes.realize_to_kernel.row_dots import dot_rows
 from presk.passes.realize_to_kernel.short_rows import has_short_rows, reduce_lanes
 from presk.passes.realize_to_kernel.sums import Sums
+
+_SQUARE_BYTES = 32
+"""Of a row of a square that is transposed in registers."""
 
 
 def lower_piece(
@@ -31,6 +36,13 @@ def lower_piece(
         each_element(point, ranges, target, piece.write, width, partial(_running, piece, target))
     elif is_mask(piece):
         draw_mask(point, piece, ranges, target, width)
+    elif dots_rows(piece, point.around.pipeline):
+
+        def dot(at: Point) -> None:
+            at.write(target, piece.write, (dot_rows if at.lanes else contract_at)(at, piece))
+
+        side = min(width, _SQUARE_BYTES // STORAGE_BYTES[point.around.format])
+        each_element(point, ranges, target, piece.write, side, dot)
     elif kind in (None, "contract"):
 
         def element(at: Point) -> None:
