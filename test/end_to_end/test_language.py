@@ -181,6 +181,7 @@ def test_long_functions(compiled, body, times):
         ("row: 3", "column: 3", ("row: 3", "column: 3")),
     ],
 )
+@pytest.mark.pitfall
 def test_a_loss_never_broadcasts_to_a_square(compiled, predicted, target, axes):
     text = f"fn f(y : ℝ[{predicted}], t : ℝ[{target}]) -> ℝ = mean((y - t)^2)"
     y, t = np.array([[1.0], [2.0], [3.0]]), np.array([1.0, 2.0, 3.0])
@@ -194,6 +195,24 @@ def test_a_loss_never_broadcasts_to_a_square(compiled, predicted, target, axes):
     assert error.code == "E2003" and "the axes `{}` and `{}` differ".format(*axes) in error.message
 
 
+@pytest.mark.pitfall
 def test_the_loss_is_zero_once_the_unit_axis_is_removed(compiled):
     f = compiled("fn f(y : ℝ[3, out: 1], t : ℝ[3]) -> ℝ = mean((y[out: 0] - t)^2)")
     assert f(np.array([[1.0], [2.0], [3.0]]), np.array([1.0, 2.0, 3.0])) == 0
+
+
+@pytest.mark.parametrize("backend", ["interp", "native"])
+def test_an_empty_softmax_has_no_row_to_be_fully_masked(tmp_path, backend):
+    (path := tmp_path / "f.psk").write_text(
+        "dim B\ndim N\ndim S\n"
+        "fn f(x : ℝ[b: B, n: N, s: S], m : bool[n: N, s: S]) = softmax(axis s, x, where = m)",
+        "utf-8",
+    )
+    for fixed in (False, True):
+        for shape in ((2, 3, 0), (0, 3, 2), (2, 3, 2)):
+            f = presk.compile(path, "f", backend=backend, dims=dict(zip("BNS" * fixed, shape)))
+            if 0 in shape:
+                assert f(np.zeros(shape), np.zeros(shape[1:], bool)).shape == shape
+                continue
+            with pytest.raises(presk.PreskError, match="fully masked"):
+                f(np.zeros(shape), np.zeros(shape[1:], bool))

@@ -69,10 +69,13 @@ def _softmax(op: TensorOp, build: Builder) -> SSAValue:
 
 
 def _check_rows(build: Builder, mask: SSAValue, rows: Subscripts, softmax: TensorOp) -> None:
-    """Fails the run on a row with nothing kept, unless isl proves that there is none."""
+    """Fails the run on a row with nothing kept, unless isl proves that there is none.
+
+    An empty tensor has no rows, although its mask may have.
+    """
     from presk.analysis.polyhedra import Conditions
 
-    if softmax.extents[softmax.labels.consumed].constant == 0:
+    if ZERO in softmax.tensor.lengths:
         return
     kept = build.op(AnyOp, [mask], rows)
     assert isinstance(kept.owner, AnyOp)
@@ -80,6 +83,11 @@ def _check_rows(build: Builder, mask: SSAValue, rows: Subscripts, softmax: Tenso
     over: Domain = piece.reduction.over if piece.reduction else {}
     conditions = Conditions()
     if not conditions.always_has(piece.domain, over, conditions.mask(piece.value, unknown=False)):
+        own = tensor_of(kept)
+        others = {axis.length: axis for axis in softmax.tensor.axes if axis.length.terms}
+        if further := [axis for length, axis in others.items() if length not in own.lengths]:
+            whole = own.with_axes([*own.axes, *further])
+            kept = build.op(BroadcastOp, [kept], f"{labels_of(own)}->{labels_of(whole)}", whole)
         everywhere = Subscripts((labels_of(tensor_of(kept)),), "")
         build.op(CheckOp, [kept], everywhere, message="a softmax row is fully masked")
 
