@@ -22,7 +22,7 @@ from presk.dialects.kernel.nodes import Node
 from presk.dialects.kernel.program import BufferOp, ForOp, FunctionOp, LaunchOp
 from presk.dialects.kernel.types import FLOATS, type_of
 from presk.numerics.buffers import Buffer
-from presk.numerics.formats import NAMED, Format, holds, parse_format
+from presk.numerics.formats import F32, F64, NAMED, Format, holds, parse_format
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "fma", "sqrt", "lt", "le", "eq")
 _UNPACKING = ("and", "widen", "bitcast", "shl", "sar", "convert")
@@ -52,6 +52,11 @@ def argument_of(pointer: SSAValue) -> BlockArgument:
     base = _base(pointer)
     assert isinstance(base, BlockArgument)
     return base
+
+
+def is_narrow(format: Format) -> bool:
+    """Whether no register has it, so that only a `kernel.round` gives it."""
+    return format not in (F32, F64)
 
 
 def _does(value: SSAValue) -> str | None:
@@ -121,6 +126,10 @@ class Formats:
     scales: set[str] = field(default_factory=set)
     dots: set[str] = field(default_factory=set)
     """The integers that dot products multiply."""
+    ways: set[tuple[int, int]] = field(default_factory=set)
+    """As those of `Node`."""
+    unrounded: set[str] = field(default_factory=set)
+    """What a sum does not round at once: `an addition`, `a product` or `a term`."""
 
 
 class KernelReader:
@@ -153,6 +162,26 @@ class KernelReader:
         valued = set(_behind(roots, conditions=kind == "compare"))
         for value in _behind(roots, conditions=True):
             self._note(value, value in valued, points, found)
+        found.ways = self._ways(node, own) if node.ways else set()
+        return found
+
+    def _ways(self, node: Node, own: range) -> set[tuple[int, int]]:
+        """Also through the node's scratch. A loop adds any number, so the count stops somewhere."""
+        sources, most = {argument for argument, _ in node.ways}, max(n for _, n in node.ways)
+        waiting = [(value, 0) for argument, value in self._stores if argument == node.result[0]]
+        found, seen = set[tuple[int, int]](), set[tuple[SSAValue, int]]()
+        while waiting:
+            value, count = state = waiting.pop()
+            if state in seen or count > most:
+                continue
+            seen.add(state)
+            if (loaded := self._loaded(value)) is None:
+                count += isinstance(op := value.owner, RoundOp) and is_narrow(op.format)
+                waiting += ((operand, count) for operand in _operands(value))
+            elif loaded[0] in sources:
+                found.add((loaded[0], count))
+            elif loaded[0] in own:
+                waiting += ((x, count) for argument, x in self._stores if argument == loaded[0])
         return found
 
     def _loaded(self, value: SSAValue) -> tuple[int, Buffer] | None:
@@ -223,15 +252,19 @@ class _Spine:
             pass
         elif does in ("add", "fma"):
             found.accumulate.certain.add(format)
+            found.unrounded.update(() if _is_rounded(value) else ["an addition"])
             adds_totals = self._is_contraction or _folds_lanes(operands)
             totals = operands[2:] if does == "fma" else operands[: 1 + adds_totals]
             self._terms += [each for each in operands if each not in totals]
             if does == "fma":
                 found.is_fused = True
                 found.compute.certain.add(format)
+            elif not all(self._is_held(each, each in totals) for each in operands):
+                found.unrounded.add("a term")
             return [(total, True) for total in totals]
         elif does == "mul" and is_within and not _denotes(value):
             found.products.certain.add(format)
+            found.unrounded.update(() if _is_rounded(value) else ["a product"])
             self._terms += operands
             return []
         elif does == "round" or _narrows(value):
@@ -241,6 +274,24 @@ class _Spine:
                 zone = zone if format == self._accum else found.products
             (zone.certain if does == "round" else zone.converted).add(format)
         return [(operand, is_within) for operand in operands]
+
+    def _is_held(self, value: SSAValue, may_be_a_total: bool) -> bool:
+        """Whether an operand of an addition has the accumulator's format."""
+        while _does(value) == "convert":
+            value = _operands(value, True)[0]
+        if isinstance(op := value.owner, RoundOp):
+            return op.format == self._accum
+        is_constant = isinstance(op, Operation) and not op.operands
+        return is_constant or (may_be_a_total and _does(value) != "mul")
+
+
+def _is_rounded(value: SSAValue) -> bool:
+    """Whether all that reads it rounds it, perhaps after a conversion."""
+    return all(
+        isinstance(op := use.operation, RoundOp)
+        or (bool(op.results) and _does(op.results[0]) == "convert" and _is_rounded(op.results[0]))
+        for use in value.uses
+    )
 
 
 def _folds_lanes(operands: Sequence[SSAValue]) -> bool:

@@ -159,3 +159,29 @@ def test_the_file_may_have_a_bom_and_any_line_ends(tmp_path, newline):
     path.write_text(MATVEC, "utf-16")
     with pytest.raises(presk.PreskError, match=r"families\.toml: it is not UTF-8"):
         load_families(path)
+
+
+@pytest.mark.parametrize(
+    ("body", "keys"),
+    [
+        ("x + tanh(x * y)", {"default": "bf16", "arith": {f"f/%{n}": "bf16" for n in (2, 3, 4)}}),
+        ("exp(x) * y", {"default": "e8m15"}),
+        ("sum(axis n, x)", {"default": "f32", "accum": {"f/%2": "bf16"}}),
+        (
+            "ein[m](x * y)",
+            {"default": "f32", "product": {"f/%2": "bf16"}, "accum": {"f/%2": "f16"}},
+        ),
+    ],
+)
+def test_each_rounding_that_is_left_out_is_caught(tmp_path, body, keys):
+    source = f"fn f(x : ℝ[m: 2, n: 19], y : ℝ[m: 2, n: 19]) = {body}"
+    realize = json.dumps({"order": {"kind": "sequential"}, **keys})
+    options = Options("f", realize=realize, chip="portable", backend="kernel")
+    module = Compilation(tmp_path / "f.psk", options, source).kernel
+    places = [n for n, op in enumerate(module.walk()) if isinstance(op, RoundOp)]
+    assert len(places) >= 2
+    for place in places:
+        op = list((mutant := module.clone()).walk())[place]
+        op.results[0].replace_all_uses_with(op.operands[0])
+        op.parent.erase_op(op)
+        assert differences(lambda m=mutant: VerifyPipelinesPass().apply(Context(), m)), op

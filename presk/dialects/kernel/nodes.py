@@ -46,6 +46,8 @@ class Node:
     roundings: tuple[str, ...] = ()
     """The formats of its explicit rounding points."""
     origin: Origin | None = None
+    ways: tuple[tuple[int, int], ...] = ()
+    """An argument, and how many roundings below `f32` lie on one way from it to the result."""
 
     @property
     def kind(self) -> str:
@@ -76,9 +78,10 @@ class NodeAttr(Data[Node]):
             parser.parse_keyword("out")
             result, inputs, weights = operand(), listed("in", operand), listed("weights", operand)
             roundings = listed("rounds", lambda: syntax.parse_name(parser))
+            ways = listed("ways", lambda: (parser.parse_integer(), parser.parse_integer()))
             origin = parser.parse_optional_keyword("at") and OriginAttr.parse_parameter(parser)
             stated = pipeline, first, result, inputs, weights, roundings
-            return Node(kernel, key, op, *stated, origin or None)
+            return Node(kernel, key, op, *stated, origin or None, ways)
 
     def print_parameter(self, printer: Printer) -> None:
         def operand(each: Operand) -> str:
@@ -89,6 +92,7 @@ class NodeAttr(Data[Node]):
             "in": map(operand, node.inputs),
             "weights": map(operand, node.weights),
             "rounds": map(syntax.spelled, node.roundings),
+            "ways": (f"{argument} {count}" for argument, count in node.ways),
         }
         with printer.in_angle_brackets():
             for name in (node.kernel, node.key, node.op):

@@ -9,7 +9,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from presk.analysis.kernel_formats import Formats, KernelReader
+from presk.analysis.kernel_formats import Formats, KernelReader, is_narrow
 from presk.chips import find_chip
 from presk.chips.families import Family, Key, Unresolved, load_families
 from presk.chips.families.steps import STEPS
@@ -157,13 +157,30 @@ def _against_kernel(node: Node, op: str, found: Formats) -> Iterator[Difference]
         yield "scale", format, "f32"
 
 
+def _omissions(node: Node, op: str, found: Formats) -> Iterator[Difference]:
+    pipeline, names = node.pipeline, _names(node, op)
+    for argument, count in sorted(found.ways - set(node.ways)):
+        # A sum rounds on its own account too, so only its shortest way tells.
+        stated = [n for source, n in node.ways if source == argument]
+        if count < (wanted := max(stated) if node.kind == "map" else min(stated)):
+            yield names["compute"], f"{count} roundings after its argument {argument}", str(wanted)
+    # A sum of integers is made of roundings, and has none to leave out.
+    for part in sorted(found.unrounded) if isinstance(pipeline.accum, Float) else ():
+        step, format = names["accumulate"], pipeline.accum
+        if part == "a product":
+            step, format = "mma", pipeline.product
+        if format is not None and is_narrow(format):
+            yield step, f"{part} that is not rounded", str(format)
+
+
 def _differences(
     families: Sequence[Family], node: Node, reader: KernelReader, end: int
 ) -> Iterator[str]:
     key = Key.parse(node.key)
     family = _family(families, node, key)
     subject = f"`{key.head}`" + (f" of the family `{family.id}`" if family else "")
-    for step, real, stated in _against_kernel(node, base_of(key.head), reader.read(node, end)):
+    read = node, base_of(key.head), reader.read(node, end)
+    for step, real, stated in (*_against_kernel(*read), *_omissions(*read)):
         yield f"{subject}, step `{step}`: the kernel has {real}, the realization {stated}"
     if family is None:
         yield f"{subject} is undeclared: no family has it in a kernel of the class `{node.kernel}`"

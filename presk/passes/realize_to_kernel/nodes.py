@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from functools import cache
 
 from xdsl.ir import SSAValue
 
 from presk.analysis.flow import Flow
-from presk.analysis.kernel_formats import argument_of
+from presk.analysis.kernel_formats import argument_of, is_narrow
 from presk.analysis.nests import Nest, read_behind
 from presk.analysis.nodes import is_weights, op_name
-from presk.dialects.core.index_form import Call
+from presk.dialects.core.index_form import Call, Expr, Read
 from presk.dialects.core.types import tensor_of
 from presk.dialects.kernel.nodes import Node, Operand
-from presk.dialects.realize import GroupOp, RoundOp, Storage, format_of, maker_of, quantizer_of
+from presk.dialects.realize import (
+    ROUND,
+    GroupOp,
+    RoundOp,
+    Storage,
+    format_of,
+    maker_of,
+    quantizer_of,
+)
 from presk.dialects.syntax import origin_of
 from presk.numerics.formats import holds, parse_format
+from presk.numerics.scalars import SCALARS
 from presk.passes.realize_to_kernel.grouped import GroupedPlace
 from presk.passes.realize_to_kernel.places import Place
 
@@ -44,6 +54,24 @@ def _format(value: SSAValue, place: Place) -> str:
     return place.format if is_enough else format_of(value)
 
 
+def _ways(nest: Nest) -> set[tuple[SSAValue, int]]:
+    """Each tensor whose values reach the result, with the narrow roundings on one way there."""
+
+    @cache
+    def behind(value: Expr) -> set[tuple[SSAValue, int]]:
+        if isinstance(value, Read):
+            return {(value.source, 0)} if tensor_of(value.source).kind == "real" else set()
+        if not isinstance(value, Call):
+            return set()
+        if (row := SCALARS.get(value.function)) and row.result == "mask":
+            return set()
+        to = value.function.removeprefix(ROUND).partition(":")[0]
+        own = value.function.startswith(ROUND) and is_narrow(parse_format(to))
+        return {(source, n + own) for each in value.arguments for source, n in behind(each)}
+
+    return {way for piece in nest.pieces for way in behind(piece.value)}
+
+
 def describe(flow: Flow, nest: Nest, first: int, places: Mapping[Hashable, Place]) -> Node | None:
     """None for a nest that neither reads nor makes reals."""
 
@@ -57,6 +85,7 @@ def describe(flow: Flow, nest: Nest, first: int, places: Mapping[Hashable, Place
     group, factor = nest.op.parent_op(), _stored_factor(nest)
     assert isinstance(group, GroupOp)
     is_scores = group.kind.data == "attention" and flow.attention(group)[:1] == [nest]
+    ways = {(operand(source)[0], n) for source, n in _ways(nest) if source in places}
     return Node(
         group.kind.data,
         flow.key(nest),
@@ -68,4 +97,5 @@ def describe(flow: Flow, nest: Nest, first: int, places: Mapping[Hashable, Place
         (operand(factor),) if factor in places and factor else (),
         tuple({op.to.data: None for op in nest.op.block.ops if isinstance(op, RoundOp)}),
         origin_of(nest.op.root),
+        tuple(sorted(ways)) if any(count for _, count in ways) else (),
     )
