@@ -63,6 +63,7 @@ def _real(flag: str, help: str) -> options.Decorator:
 @_count("--warmup", 0, "Steps in which the rate rises.")
 @click.option("--freeze", multiple=True, metavar="PATH", help="Parameters to keep. Repeats.")
 @click.option("--no-decay", multiple=True, metavar="PATH", help="Exempt from decay, as '*.b'.")
+@click.option("--no-dropout", is_flag=True, help="Leave out the dropout of a model's config.")
 @click.option("--validate", metavar="FILE", help="Held-out data whose loss is reported.")
 @_count("--validate-every", 0, "Steps between validations (default: an epoch; 0: at the end).")
 @_count("--log-every", 0, "Steps between lines of the log (default 1; 0: only the last).", 1)
@@ -184,9 +185,6 @@ def _remarks(job: Job, ranks: Ranks, flags: dict[str, Any]) -> list[str]:
         found.append(f"`{clause}`: presk splits only batches; each process has the whole model")
     if isinstance(count := training.replicas, int) and count > ranks.size:
         found.append(f"`replicas = {count}`: this is one process; mpiexec -n {count} starts them")
-    if job.target.family is not None and (rates := job.target.family.dropout_rates):
-        listed = ", ".join(f"`{field}` = {rate}" for field, rate in rates.items())
-        found.append(f"this run has no dropout, although the model's config sets {listed}")
     if flags["accumulate"] > 1 and job.reduction.kind is None:
         reason = job.reduction.reason
         found.append(f"--accumulate averages batches that differ from one large one: {reason}")

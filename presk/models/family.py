@@ -71,6 +71,11 @@ class Architecture:
     def layers(self) -> int:
         return int(self.constants["LAYERS"])
 
+    @property
+    def has_dropout(self) -> bool:
+        """Whether a constant `DROP_…` is above 0, for the source's function `dropping` to apply."""
+        return any(rate for name, rate in self.constants.items() if name.startswith("DROP_"))
+
     def plain_name(self, stored: str) -> str:
         """The name in `weights` of a checkpoint's tensor."""
         for old, new in self.old_names:

@@ -5,10 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 
 from presk.models.config import Config
-from presk.models.family import OTHER_HEADS, Architecture, Weight, activation, vocabulary
+from presk.models.family import (
+    OTHER_HEADS,
+    Architecture,
+    Weight,
+    activation,
+    norm_weights,
+    vocabulary,
+)
 
 _HARMLESS = (
-    *("attn_pdrop", "embd_pdrop", "resid_pdrop", "classifier_dropout", "hidden_dropout"),
+    *("classifier_dropout", "hidden_dropout"),
     *("n_ctx", "reorder_and_upcast_attn", "summary_activation", "summary_first_dropout"),
     *("summary_proj_to_labels", "summary_type", "summary_use_proj"),
 )
@@ -28,12 +35,16 @@ def architecture(config: Config) -> Architecture:
         "HD": width // heads,
         "HIDDEN": hidden,
         "EPS": config.number("layer_norm_epsilon", 1e-5, zero=True),
+        "DROP_EMBEDDING": config.number("embd_pdrop", 0.1, zero=True),
+        "DROP_ATTENTION": config.number("attn_pdrop", 0.1, zero=True),
+        "DROP_BRANCH": config.number("resid_pdrop", 0.1, zero=True),
     }
     tied = config.flag("tie_word_embeddings", True)
     weights, edits = vocabulary("wte.weight", (vocab, width), tied)
     edits += activation(config, "activation_function", "gelu_new")
     if not config.flag("scale_attn_weights", True):
-        edits.append(("attention(q, k, v,", "attend(nn.scores(q, k, scale = real(1)), v,"))
+        edits.append(("attention(q, k, v,", "attend(nn.scores(q, k), v,"))
+        edits.append(("scores(q, k)", "scores(q, k, scale = real(1))"))
     config.require(scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
     config.require(is_encoder_decoder=False, pruned_heads={}, n_special=0)
     config.finish(*_HARMLESS, "predict_special_tokens")
@@ -49,8 +60,7 @@ def _layers(width: int, hidden: int) -> dict[str, Weight]:
     weights = {}
     norms = {"norm": "ln_f", "blocks.norm1": "h.{}.ln_1", "blocks.norm2": "h.{}.ln_2"}
     for leaf, name in norms.items():
-        weights[f"{leaf}.g"] = Weight(f"{name}.weight", (width,))
-        weights[f"{leaf}.b"] = Weight(f"{name}.bias", (width,))
+        weights |= norm_weights(leaf, name, width)
     for leaf, name, shape, columns in (
         ("attention.query", "attn.c_attn", (width, 3 * width), (0, width)),
         ("attention.key", "attn.c_attn", (width, 3 * width), (width, 2 * width)),

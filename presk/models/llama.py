@@ -6,9 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from presk.models.config import MAX_SIZE, Config
-from presk.models.family import OTHER_HEADS, Architecture, Weight, activation, vocabulary
+from presk.models.family import (
+    OTHER_HEADS,
+    Architecture,
+    Weight,
+    activation,
+    linear_weights,
+    vocabulary,
+)
 
-_HARMLESS = ("attention_dropout", "is_llama_config", "pretraining_tp")
+_HARMLESS = ("is_llama_config", "pretraining_tp")
 _ATTENTION = ("attention.query", "attention.key", "attention.value", "attention.out")
 _MLP = ("mlp.gate", "mlp.up", "mlp.down")
 
@@ -60,6 +67,7 @@ def _variant(
 ) -> Architecture:
     sizes = _sizes(config, defaults)
     constants = {**sizes, "EPS": config.number("rms_norm_eps", 1e-6, zero=True)}
+    constants["DROP_ATTENTION"] = config.number("attention_dropout", 0.0, zero=True)
     constants |= _rotary(config, sizes["CONTEXT"])
     width, hidden = sizes["D"], sizes["HIDDEN"]
     queries, keys = sizes["H"] * sizes["HD"], sizes["KV"] * sizes["HD"]
@@ -79,9 +87,7 @@ def _variant(
         ("mlp.up", "mlp.up_proj", (hidden, width)),
         ("mlp.down", "mlp.down_proj", (width, hidden)),
     ):
-        weights[f"blocks.{leaf}.w"] = Weight(f"layers.{{}}.{name}.weight", shape, transposed=True)
-        if leaf in biased:
-            weights[f"blocks.{leaf}.b"] = Weight(f"layers.{{}}.{name}.bias", shape[:1])
+        weights |= linear_weights(f"blocks.{leaf}", f"layers.{{}}.{name}", shape, leaf in biased)
     # `key` and `gate` are declared together with `value` and `up`.
     members = [m for leaf in biased if (m := leaf.partition(".")[2]) not in ("key", "gate")]
     edits += [(f"{member} : nn.Projection", f"{member} : nn.Linear") for member in members]

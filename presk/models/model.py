@@ -32,7 +32,6 @@ FAMILIES = {
     "resnet": resnet.architecture,
     "vit": vit.architecture,
 }
-_DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout")
 
 
 class Model:
@@ -111,12 +110,6 @@ class Model:
             raise UsageError(f"the result is not a logit for each of the {len(names)} labels")
         overlap = self._config.get("problem_type") == "multi_label_classification"
         return [likeliest(row, names, count, len(names) > 1 and not overlap) for row in logits]
-
-    @property
-    def dropout_rates(self) -> dict[str, float]:
-        """Those above 0 that the config sets for the layers. No family applies them."""
-        rates = {field: self._config.get(field) for field in _DROPOUTS}
-        return {f: rate for f, rate in rates.items() if isinstance(rate, int | float) and rate > 0}
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

@@ -18,6 +18,8 @@ Constants = tuple[tuple[str, int | float], ...]
 
 FORWARD = "forward"
 """The function of every family that maps parameters and token ids to logits or hidden states."""
+DROPPING = "dropping"
+"""A language model's `forward` with dropout, which takes a key before the ids."""
 
 _FILE_SUFFIXES = (".psk", ".psk.d", ".safetensors", ".npy", ".npz", ".mlir")
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from presk.driver.build import Builder
 from presk.driver.options import Options, StepOptions, chip_for
 from presk.models import resolve
-from presk.models.target import FORWARD, Constants
+from presk.models.target import DROPPING, FORWARD, Constants
 from presk.numerics.realization import parse_realization
 from presk.support import keys
 from presk.support.diagnostics import UsageError, error
@@ -20,7 +20,6 @@ from presk.support.shapes import bind_shapes, solve
 from presk.support.signature import (
     TRAINED_ENTRY,
     Formal,
-    Signature,
     TensorSpec,
     Training,
     TreeSpec,
@@ -57,6 +56,7 @@ class Request:
     batch: int | None = None
     seq: int | None = None
     accumulate: int = 1
+    no_dropout: bool = False
     freeze: tuple[str, ...] = ()
     no_decay: tuple[str, ...] = ()
     optimizer: tuple[tuple[str, Any], ...] = ()
@@ -85,8 +85,11 @@ class Job:
         self.target = resolve(request.program, request.weights, request.consts)
         if self.target.is_family and request.consts:
             raise UsageError("--const would make the model differ from its config.json")
-        self.builder, self.is_next_token = Builder(self.target.path), False
-        self.signature = self._describe()
+        self.builder = Builder(self.target.path)
+        self.predictor = self._predictor()
+        """The function that gives the next token's logits; None if a `training run` is trained."""
+        options = Options(self.predictor or TRAINED_ENTRY, consts=self.target.consts)
+        self.signature = self.builder.describe(options).signature
         self.parameters = self.signature.formals[0]
         self.training, self.batch = self._find_run()
         self.optimizer = self._optimizer()
@@ -107,18 +110,20 @@ class Job:
         is_open = request.steps is not None and request.epochs is None and self.pipeline.batches
         self.last = self.total if is_open else min(self.total, available)
 
-    def _describe(self) -> Signature:
-        options = Options(TRAINED_ENTRY, consts=self.target.consts)
-        if self.target.is_family or (self.target.model and not self._has_run(options)):
-            self.is_next_token, options = True, replace(options, entry=FORWARD)
-        return self.builder.describe(options).signature
-
-    def _has_run(self, options: Options) -> bool:
-        return self.builder.fact(replace(options, entry=None), _has_training_run)
+    def _predictor(self) -> str | None:
+        if (family := self.target.family) is not None:
+            drops = family.architecture.has_dropout and not self.request.no_dropout
+            return DROPPING if drops else FORWARD
+        if self.request.no_dropout:
+            raise UsageError("--no-dropout is for a model; a program states its own dropout")
+        if self.target.model is None:
+            return None
+        has_run = self.builder.fact(Options(consts=self.target.consts), _has_training_run)
+        return None if has_run else FORWARD
 
     def _find_run(self) -> tuple[Training, Formal]:
         formals, result = self.signature.formals, self.signature.result
-        if not self.is_next_token:
+        if self.predictor is None:
             assert self.signature.training is not None
             has_key = isinstance(key := formals[1].spec, TensorSpec) and key.kind == "key"
             return self.signature.training, formals[1 + has_key]
@@ -128,7 +133,7 @@ class Job:
         ):
             message = f"{self.request.program} does not predict the next token"
             raise UsageError(f"{message}; write a `training run`, and name the model in --weights")
-        run = Training(tree.module, FORWARD, "adamw", _TUNING, None, TUNING_BATCH)
+        run = Training(tree.module, self.predictor, "adamw", _TUNING, None, TUNING_BATCH)
         pair = TupleSpec((ids, replace(leaves(ids)[0], name="targets")))
         return replace(run, shuffle=self.request.seed), Formal("batch", pair)
 
@@ -265,7 +270,7 @@ class Job:
 
     def objective_options(self, without: str | None = None) -> Options:
         dims = tuple(item for item in self.dims.items() if item[0] != without)
-        entry = FORWARD if self.is_next_token else TRAINED_ENTRY
+        entry = self.predictor or TRAINED_ENTRY
         return Options(entry, dims, consts=self.target.consts, training=True)
 
     @cached_property
@@ -290,8 +295,8 @@ class Job:
         if rows != self.batch_size:
             dims = self._dims_with(rows, {n: v for n, v in dims.items() if n != self.row_dim})
         step = StepOptions(
-            objective=FORWARD if self.is_next_token else None,
-            next_token=self.is_next_token,
+            objective=self.predictor,
+            next_token=self.predictor is not None,
             optimizer=tuple(self.optimizer.items()),
             frozen=self.frozen,
             no_decay=self.undecayed,

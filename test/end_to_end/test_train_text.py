@@ -16,6 +16,7 @@ from training_runs import trained
 
 import presk
 from presk.io.tokenizer import Tokenizer
+from presk.support import keys
 from presk.support.dims import Dim
 from presk.support.signature import TensorSpec
 from presk.train import data
@@ -41,10 +42,53 @@ def text_loss(network, ids, length):
     return torch.nn.functional.cross_entropy(logits.transpose(1, 2), rows[:, 1:]).item()
 
 
+def dropout_keys(family, key):
+    """In the order in which transformers drops, for one layer."""
+    if family == "llama":
+        return [keys.split(key, 0)]
+    found = []
+    for _ in range(4):
+        found.append(keys.split(key, 0))
+        key = keys.split(key, 1)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("family", "rates"),
+    [
+        ("gpt2", {"embd_pdrop": 0.1, "attn_pdrop": 0.3, "resid_pdrop": 0.2}),
+        pytest.param("gpt2", {"scale_attn_weights": False}, marks=pytest.mark.slow),
+        pytest.param("llama", {"attention_dropout": 0.3}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_drops_where_transformers_does(cli, monkeypatch, family, rates):
+    import torch
+    import transformers
+
+    Path("text.txt").write_text(text := "abcdefgh" * 5)
+    folder = random_model(Path("tiny"), family, **SMALL[family], **rates)
+    ids = add_byte_tokenizer(folder).encode(text).ids
+    flags = "--data", "text.txt", "--seq", 8, "--steps", 1, "--freeze", "embedding,blocks"
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    waiting = dropout_keys(family, keys.child(keys.key(0), 1))
+
+    def dropout(x, p, *_, **__):
+        kept = keys.uniforms(waiting.pop(0), x.numel()).reshape(x.shape) < 1 - p
+        return x * torch.tensor(kept) / (1 - p)
+
+    if family == "llama":
+        (step,) = trained(cli, *flags, "--no-dropout", program="tiny")["log"]
+        assert step["loss"] == pytest.approx(text_loss(network, ids, 8), rel=1e-5)
+    monkeypatch.setattr(torch.nn.functional, "dropout", dropout)
+    (step,) = trained(cli, *flags, program="tiny")["log"]
+    assert step["loss"] == pytest.approx(text_loss(network.train(), ids, 8), rel=1e-5)
+    assert not waiting
+
+
 @pytest.mark.parametrize(
     ("family", "more", "share"),
     [
-        ("gpt2", "--freeze embedding,position,blocks --lr 0.1", 0.9),
+        ("gpt2", "--freeze embedding,position,blocks --lr 0.1 --no-dropout", 0.9),
         pytest.param("gpt2", "--lr 0.01", 0.7, marks=pytest.mark.slow),
         pytest.param("llama", "--lr 0.01", 0.7, marks=pytest.mark.slow),
     ],
@@ -54,8 +98,7 @@ def test_a_tuned_model_is_better_and_loads_in_transformers(cli, family, more, sh
     flags = f"--data text.txt --validate text.txt --seq 16 --steps 12 --checkpoint-every 3 {more}"
     flags = flags.split()
     done = cli("train", "tiny", *flags, "--stop-after", 10, "--threads", 1)
-    said = "no dropout, although the model's config sets `embd_pdrop` = 0.1" in done.err
-    assert done.code == 0 and said == (family == "gpt2")
+    assert done.code == 0, done.err
     assert sorted(os.listdir("tiny-tuned")) == ["run.json", "step-10.state", "step-9.state"]
     document = trained(cli, *flags, "--resume", program="tiny")
     before, *_, after = (row["loss"] for row in document["validation"])
