@@ -16,9 +16,7 @@ from presk.numerics.grouped import Grouping
 from presk.numerics.layouts import STORAGE_BYTES
 from presk.numerics.pipeline import CHAIN
 from presk.numerics.profiles import DEFAULT, Profile
-
-_TRANSCENDENTAL = ("exp", "log", "tanh", "sin", "cos", "erf", "gelu", "sigmoid", "pow")
-_TRANSCENDENTAL_WORK = 8
+from presk.numerics.scalars import SCALARS
 
 Dims = Mapping[str, int]
 
@@ -36,7 +34,7 @@ def _work(nest: Nest, dims: Dims | None) -> int:
     total = 0
     for piece in nest.pieces:
         calls = [node.function for node in walk(piece.value) if isinstance(node, Call)]
-        each = sum(_TRANSCENDENTAL_WORK if name in _TRANSCENDENTAL else 1 for name in calls)
+        each = sum(SCALARS[name].work if name in SCALARS else 1 for name in calls)
         points = math.prod(length_of(extent, dims) for extent in piece.extents.values())
         total += points * (each + (piece.reduction is not None))
     return total

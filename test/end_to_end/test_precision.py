@@ -32,6 +32,7 @@ module Net {
 }
 fn classes(x : ℝ[batch: B, c: 4]) -> ℝ[batch: B, c: 4] = softmax(axis c, x * x)
 fn chosen(x : ℝ[batch: B, c: 4], t : ℝ[4, 2]) -> ℝ[batch: B, 2] = embed(t, argmax(x * x))
+fn met(x : ℝ[batch: B, c: 4]) = ein[batch, batch2](tanh(x) * exp(x))
 fn ratio(x : ℝ[batch: B, 4]) -> ℝ[batch: B, 4] = x / tanh(x)
 fn surprise(x : ℝ[c: 128256]) -> ℝ = log(sum(exp(x)))
 """
@@ -262,3 +263,10 @@ def test_misuse_is_refused(cli, command, message):
 def test_a_faulty_envelope_is_refused(cli, change, message):
     done = cli("check", "p.psk", "--precision", saved("e.json", envelope(cli, *FILES) | change))
     assert done.code == 2 and message in done.err
+
+
+def test_the_bound_counts_a_narrow_cache(cli):
+    envelope(cli, "--entry", "met", "--data", "x.npz")
+    cached = "@" + saved("r.json", SEQUENTIAL | {"cache": "bf16"})
+    found = checked(cli, cached, "--measure")
+    assert checked(cli, "f32")["bound (cond)"] < found["gap"] <= found["bound (cond)"]

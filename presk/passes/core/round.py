@@ -64,7 +64,7 @@ def _literal(value: SSAValue) -> Fraction | None:
     return Fraction(op.of.data.offset) if isinstance(op, LengthOp) and is_fixed else None
 
 
-def _attends(op: TensorOp) -> bool:
+def attends(op: TensorOp) -> bool:
     """Whether it is a product of two computed matrices, as both of attention's are."""
     if not isinstance(op, ContractOp) or not op.labels.consumed or ".vjp/" in site_of(op):
         return False
@@ -180,7 +180,7 @@ class _Rounding:
         else:
             pipeline = self._pipeline(op, site)
             set_pipeline(op.result, pipeline)
-            if (cache := self._realization.cache) and not pipeline.codes and _attends(op):
+            if (cache := self._realization.cache) and not pipeline.codes and attends(op):
                 op.operands[1] = _rounded(build, op.operands[1], cache, site)
             if not pipeline.codes and not self._reads_a_rate(op):
                 for n in reals:

@@ -15,12 +15,9 @@ from presk.dialects.core.builder import Builder
 from presk.dialects.core.elementwise import ConstantOp, MapOp
 from presk.dialects.core.reductions import ContractOp, SoftmaxOp, SumOp
 from presk.dialects.core.views import BroadcastOp, ReshapeOp, SliceOp
+from presk.numerics.scalars import SCALARS
 from presk.passes.core.rewriting import replace
 
-# The operands whose zeros stay zeros.
-_ZERO_OPERANDS = {"mul": (0, 1)} | dict.fromkeys(
-    ("div", "neg", "abs", "sqrt", "relu", "gelu", "sin", "tanh", "erf"), (0,)
-)
 # These are zero where both operands are.
 _ZERO_TOGETHER = ("add", "sub", "max", "min")
 
@@ -35,7 +32,7 @@ class _Support:
 
 def _keeps_zeros(op: TensorOp) -> tuple[int, ...]:
     if isinstance(op, MapOp):
-        return _ZERO_OPERANDS.get(op.function.data, ())
+        return SCALARS[op.function.data].zeros
     if isinstance(op, ContractOp):
         return (0, 1)
     return (0,) if isinstance(op, BroadcastOp | ReshapeOp | SliceOp | SumOp) else ()

@@ -15,6 +15,7 @@ from presk.dialects.core.base import Subscripts, distinct, without
 from presk.frontend import syntax as ast
 from presk.frontend.program import Value
 from presk.frontend.types import Axis, Tensor
+from presk.numerics.scalars import SCALARS
 from presk.support.dims import ONE, ZERO, Dim
 from presk.targets.torch.code import Code, binary, call, listed, number, prefixed, tupled
 from presk.targets.torch.context import no_form
@@ -25,14 +26,7 @@ if TYPE_CHECKING:
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
 OPERATORS |= {"lt": "<", "le": "<=", "eq": "=="}
 PREFIXES = {"neg": "-", "not": "~"}
-FUNCTIONS = {
-    **{name: f"torch.{name}" for name in ("exp", "log", "sqrt", "sin", "cos", "tanh", "erf")},
-    **{name: f"torch.{name}" for name in ("sigmoid", "relu", "abs", "where")},
-    "gelu": "F.gelu",
-    "stop_grad": "torch.detach",
-    "max": "_max",
-    "min": "_min",
-}
+FUNCTIONS = {name: row.pytorch for name, row in SCALARS.items() if row.pytorch}
 """`F` is `torch.nn.functional`; a name with an underscore is in `templates/helpers.py.in`."""
 
 _ON_NUMBERS: dict[str, Callable[..., float]] = {

@@ -32,6 +32,8 @@ from presk.numerics.conversions import rounded_exactly
 from presk.numerics.formats import F32, F64, Affine, Float, Format, Integer, holds, join
 from presk.numerics.pipeline import CHAIN, Order
 from presk.numerics.realization import Quantizer, Realization
+from presk.numerics.scalars import SCALARS
+from presk.passes.core.round import attends
 from presk.support.diagnostics import UsageError
 from presk.tune.precision.calibrate import SUMS
 from presk.tune.precision.envelope import HUGE, Envelope, Measured, Terms
@@ -41,11 +43,11 @@ from presk.tune.precision.values import CONSTANTS, names_of, nest_of, terms_of
 MODELS = ("k", "normwise", "cond", "rss")
 """How the errors of a sum's terms add up. The last is an estimate and no bound."""
 
-_EXP, _LOG = 2, 4
+_EXP, _LOG = SCALARS["exp"].roundings, SCALARS["log"].roundings
 _LANES = 16
 _COVERED = (
     *("default", "order", "fma", "storage", "functions", "arith", "product", "accum"),
-    *("params", "quant", "scaled"),
+    *("params", "quant", "scaled", "cache", "layout"),
 )
 
 
@@ -135,31 +137,15 @@ def _root(z: Measured, x: Value) -> float:
     return min(absolute, _times(z.largest or math.inf, x.relative / 2))
 
 
-def _slope(largest: float) -> Callable[..., float]:
-    return lambda z, x: largest * x.error
-
-
-def _either(z: Measured, *operands: Value) -> float:
-    return max(operand.error for operand in operands)
-
-
-_CARRIED: dict[str, tuple[Callable[..., float], int]] = {
-    **dict.fromkeys(("add", "sub"), (lambda z, x, y: x.error + y.error, 1)),
-    "mul": (lambda z, x, y: _times(x.size, y.error) + _times(y.size, x.error), 1),
-    "div": (_quotient, 1),
-    "sqrt": (_root, 1),
-    **dict.fromkeys(("neg", "abs", "relu", "max", "min", "where", "stop_grad"), (_either, 0)),
-    "exp": (lambda z, x: _times(z.largest, x.error), _EXP),
-    "log": (lambda z, x: x.relative, _LOG),
-    **dict.fromkeys(("tanh", "sin", "cos"), (_slope(1), 6)),
-    "sigmoid": (_slope(1 / 4), 6),
-    **dict.fromkeys(("gelu", "erf"), (_slope(1.129), 16)),
-    "normal_cdf": (_slope(0.399), 16),
-    "normal_pdf": (_slope(0.242), 16),
-    "erf_slope": (_slope(0.968), 16),
+_CARRIED: dict[str, Callable[..., float]] = {
+    **dict.fromkeys(("add", "sub"), lambda z, x, y: x.error + y.error),
+    "mul": lambda z, x, y: _times(x.size, y.error) + _times(y.size, x.error),
+    "div": _quotient,
+    "sqrt": _root,
+    "exp": lambda z, x: _times(z.largest, x.error),
+    "log": lambda z, x: x.relative,
 }
-"""For each row of the scalar table: the error carried into its result, and the error of its
-recipe in roundings, two to a unit in the last place."""
+"""The error carried into the result, for each row of the scalar table that has no `steepest`."""
 
 
 def additions(order: Order, terms: int, contraction: bool, one_axis: bool = True) -> int:
@@ -175,16 +161,20 @@ def additions(order: Order, terms: int, contraction: bool, one_axis: bool = True
     return max(min(count, terms - 1), 0)
 
 
+def _unbounded(what: str) -> UsageError:
+    return UsageError(f"no bound is derived for {what}; presk verify measures the error")
+
+
 def require_covered(realization: Realization) -> None:
     """Refuses the keys that the bound does not model."""
     realization.require_scales()
     plain = Realization(realization.default)
     for name in (each.name for each in fields(realization) if each.name not in _COVERED):
         if getattr(realization, name) != getattr(plain, name):
-            raise UsageError(f"a bound on a realization with `{name}` is not implemented yet")
+            raise _unbounded(f"a realization's `{name}`")
     for path, how in realization.quant.items():
         if type(how) is not Quantizer:
-            raise UsageError(f"a bound on the grouped weights of `{path}` is not implemented yet")
+            raise _unbounded(f"the grouped weights of `{path}`")
 
 
 def propagate(subject: Subject, envelope: Envelope, realization: Realization, model: str) -> Bound:
@@ -296,6 +286,9 @@ class _Propagation:
         else:
             arith = realization.arith_of(nest, storage)
             given = [self._operand(op, source, storage, arith) for source in sources]
+            if realization.cache and attends(op) and not self._multiplies_codes(op):
+                kept = _rounded(self._values[sources[1]], realization.cache)
+                given[1] = _rounded(_rounded(kept, storage), arith)
             value = self._computed(op, seen, given, arith)
         return value if within_of(op) else _rounded(value, realization.scaled.get(nest) or storage)
 
@@ -325,13 +318,14 @@ class _Propagation:
             return Value(seen, self._exponentials(op, seen, given[0], arith), arith)
         if isinstance(op, RealOp | DropoutMaskOp):
             return Value(seen, once, arith)
-        row = "max" if isinstance(op, ExtremeOp) else name_of(op)
-        if row not in _CARRIED:
-            raise UsageError(
-                f"a bound on `{name_of(op)}`, at {site_of(op)}, is not implemented yet"
-            )
-        carried, roundings = _CARRIED[row]
-        return Value(seen, carried(seen, *given) + _times(roundings, once), arith)
+        row = SCALARS.get("max" if isinstance(op, ExtremeOp) else name_of(op))
+        if row is not None and row.steepest is not None:
+            carried = row.steepest * max(x.error for x in given)
+        elif row is not None and row.name in _CARRIED:
+            carried = _CARRIED[row.name](seen, *given)
+        else:
+            raise _unbounded(f"`{name_of(op)}`, at {site_of(op)}")
+        return Value(seen, carried + _times(row.roundings, once), arith)
 
     def _accumulator(self, op: TensorOp, arith: Format) -> tuple[Format, float]:
         """Its format, and how many of its roundings count."""
