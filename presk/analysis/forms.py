@@ -78,12 +78,6 @@ def support_bounds(support: Expr | None, variable: str) -> Bounds:
     return Bounds(next(iter(starts), None), next(iter(ends), None), is_exact)
 
 
-def support_end(support: Expr | None, variable: str) -> Index | None:
-    """`end`, if the support is exactly `variable < end`, with `end` free of `variable`."""
-    start, end, is_exact = support_bounds(support, variable)
-    return end if is_exact and start is None else None
-
-
 def unwrapped(index: Index) -> Index:
     """What a ring's index is before it wraps around; any other index as it is."""
     match index.terms:

@@ -159,10 +159,6 @@ def float_bits(value: float) -> int:
     return struct.unpack("<I", struct.pack("<f", value))[0]
 
 
-def bits_float(bits: int) -> float:
-    return struct.unpack("<f", struct.pack("<I", bits))[0]
-
-
 def encode(entries: Iterable[Sequence[int]]) -> bytes:
     return b"".join(struct.pack(f"<{len(each)}I", *each).ljust(LINE, b"\0") for each in entries)
 

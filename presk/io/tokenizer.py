@@ -138,9 +138,6 @@ class Tokenizer:
         """What its `tokenizer.json` holds, with every default written out."""
         return json.loads(self._inner.to_str())
 
-    def id_of(self, token: str) -> int | None:
-        return self._inner.token_to_id(token)
-
 
 class TextStream:
     """Decodes tokens one at a time. A character whose bytes span tokens waits for its last byte.

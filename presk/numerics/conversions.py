@@ -10,10 +10,8 @@ import numpy as np
 from presk.numerics.formats import BF16, E8M15, F16, F32, Affine, Float, Format, Integer
 from presk.numerics.rounding import nearest, to_odd
 
-EVENTS = ("saturations", "infinities", "nans", "wraps")
-
 Events = dict[str, np.ndarray]
-"""For some of `EVENTS`, the elements at which the rounding itself caused one."""
+"""The elements at which the rounding caused `saturations`, `infinities`, `nans` or `wraps`."""
 
 
 def round_to(
@@ -43,7 +41,7 @@ def rounded(values: np.ndarray, format: Format) -> np.ndarray:
 
 
 def rounded_exactly(value: Fraction, format: Format) -> float | None:
-    """A literal, rounded once. None if that is one of the `EVENTS`."""
+    """A literal, rounded once. None if that causes one of the `Events`."""
     is_narrow = isinstance(format, Float) and format.precision <= 51
     wide = nearest(value, "f64")
     if not np.isfinite(wide):

@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-FLOAT_FORMATS = ("f32", "f64")
-
 
 class Machine(Protocol):
     """Executes or records instructions. Formats are `f32`, `f64`, `i32`, `i64` and `i1`."""

@@ -89,13 +89,6 @@ def _copy_results(block: Block, origin_op: Operation) -> None:
         seen.add(value)
 
 
-def _copy_carried_weights(fold: FoldOp, function: FunctionOp) -> None:
-    """A carried value keeps the storage that it starts in, and weights may be narrow or packed."""
-    for n, value in enumerate(fold.initial):
-        if (behind := argument_behind(value)) and function.arguments[behind[0]].role == "parameter":
-            fold.operands[n] = _copy(Builder.replacing(fold), value)
-
-
 class _Nests:
     """Finds the *roots*, whose results are stored. Any other op is computed where it is read."""
 
