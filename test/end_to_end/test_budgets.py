@@ -456,6 +456,7 @@ def test_a_compiled_function_takes_a_budget(tmp_path):
     assert function.certificate["upper95"] <= 0.005
 
 
+@pytest.mark.pitfall
 def test_a_loose_budget_holds_no_large_value_in_f16(cli, tmp_path):
     source = (
         "dim B\nfn rms(x : ℝ[batch: B, c: 2]) -> ℝ[batch: B, c: 2] = x / sqrt(mean(axis c, x^2))"

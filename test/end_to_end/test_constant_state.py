@@ -176,6 +176,7 @@ def test_the_last_state_of_a_scan_is_that_of_each_prefix(program):
     assert both.in_pieces(2).tobytes() == prefixes.tobytes()
 
 
+@pytest.mark.pitfall
 def test_padding_on_either_side_changes_no_result(program):
     whole = program.with_options(entry="padded")
     uncached, cached = (Executable(c.artifact, 1) for c in (whole, whole.with_options(cached=True)))

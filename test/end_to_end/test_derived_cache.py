@@ -218,6 +218,7 @@ def test_a_window_refuses_a_sequence_too_short_for_it(program):
         both.sequence().feed({"x": both.rows[:2]})
 
 
+@pytest.mark.pitfall
 def test_two_prompts_go_on_alike_with_and_without_the_cache(program):
     both = Both(program, "counted")
     sequences = both.sequence(), both.sequence()
@@ -228,6 +229,7 @@ def test_two_prompts_go_on_alike_with_and_without_the_cache(program):
     assert [both.uncached(np.append(prompt, 12))[-1] for prompt in prompts] == [9, 8]
 
 
+@pytest.mark.pitfall
 def test_two_prompts_go_on_alike_in_one_batch(program):
     padded = np.array([[3, 6, 9, 12], [3, 12, 15, 15]])
     whole = Executable(program.with_options(entry="batched").artifact, 1)

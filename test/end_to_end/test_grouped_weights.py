@@ -151,6 +151,7 @@ def test_a_product_has_the_bits_of_its_definition(make, bits, group, activations
         ((8, 8, 8), {"chip": "avx512-vnni", "backend": "kernel"}),
     ],
 )
+@pytest.mark.pitfall
 def test_the_largest_codes_saturate_no_sum(make, widths, options):
     """Each pair of columns has the lowest codes, and then but for one the highest."""
     runs = [[count, bits] for count, bits in zip((32, 32, 6), widths)]
@@ -182,6 +183,7 @@ def test_a_quantizer_rotates_in_butterflies(path, tmp_path, block, options):
     same(presk.compile(path, "few", realize=realize, **options)(x, w), product(turned, w, 4))
 
 
+@pytest.mark.pitfall
 def test_a_row_has_the_same_bits_among_any_others(make):
     run, w = make("square", grouped(8)), np.eye(64, dtype=f32)
     w[w == 0] = 1e-9

@@ -203,6 +203,7 @@ fn forward(θ : params M, ids : idx[2][batch: B, seq: T]) -> ℝ[batch: B, seq: 
 """
 
 
+@pytest.mark.pitfall
 def test_a_tied_weight_is_found_under_either_name(tmp_path, refusal):
     folder = random_model(tmp_path / "model", "gpt2", vocab_size=2, n_embd=2, n_head=1)
     source, table = tmp_path / "tied.psk", np.array([[1, 2], [3, 4]], np.float32)

@@ -21,6 +21,7 @@ def loaded(request):
     return name, presk.load(name), oracle(name), transformers.AutoTokenizer.from_pretrained(name)
 
 
+@pytest.mark.pitfall
 def test_logits_agree_and_pieces_change_no_bit(loaded):
     _, model, network, tokenizer = loaded
     ids = tokenizer(TEXT * 2).input_ids[:64]

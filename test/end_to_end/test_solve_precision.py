@@ -148,6 +148,7 @@ def test_a_target_that_cannot_meet_the_budget_saves_only_what_was_refused(solve)
 
 
 @pytest.mark.parametrize("size", [300, 256 * 300])
+@pytest.mark.pitfall
 def test_f16_holds_no_value_past_its_range(solve, cli, size):
     x = np.array([[size, -size]], float)
     flags = on_arrays("rms", x=x)

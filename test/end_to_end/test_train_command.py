@@ -115,6 +115,7 @@ def test_the_kernel_interpreter_trains_and_counts(cli):
     assert done.code == 0 and "0 saturations, 0 infinities, 0 NaNs" in done.err
 
 
+@pytest.mark.pitfall
 def test_the_thread_count_changes_no_bit(cli):
     wide = ("Layer{3, 5}", "Layer{56, 444}"), ("Layer{5, 2}", "Layer{444, 2}"), ("B, 3]", "B, 56]")
     write_net(*wide)

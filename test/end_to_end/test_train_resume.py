@@ -28,6 +28,7 @@ def ending(folder):
 
 
 @pytest.mark.parametrize("stop", [3, 4], ids=["at an epoch's end", "inside an epoch"])
+@pytest.mark.pitfall
 def test_a_new_process_resumes_to_the_bit(cli, stop):
     whole = trained(cli, "--ckpt", "whole")
     first = trained(cli, "--stop-after", stop)

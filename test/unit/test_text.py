@@ -38,10 +38,12 @@ def chunks(tokenizer, tokens, prompt=()):
     return [stream.push(token) for token in tokens] + [stream.finish()]
 
 
+@pytest.mark.pitfall
 def test_a_character_that_spans_tokens_comes_out_whole():
     assert chunks(BYTES, [0, 1, 2]) == ["", "", " \U0001f600", ""]
 
 
+@pytest.mark.pitfall
 def test_a_stream_that_is_cut_ends_in_one_replacement_character():
     assert "".join(chunks(BYTES, [0])) == " \ufffd"
 
