@@ -143,12 +143,25 @@ def read_json_list(path: Path) -> list[Any]:
     return document
 
 
-def _parse(path: Path) -> Any:
+def read_text(path: Path) -> str:
+    """With any line ends as `\\n`."""
+    try:
+        return re.sub(r"\r\n?", "\n", _bytes_of(path).decode("utf-8-sig"))
+    except UnicodeError as failure:
+        raise UsageError(f"{path} is not UTF-8: {failure}") from None
+
+
+def _bytes_of(path: Path) -> bytes:
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise UsageError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
-        return json.loads(path.read_bytes())
+        return path.read_bytes()
     except OSError as failure:
         raise UsageError(f"cannot read {path}: {failure.strerror}") from None
+
+
+def _parse(path: Path) -> Any:
+    try:
+        return json.loads(_bytes_of(path))
     except (ValueError, RecursionError) as failure:
         raise UsageError(f"{path} is not valid JSON: {failure}") from None

@@ -6,13 +6,16 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import count
 from typing import Any
 
 import tokenizers
 
 from presk.io.hub import MAX_JSON_BYTES
+from presk.io.vocabularies import BYTE_OF, of_bytes, of_characters
 from presk.support.diagnostics import UsageError
 
 MAX_TEXT_CHARACTERS = 1 << 20
@@ -20,18 +23,34 @@ MAX_TEXT_CHARACTERS = 1 << 20
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 8
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
-"""The alphabet of a byte-level tokenizer."""
+_FLAGS = ("single_word", "lstrip", "rstrip", "special")
+
+
+@contextmanager
+def _refusing(subject: str) -> Iterator[None]:
+    """The library raises plain exceptions, and on some files a panic, which is not even one."""
+    try:
+        yield
+    except BaseException as failure:
+        if not isinstance(failure, Exception) and type(failure).__name__ != "PanicException":
+            raise
+        raise UsageError(f"{subject}: {failure}") from None
 
 
 class Tokenizer:
-    def __init__(self, inner: tokenizers.Tokenizer, alphabet: frozenset[str] | None = None) -> None:
-        inner.no_truncation()
-        inner.no_padding()
-        self._inner, self._alphabet = inner, alphabet
+    """Of the text of a `tokenizer.json`. `source` names its file, for messages."""
+
+    def __init__(self, text: str, source: str, alphabet: frozenset[str] | None = None) -> None:
+        self._text, self._source, self._alphabet = text, source, alphabet
+        with _refusing(f"{source} is not a tokenizer.json"):
+            inner: Any = tokenizers.Tokenizer.from_str(text)
+            if hasattr(inner, "compile"):  # from 1.0
+                inner.truncation = inner.padding = None
+                inner = inner.compile()
+            else:
+                inner.no_truncation()
+                inner.no_padding()
+        self._inner = inner
 
     @staticmethod
     def from_file(path: str | os.PathLike[str]) -> Tokenizer:
@@ -44,82 +63,67 @@ class Tokenizer:
         if len(data) > MAX_JSON_BYTES:
             raise UsageError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
         if re.match(rb'\s*\[\s*"', data.removeprefix(codecs.BOM_UTF8)):
-            return Tokenizer._from_characters(os.fspath(path))
-        try:
-            return Tokenizer(tokenizers.Tokenizer.from_str(data.decode("utf-8-sig")))
-        except Exception as failure:
-            raise UsageError(f"{os.fspath(path)} is not a tokenizer.json: {failure}") from None
+            from presk.io.corpus import read_vocabulary
 
-    @staticmethod
-    def _from_characters(path: str) -> Tokenizer:
-        from presk.io.corpus import read_vocabulary
+            characters = list(read_vocabulary(os.fspath(path)))
+            text = json.dumps(of_characters(characters))
+            return Tokenizer(text, os.fspath(path), frozenset(characters))
+        with _refusing(f"{os.fspath(path)} is not a tokenizer.json"):
+            text = data.decode("utf-8-sig")
+        return Tokenizer(text, os.fspath(path))
 
-        ids = {character: number for number, character in enumerate(read_vocabulary(path))}
-        inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids))
-        inner.pre_tokenizer = tokenizers.pre_tokenizers.Split(
-            tokenizers.Regex(r"[\s\S]"), "isolated"
-        )
-        inner.decoder = tokenizers.decoders.Fuse()
-        return Tokenizer(inner, frozenset(ids))
-
-    @staticmethod
-    def from_merges(vocabulary: Path, merges: Path, special: Sequence[str]) -> Tokenizer:
-        """Reads the older form of a byte-level tokenizer: `vocab.json` and `merges.txt`."""
-        try:
-            model = tokenizers.models.BPE.from_file(str(vocabulary), str(merges))
-        except Exception as failure:
-            raise UsageError(f"{vocabulary} and {merges} are no tokenizer: {failure}") from None
-        inner = tokenizers.Tokenizer(model)
-        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        inner.decoder = tokenizers.decoders.ByteLevel()
-        inner.add_special_tokens(list(special))
-        return Tokenizer(inner)
-
-    @staticmethod
-    def from_word_pieces(vocabulary: Path, settings: Mapping[str, Any]) -> Tokenizer:
-        """Reads the older form of BERT's tokenizer: `vocab.txt` and `tokenizer_config.json`."""
-        from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
-
-        try:
-            pieces = BertWordPieceTokenizer(
-                str(vocabulary),
-                lowercase=settings.get("do_lower_case", True),
-                strip_accents=settings.get("strip_accents"),
-                handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-            )
-            return Tokenizer(tokenizers.Tokenizer.from_str(pieces.to_str()))
-        except Exception as failure:
-            raise UsageError(f"{vocabulary} is no tokenizer: {failure}") from None
+    def with_added(self, tokens: Sequence[Mapping[str, Any]]) -> Tokenizer:
+        """With those that it does not yet find whole in a text. A new one takes the next id."""
+        inner = self._inner
+        added = getattr(inner, "added_tokens", None) or inner.get_added_tokens_decoder()
+        known = {token.content for token in added.values()}
+        if all(token["content"] in known for token in tokens):
+            return self
+        described, spare = self.description(), count(max(inner.get_vocab().values()) + 1)
+        for token in tokens:
+            if (content := token["content"]) not in known:
+                known.add(content)
+                number, flags = self.id_of(content), {f: bool(token.get(f)) for f in _FLAGS}
+                flags["normalized"] = bool(token.get("normalized", not flags["special"]))
+                entry = {"id": next(spare) if number is None else number, "content": content}
+                described.setdefault("added_tokens", []).append(entry | flags)
+        return Tokenizer(json.dumps(described), self._source)
 
     def encode(self, text: str, marked: bool = False) -> list[int]:
         """`marked`: the text has its special tokens already, as one from a chat template does."""
-        return self._encoding(text, "the prompt", special=not marked).ids
+        return self._ids(text, "the prompt", special=not marked)
 
     def encode_piece(self, text: str, what: str) -> list[int]:
         """A part of the longer text `what`, so no special token is added."""
-        return self._encoding(text, what, special=False).ids
+        return self._ids(text, what, special=False)
 
     def encode_within(self, text: str, limit: int, side: str) -> tuple[list[int], int]:
         """The ids, cut on `side` to `limit` with the special tokens kept; and their whole count."""
         if len(text) > MAX_TEXT_CHARACTERS:
             raise UsageError(f"a text is over the limit of {MAX_TEXT_CHARACTERS} characters")
-        encoding = self._encoding(text, "a text", special=False)
-        special = self._inner.num_special_tokens_to_add(False)
-        length = len(encoding) + special
-        encoding.truncate(max(limit - special, 0), direction=side)
-        return self._inner.post_process(encoding).ids, length
+        ids, (before, after) = self._ids(text, "a text", special=False), self.around
+        room = min(max(limit - len(before) - len(after), 0), len(ids))
+        kept = ids[:room] if side == "right" else ids[len(ids) - room :]
+        return [*before, *kept, *after], len(before) + len(ids) + len(after)
 
-    def _encoding(self, text: str, what: str, special: bool) -> tokenizers.Encoding:
+    @cached_property
+    def around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that it puts before and after a text."""
+        if not (special := self.encode("")):
+            return [], []
+        whole, inner = self.encode("a"), self.encode("a", marked=True)
+        cuts = ((special[:n], special[n:]) for n in range(len(special), -1, -1))
+        return next((cut for cut in cuts if [*cut[0], *inner, *cut[1]] == whole), (special, []))
+
+    def _ids(self, text: str, what: str, special: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeError:
             raise UsageError(f"{what} is not valid UTF-8") from None
         if self._alphabet is not None and (unknown := set(text) - self._alphabet):
             raise UsageError(f"{what} has {min(unknown)!r}, which is not in the vocabulary")
-        try:
-            return self._inner.encode(text, add_special_tokens=special)
-        except Exception as failure:
-            raise UsageError(f"the tokenizer cannot encode {what}: {failure}") from None
+        with _refusing(f"the tokenizer cannot encode {what}"):
+            return self._inner.encode(text, add_special_tokens=special).ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=False)
@@ -132,11 +136,20 @@ class Tokenizer:
             return (self.decode([token, token]).removeprefix(text) or text).encode()
         if re.fullmatch("<0x[0-9A-F]{2}>", name):
             return bytes.fromhex(name[3:5])
-        return bytes(_BYTE_OF.get(character, ord("?")) for character in name)
+        return bytes(BYTE_OF.get(character, ord("?")) for character in name)
 
     def description(self) -> dict[str, Any]:
-        """What its `tokenizer.json` holds, with every default written out."""
-        return json.loads(self._inner.to_str())
+        """What its `tokenizer.json` holds."""
+        return json.loads(self._text)
+
+
+def normalized(text: str, normalizer: Mapping[str, Any]) -> str:
+    """As the library has it, whose Unicode need not be Python's."""
+    described = json.dumps(of_bytes(dict(normalizer)))
+    older: Any = tokenizers.Tokenizer.from_str(described).normalizer
+    if hasattr(older, "normalize_str"):  # several times faster, but gone in 1.0
+        return older.normalize_str(text)
+    return bytes(Tokenizer(described, "a normalizer").encode(text)).decode()
 
 
 class TextStream:

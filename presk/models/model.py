@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from presk.io.hub import Repository, read_json
+from presk.io.tokenizer_files import TokenizerFiles
 from presk.models import bert, gpt2, llama, resnet, vit
 from presk.models.config import Config
 from presk.models.family import Architecture
@@ -42,6 +43,7 @@ class Model:
         self._config = read_json(self._files.require("config.json"))
         config = Config(name, self._config)
         self.family = config.choice("model_type", FAMILIES)
+        self._text_files = TokenizerFiles(self._files, self.family)
         self.architecture: Architecture = FAMILIES[self.family](config)
         constants = self.architecture.constants
         if self.architecture.is_vision and "SIZE" not in constants:
@@ -58,18 +60,7 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        from presk.io.tokenizer import Tokenizer
-
-        if path := self._files.fetch("tokenizer.json"):
-            return Tokenizer.from_file(path)
-        if (words := self._files.fetch("vocab.json")) and (
-            merges := self._files.fetch("merges.txt")
-        ):
-            special = list(self._special_tokens.values()) or ["<|endoftext|>"]
-            return Tokenizer.from_merges(words, merges, special)
-        if self.architecture.is_encoder and (words := self._files.fetch("vocab.txt")):
-            return Tokenizer.from_word_pieces(words, self._tokenizer_config)
-        return None
+        return self._text_files.tokenizer(self.architecture.is_encoder)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -123,37 +114,13 @@ class Model:
     @property
     def has_chat_template(self) -> bool:
         try:
-            return bool(self._chat_template)
+            return bool(self._text_files.chat_template)
         except UsageError:
             return False
 
     def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> str:
         from presk.io.chat import render_chat
 
-        return render_chat(self._chat_template, messages, self._special_tokens)
-
-    @cached_property
-    def _tokenizer_config(self) -> dict[str, Any]:
-        return self._files.settings("tokenizer_config.json")
-
-    @cached_property
-    def _special_tokens(self) -> dict[str, str]:
-        tokens = {
-            name: value.get("content") if isinstance(value, dict) else value
-            for name, value in self._tokenizer_config.items()
-            if name.endswith("_token")
-        }
-        return {name: token for name, token in tokens.items() if isinstance(token, str)}
-
-    @cached_property
-    def _chat_template(self) -> str:
-        template = self._tokenizer_config.get("chat_template")
-        if isinstance(template, list):
-            named = (each for each in template if isinstance(each, dict))
-            template = next((t.get("template") for t in named if t.get("name") == "default"), None)
-        find = self._files.on_disk if isinstance(template, str) else self._files.fetch
-        if path := find("chat_template.jinja"):
-            return path.read_text("utf-8-sig", errors="replace")
-        if not isinstance(template, str):
-            raise UsageError(f"{self.name} has no chat template; it only continues text")
-        return template
+        return render_chat(
+            self._text_files.chat_template, messages, self._text_files.special_tokens
+        )

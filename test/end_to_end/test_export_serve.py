@@ -4,6 +4,7 @@ import ctypes
 import json
 import random
 import shutil
+import unicodedata
 
 import numpy as np
 import pytest
@@ -13,8 +14,9 @@ from safetensors.numpy import save_file
 from test_serve_program import CAUSAL, Program
 from tokenizers import pre_tokenizers as splitters
 
-from presk.export.c.tokenizer import _BY_LINES, UnsupportedError, tokenizer_tables
+from presk.export.c.tokenizer import UnsupportedError, tokenizer_tables
 from presk.io.tokenizer import Tokenizer
+from presk.io.vocabularies import BY_LINES
 from presk.serve.sampling import Sampling
 from presk.targets.c import runtime_file
 
@@ -68,7 +70,9 @@ def model(tmp_path_factory):
     draw, shapes["embed_tokens"] = np.random.default_rng(0).normal, (VOCAB, WIDTH)
     tensors = {f"model.{n}.weight": draw(0, 0.5, s).astype("f4") for n, s in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
-    trained(splitters.ByteLevel(add_prefix_space=False)).save(str(folder / "tokenizer.json"))
+    words = trained(splitters.ByteLevel(add_prefix_space=False))
+    words.normalizer = tokenizers.normalizers.NFC()
+    words.save(str(folder / "tokenizer.json"))
     template = '"); */ %n\\<end>{{ messages[0].content }}??/<e'
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     return folder
@@ -110,7 +114,7 @@ def test_ids_give_the_document_of_serve(model, generate, length, flags):
 
 @pytest.mark.parametrize("flags", [("--seed", 1), ("--chat", "--no-stop", "--tokens", 200)])
 def test_text_streams_and_stops_as_in_serve(model, generate, flags):
-    text = 'the é字 <end>*/"\\\n#x 12'
+    text = 'the e\u0301\u0323字\U0001d160 <end>*/"\\\n#x 12'
     served, _ = presk_says("serve", model, *SMALL, "--prompt", text, *flags)
     ours = execute(*generate, "--text", text, *flags)
     assert ours.stdout == served.replace("\r\n", "\n").replace("\r", "\n")
@@ -260,7 +264,7 @@ def c_encoder(library, tokenizer):
 
 
 def by_lines(numbers):
-    split = splitters.Split(tokenizers.Regex(_BY_LINES % numbers), "isolated")
+    split = splitters.Split(tokenizers.Regex(BY_LINES % numbers), "isolated")
     return splitters.Sequence([split, splitters.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
@@ -276,22 +280,35 @@ def by_lines(numbers):
 )
 def test_the_tokenizer_agrees_with_the_library(library, splitter):
     inner = trained(splitter, ignore_merges="{1,3}" in repr(splitter))
+    inner.add_tokens(["the<", "s t"])  # these are looked for after the special ones
     around = [("<end>", 0), ("<e", 1)]
     inner.post_processor = tokenizers.processors.TemplateProcessing("<e $A <end>", None, around)
-    encode = c_encoder(library, tokenizer := Tokenizer(inner))
+    encode = c_encoder(library, tokenizer := Tokenizer(inner.to_str(), "trained"))
     for text in (*texts(1500), "the" * 20000):
         assert encode(text) == tokenizer.encode(text), repr(text[:200])
 
 
-def test_what_the_tokenizer_cannot_do_is_refused(library):
-    inner = trained(by_lines(""))
+def test_nfc_agrees_with_the_library(library):
+    inner, choose = trained(by_lines("")), random.Random(0)
     inner.normalizer = tokenizers.normalizers.NFC()
-    encode = c_encoder(library, Tokenizer(inner))
-    assert encode("é字") == inner.encode("é字").ids
-    assert "U+0301" in encode("e\u0301")
+    inner.add_tokens(["é!"])
+    encode = c_encoder(library, Tokenizer(inner.to_str(), "trained"))
+    every = [chr(code) for code in range(0x30000) if not 0xD800 <= code < 0xE000]
+    marks = [c for c in every if unicodedata.combining(c)]
+    wholes = [c for c in every if not unicodedata.is_normalized("NFD", c)]
+    common = [*"aeo <>!\u0300\u0301\u0302\u0323\u0338\u0345\u1100\u1161\u11a8가", "<end>"]
+    pools = common, common, marks, [c for c in wholes if not "가" < c <= "힣"]
+    mixed = ["".join(choose.choice(choose.choice(pools)) for _ in range(8)) for _ in range(3000)]
+    apart = unicodedata.normalize("NFD", "".join(wholes))
+    for text in (*mixed, " ".join(wholes), apart, "a" + "".join(marks) * 9, "e\u0301!<end>\u0338"):
+        assert encode(text) == inner.encode(text).ids, ascii(text[:40])
+
+
+def test_what_the_tokenizer_cannot_do_is_refused():
+    inner = trained(by_lines(""))
     inner.normalizer = tokenizers.normalizers.Lowercase()
     with pytest.raises(UnsupportedError, match="Lowercase"):
-        tokenizer_tables(Tokenizer(inner))
+        tokenizer_tables(Tokenizer(inner.to_str(), "trained"))
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ FALLBACK = ["▁a", "b", "▁", "<0xF0>", "<0x9F>", "<0x98>", "<0x80>"]
 def tokenizer(words, decoder):
     inner = tokenizers.Tokenizer(models.BPE({word: n for n, word in enumerate(words)}, []))
     inner.decoder = decoder
-    return Tokenizer(inner)
+    return Tokenizer(inner.to_str(), "words")
 
 
 BYTES = tokenizer(BYTE_LEVEL, decoders.ByteLevel())

@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import unicodedata
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tokenizers
 
-from presk.io.tokenizer import Tokenizer
+from presk.export.c.unicode import class_runs, nfc_tables
+from presk.io.tokenizer import Tokenizer, normalized
+from presk.io.vocabularies import BY_LINES, BYTE_OF
 
-_BY_LINES = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_NUMBER_RUNS = {_BY_LINES % "{1,3}": 3, _BY_LINES % "": 1}
-"""Llama 3's pattern and Qwen's. GPT-2's is the one that `ByteLevel` has built in."""
-_CLASSES = {1: r"\p{L}", 2: r"\p{N}", 3: r"\s"}
-_MAY_CHANGE = 8
-_END_OF_LETTERS = 0x40000
-"""The planes from here on hold only tags, selectors and private characters."""
+_NUMBER_RUNS = {BY_LINES % "{1,3}": 3, BY_LINES % "": 1}
 _TABLE_WORDS = 32
 
 
@@ -31,13 +21,13 @@ class UnsupportedError(Exception):
 def tokenizer_tables(tokenizer: Tokenizer) -> np.ndarray:
     """Words of 32 bits: each table's place and length, and then the tables."""
     described = tokenizer.description()
-    model, added = described["model"], described["added_tokens"]
     _check(described)
-    settings, alphabet = _settings(described["pre_tokenizer"]), _alphabet()
+    model, settings = described["model"], _settings(described.get("pre_tokenizer"))
+    added = {tokenizer.id_of(t["content"]) or 0: t for t in described.get("added_tokens", [])}
     vocabulary: dict[str, int] = model["vocab"]
-    spelled = {number: _bytes(word, alphabet) for word, number in vocabulary.items()}
+    spelled = {number: _bytes(word) for word, number in vocabulary.items()}
     words = sorted(spelled, key=spelled.__getitem__) if model.get("ignore_merges") else []
-    spelled |= {each["id"]: each["content"].encode() for each in added}
+    spelled |= {number: token["content"].encode() for number, token in added.items()}
     pieces = [spelled.get(number, b"") for number in range(max(spelled, default=-1) + 1)]
     text, unknown = b"".join(pieces), vocabulary.get(model.get("unk_token"), -1)
     pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
@@ -49,12 +39,13 @@ def tokenizer_tables(tokenizer: Tokenizer) -> np.ndarray:
         settings,
         np.cumsum([0, *map(len, pieces)]),
         np.frombuffer(text + bytes(-len(text) % 4), "<i4"),
-        [vocabulary.get(letter, unknown) for letter in alphabet],
+        [vocabulary.get(letter, unknown) for letter in sorted(BYTE_OF, key=BYTE_OF.__getitem__)],
         sorted((*pair, *merge) for pair, merge in merges.items()),
-        _class_runs(described["normalizer"] is not None),
-        [each["id"] for each in added],
+        class_runs(),
+        *([n for n, token in added.items() if token["normalized"] == late] for late in (0, 1)),
         words,
-        *_around(tokenizer),
+        *tokenizer.around,
+        *(nfc_tables() if described.get("normalizer") else ()),
     ]
     arrays = [np.asarray(table, "<i4").reshape(-1) for table in tables]
     lengths = np.array(list(map(len, arrays)))
@@ -63,15 +54,22 @@ def tokenizer_tables(tokenizer: Tokenizer) -> np.ndarray:
 
 
 def _check(described: dict[str, Any]) -> None:
-    model, decoder = described["model"], (described["decoder"] or {}).get("type")
-    if model["type"] != "BPE" or decoder != "ByteLevel":
+    model, decoder = described["model"], (described.get("decoder") or {}).get("type")
+    if "merges" not in model or decoder != "ByteLevel":
         raise UnsupportedError("the tokenizer is not byte-level BPE")
+    if (version := described.get("version", "1.0")) != "1.0":
+        raise UnsupportedError(f"the C tokenizer does not read version {version} of tokenizer.json")
     fields = "dropout continuing_subword_prefix end_of_word_suffix fuse_unk byte_fallback"
-    found = [name for name in fields.split() if model.get(name)]
+    found, added = (
+        [name for name in fields.split() if model.get(name)],
+        described.get("added_tokens", []),
+    )
     for name in ("lstrip", "rstrip", "single_word"):
-        found += [name] * any(token[name] for token in described["added_tokens"])
-    if (described["normalizer"] or {"type": "NFC"})["type"] != "NFC":
-        found.append(described["normalizer"]["type"])
+        found += [name] * any(token[name] for token in added)
+    if normalizer := described.get("normalizer"):
+        found += [normalizer["type"]] * (normalizer["type"] != "NFC")
+        texts = "\n".join(token["content"] for token in added if token["normalized"])
+        found += ["normalized"] * (normalized(texts, normalizer) != texts)
     if found:
         raise UnsupportedError(f"the C tokenizer does not implement `{found[0]}`")
 
@@ -80,9 +78,9 @@ def _settings(first: dict[str, Any] | None) -> list[int]:
     """How digits are split, whether a blank is added, the pattern, and its longest number."""
     match (first or {}).get("pretokenizers", [first]):
         case [{"type": "ByteLevel"} as last]:
-            return [0, last["add_prefix_space"], last["use_regex"], 0]
-        case [{"type": "Digits"} as digits, {"type": "ByteLevel"} as last]:
-            return [1 + digits["individual_digits"], last["add_prefix_space"], last["use_regex"], 0]
+            return [0, last["add_prefix_space"], last.get("use_regex", 1), 0]
+        case [{"type": "Digits", "individual_digits": each}, {"type": "ByteLevel"} as last]:
+            return [1 + each, last["add_prefix_space"], last.get("use_regex", 1), 0]
         case [
             {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
             {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
@@ -91,46 +89,8 @@ def _settings(first: dict[str, Any] | None) -> list[int]:
     raise UnsupportedError("the C tokenizer does not split words as this `pre_tokenizer` does")
 
 
-def _alphabet() -> dict[str, int]:
-    """The letter of each byte, in order: itself if it is visible, else the next from U+0100."""
-    is_visible = [chr(byte).isprintable() and byte != 32 for byte in range(256)]
-    spare = iter(range(256, 512))
-    return {chr(byte if is_visible[byte] else next(spare)): byte for byte in range(256)}
-
-
-def _bytes(word: str, alphabet: dict[str, int]) -> bytes:
+def _bytes(word: str) -> bytes:
     try:
-        return bytes(map(alphabet.__getitem__, word))
+        return bytes(map(BYTE_OF.__getitem__, word))
     except KeyError:
         return word.encode()
-
-
-def _class_runs(normalizes: bool) -> np.ndarray:
-    """Asks the tokenizer's own regular expressions, whose Unicode may be newer than Python's."""
-    codes = [*range(0xD800), *range(0xE000, _END_OF_LETTERS)]
-    every, classes = "".join(map(chr, codes)), np.zeros(_END_OF_LETTERS + 1, np.int32)
-    for number, pattern in _CLASSES.items():
-        others = tokenizers.normalizers.Replace(tokenizers.Regex(f"[^{pattern}]+"), "")
-        classes[list(map(ord, others.normalize_str(every)))] = number
-    if normalizes:
-        classes[_changed_by_nfc(every)] = _MAY_CHANGE
-    starts = np.flatnonzero(np.diff(classes, prepend=-1))
-    return np.stack([starts, classes[starts]], 1)
-
-
-def _changed_by_nfc(characters: Sequence[str]) -> list[int]:
-    """Those that NFC replaces, reorders, or joins to the character before."""
-    changed = set[str]()
-    for character in characters:
-        if unicodedata.combining(character) or not unicodedata.is_normalized("NFC", character):
-            changed.add(character)
-        else:
-            changed.update(unicodedata.normalize("NFD", character)[1:])
-    return list(map(ord, changed))
-
-
-def _around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The special tokens that it puts before and after a text."""
-    inner, whole = tokenizer.encode("a", marked=True), tokenizer.encode("a")
-    start = next(n for n in range(len(whole) + 1) if whole[n : n + len(inner)] == inner)
-    return whole[:start], whole[start + len(inner) :]

@@ -3,11 +3,12 @@
 #include <string.h>
 
 /* The second page of the file has each table's place and length, in words of 32 bits. */
-enum { SETTINGS, STARTS, BYTES, OF_BYTE, MERGES, CLASSES, ADDED, WORDS, BEFORE, AFTER };
+enum { SETTINGS, STARTS, BYTES, OF_BYTE, MERGES, CLASSES, ADDED, ADDED_LATE, WORDS, BEFORE, AFTER };
+enum { RANKS = AFTER + 1, DECOMPOSITIONS, COMPOSITIONS }; /* empty without NFC */
 enum { DIGITS, ADDS_SPACE, PATTERN, NUMBER_RUN };
 enum { NO_DIGITS, DIGIT_RUNS, EACH_DIGIT };
 enum { NO_PATTERN, GPT2_PATTERN, LINE_PATTERN };
-enum { OTHER, LETTER, NUMBER, SPACE, END, MAY_CHANGE = 8 };
+enum { OTHER, LETTER, NUMBER, SPACE, END };
 
 typedef struct table {
   const int32_t *words;
@@ -47,6 +48,74 @@ int psk_character(const char *text, size_t bytes, int32_t *code) {
   return length;
 }
 
+/* The last row that does not come after the key, of one word or two; or else the first row. */
+static const int32_t *row_near(table rows, int width, int32_t first, int32_t second) {
+  int32_t low = 0, high = rows.length / width;
+  while (high - low > 1) {
+    const int32_t middle = (low + high) / 2, *row = rows.words + width * middle;
+    *(row[0] < first || (row[0] == first && row[1] <= second) ? &low : &high) = middle;
+  }
+  return rows.words + width * low;
+}
+
+static const int32_t *row_of_pair(table rows, int width, int32_t first, int32_t second) {
+  const int32_t *row = row_near(rows, width, first, second);
+  return rows.length && row[0] == first && row[1] == second ? row : NULL;
+}
+
+/* NFC. A character is one number, so that marks sort by rank and then by place. */
+
+enum { CODE_BITS = 21, RANK_SHIFT = 53, MOST_PARTS = 4 };
+
+static int by_value(const void *a, const void *b) {
+  return (*(const int64_t *)a > *(const int64_t *)b) - (*(const int64_t *)a < *(const int64_t *)b);
+}
+
+static int32_t code_of(int64_t character) { return (int32_t)(character & ((1 << CODE_BITS) - 1)); }
+
+/* RANKS is runs: a first code, a rank. DECOMPOSITIONS is a code and its parts, padded with 0. */
+static int64_t decompose(const void *tokenizer, const char *at, const char *end, int64_t *parts) {
+  const table ranks = table_of(tokenizer, RANKS), rows = table_of(tokenizer, DECOMPOSITIONS);
+  int64_t count = 0;
+  for (int32_t code = 0; at < end;) {
+    at += psk_character(at, (size_t)(end - at), &code);
+    const int32_t *row = row_near(rows, 1 + MOST_PARTS, code, INT32_MAX);
+    for (int n = 1; n == 1 || (row[0] == code && n <= MOST_PARTS && row[n]); n++, count++) {
+      const int32_t part = row[0] == code ? row[n] : code;
+      const int64_t rank = row_near(ranks, 2, part, INT32_MAX)[1];
+      parts[count] = rank << RANK_SHIFT | count << CODE_BITS | part;
+    }
+  }
+  for (int64_t first = 0, last; first < count; first = last + 1) {
+    for (last = first; last < count && parts[last] >> RANK_SHIFT;) last++;
+    qsort(parts + first, (size_t)(last - first), sizeof *parts, by_value);
+  }
+  return count;
+}
+
+/* COMPOSITIONS is a starter, a later character, and the two as one. A character between them of
+   that one's rank keeps them apart. */
+static int64_t compose(const void *tokenizer, int64_t *parts, int64_t count) {
+  const table rows = table_of(tokenizer, COMPOSITIONS);
+  int64_t kept = 0;
+  for (int64_t n = 0, starter = -1; n < count; n++) {
+    const int64_t rank = parts[n] >> RANK_SHIFT;
+    const int32_t *row = NULL;
+    if (starter >= 0 && (starter == kept - 1 || parts[kept - 1] >> RANK_SHIFT < rank))
+      row = row_of_pair(rows, 3, code_of(parts[starter]), code_of(parts[n]));
+    if (row) parts[starter] = row[2];
+    else starter = rank ? starter : kept, parts[kept++] = parts[n];
+  }
+  return kept;
+}
+
+static char *put_character(char *at, int32_t code) {
+  int following = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+  *at++ = (char)(following ? 0xff80 >> following | code >> 6 * following : code);
+  while (following--) *at++ = (char)(0x80 | (code >> 6 * following & 0x3f));
+  return at;
+}
+
 /* A symbol of a word is in a list; a pair that could merge is in a heap, by rank and then place. */
 typedef struct symbol {
   int32_t token, before, after;
@@ -57,7 +126,7 @@ typedef struct encoder {
   const int32_t *settings;
   int32_t *tokens;
   int64_t count;
-  char *spaced;
+  char *spaced, *normalized;
   symbol *symbols;
   int64_t *heap;
   size_t pending;
@@ -65,16 +134,11 @@ typedef struct encoder {
 
 /* The class of the character at `at`, and where it ends. CLASSES is runs: a first code, a class. */
 static int class_at(const encoder *e, const char *at, const char *end, const char **next) {
-  const table runs = table_of(e->tokenizer, CLASSES);
-  int32_t code = 0, low = 0, high = runs.length / 2;
+  int32_t code = 0;
   *next = at;
   if (at >= end) return END;
   *next += psk_character(at, (size_t)(end - at), &code);
-  while (high - low > 1) {
-    const int32_t middle = (low + high) / 2;
-    *(runs.words[2 * middle] <= code ? &low : &high) = middle;
-  }
-  return runs.words[2 * low + 1];
+  return row_near(table_of(e->tokenizer, CLASSES), 2, code, INT32_MAX)[1];
 }
 
 static const char *skip(const encoder *e, const char *at, const char *end, int class,
@@ -86,16 +150,9 @@ static const char *skip(const encoder *e, const char *at, const char *end, int c
 
 /* MERGES is sorted rows: a left token, a right one, their rank, and what they become. */
 static const int32_t *merge_at(const encoder *e, int32_t place) {
-  const table merges = table_of(e->tokenizer, MERGES);
   if (place < 0 || e->symbols[place].token < 0 || e->symbols[place].after < 0) return NULL;
   const int32_t left = e->symbols[place].token, right = e->symbols[e->symbols[place].after].token;
-  for (int32_t low = 0, high = merges.length / 4; low < high;) {
-    const int32_t middle = (low + high) / 2, *row = merges.words + 4 * middle;
-    if (row[0] == left && row[1] == right) return row;
-    if (row[0] < left || (row[0] == left && row[1] < right)) low = middle + 1;
-    else high = middle;
-  }
-  return NULL;
+  return row_of_pair(table_of(e->tokenizer, MERGES), 4, left, right);
 }
 
 static void offer(encoder *e, int32_t place) {
@@ -225,8 +282,8 @@ static void encode_plain(encoder *e, const char *at, const char *end) {
 }
 
 /* Added tokens, such as `<|im_start|>`, are found first: the leftmost, and of those the longest. */
-static void encode_text(encoder *e, const char *start, const char *end) {
-  const table added = table_of(e->tokenizer, ADDED);
+static void encode_around(encoder *e, table added, const char *start, const char *end,
+                          void (*encode)(encoder *, const char *, const char *)) {
   for (const char *at = start; at < end;) {
     size_t longest = 0, bytes;
     int32_t found = -1;
@@ -238,13 +295,24 @@ static void encode_text(encoder *e, const char *start, const char *end) {
       }
     }
     if (longest) {
-      encode_plain(e, start, at);
+      encode(e, start, at);
       e->tokens[e->count++] = found;
       start = at + longest;
     }
     at += longest ? longest : 1;
   }
-  encode_plain(e, start, end);
+  encode(e, start, end);
+}
+
+/* ADDED_LATE are those that are looked for in the normalised text. The heap is idle until then. */
+static void encode_normalized(encoder *e, const char *at, const char *end) {
+  if (table_of(e->tokenizer, RANKS).length) {
+    const int64_t count = compose(e->tokenizer, e->heap, decompose(e->tokenizer, at, end, e->heap));
+    char *next = e->normalized;
+    for (int64_t n = 0; n < count; n++) next = put_character(next, code_of(e->heap[n]));
+    at = e->normalized, end = next;
+  }
+  encode_around(e, table_of(e->tokenizer, ADDED_LATE), at, end, encode_plain);
 }
 
 const char *presk_text_encode(const void *tokenizer, const char *text, size_t bytes, int is_marked,
@@ -252,27 +320,23 @@ const char *presk_text_encode(const void *tokenizer, const char *text, size_t by
   encoder e = {.tokenizer = tokenizer, .settings = table_of(tokenizer, SETTINGS).words};
   const table before = table_of(tokenizer, BEFORE), after = table_of(tokenizer, AFTER);
   if (bytes > 1 << 26) return "the text is over the limit of 64 MiB";
-  for (const char *at = text, *next; at < text + bytes; at = next) {
-    int32_t code;
-    if (psk_character(at, (size_t)(text + bytes - at), &code) < 1)
+  for (int32_t at = 0, size, code; (size_t)at < bytes; at += size) {
+    if ((size = psk_character(text + at, bytes - (size_t)at, &code)) < 1)
       return "the text is not valid UTF-8";
-    if (class_at(&e, at, text + bytes, &next) == MAY_CHANGE) {
-      return psk_say(
-          "the tokenizer may normalise U+%04X, which this program cannot: give token ids",
-          (unsigned)code);
-    }
   }
-  e.tokens = malloc(sizeof(int32_t) * (2 * bytes + 1 + (size_t)(before.length + after.length)));
-  e.spaced = malloc(bytes + 1);
-  e.symbols = malloc(sizeof(symbol) * (bytes + 1));
-  e.heap = malloc(sizeof(int64_t) * 3 * (bytes + 1));
-  const int has_memory = e.tokens && e.spaced && e.symbols && e.heap;
+  /* NFC makes a text at most three times as long. */
+  const size_t room = bytes * (table_of(tokenizer, RANKS).length ? 3 : 1) + 1;
+  e.tokens = malloc(sizeof(int32_t) * (2 * room + (size_t)(before.length + after.length)));
+  e.spaced = malloc(room), e.normalized = malloc(room);
+  e.symbols = malloc(sizeof(symbol) * room);
+  e.heap = malloc(sizeof(int64_t) * 3 * room);
+  const int has_memory = e.tokens && e.spaced && e.normalized && e.symbols && e.heap;
   if (has_memory) {
     for (int32_t n = 0; n < before.length && !is_marked; n++) e.tokens[e.count++] = before.words[n];
-    encode_text(&e, text, text + bytes);
+    encode_around(&e, table_of(tokenizer, ADDED), text, text + bytes, encode_normalized);
     for (int32_t n = 0; n < after.length && !is_marked; n++) e.tokens[e.count++] = after.words[n];
   }
-  free(e.spaced), free(e.symbols), free(e.heap);
+  free(e.spaced), free(e.normalized), free(e.symbols), free(e.heap);
   *tokens = e.tokens, *count = e.count;
   return has_memory ? NULL : "out of memory";
 }
