@@ -114,9 +114,10 @@ class TokenizerFiles:
             message = "`added_tokens_decoder` must map each id to a token with a `content`"
             raise UsageError(f"{self._files.name}: {message}")
         added = [listed[number] for number in sorted(listed, key=lambda text: (len(text), text))]
-        # Any other would get an id that the model has no row for.
-        known = (text for text in self._special(settings) if tokenizer.id_of(text) is not None)
-        return tokenizer.with_added([*added, *({"content": t, "special": True} for t in known)])
+        # A class's default that the vocabulary lacks would get an id that the model has no row for.
+        absent = {text for text in self._named({}).values() if tokenizer.id_of(text) is None}
+        special = (text for text in self._special(settings) if text not in absent)
+        return tokenizer.with_added([*added, *({"content": t, "special": True} for t in special)])
 
     @cached_property
     def chat_template(self) -> str:

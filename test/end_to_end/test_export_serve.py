@@ -231,6 +231,21 @@ def test_a_program_draws_its_own_tokens(cli, builds, tmp_path, window, mask, tar
     assert list(map(int, said.split())) == lm.expected(10)
 
 
+@pytest.mark.slow
+def test_c_packs_nibbles_into_panels_as_presk_does(builds, tmp_path):
+    (path := tmp_path / "lm.psk").write_text(RECURRENT, "utf-8")
+    quant = {"table": {"bits": 4, "over": 1}, "head": {"bits": 4, "over": 0}}
+    record = {"default": "f32", "order": {"kind": "standard"}, "quant": quant}
+    (tmp_path / "r.json").write_text(json.dumps(record))
+    realize, other = ("--realize", f"@{tmp_path / 'r.json'}"), tmp_path / "other.psk.d"
+    for seed, weights in enumerate((tmp_path / "w.psk.d", other)):
+        presk_says("run", path, "--entry", "M.init", "--seed", seed, "-o", weights)
+    folder = export(path, tmp_path / "out", "--serve", "--dim", "T=99", *realize, *SMALL)
+    flags = "--prompt", "1 5 2", "--tokens", 90, "--weights", other
+    served, _ = presk_says("serve", path, *realize, *SMALL, *flags)
+    assert execute(*builds.program(folder, "plain"), *flags).stdout == served
+
+
 def test_a_context_needs_a_length(cli, tmp_path):
     lm = Program(cli, tmp_path)
     text = lm.path.read_text("utf-8").replace("dim T <= 12", "dim T")

@@ -51,5 +51,10 @@ def test_an_installed_presk_generates_text(home, source):
     serve = ("serve", "openai-community/gpt2", "--temperature", "0", "--tokens", "4", "--prompt")
     text = call(bin / "presk", *serve, "1, 2, 3, 4,", cwd=home, **bare)
     assert text == " 5, 6,\n"
+    # transformers holds the other tests at an older `tokenizers`, with another interface.
+    probe = (
+        "from presk.io.tokenizer import *; print(ascii(normalized('e\\u0301', {'type': 'NFC'})))"
+    )
+    assert call(bin / "python", "-c", probe, cwd=home, **bare) == "'\\xe9'\n"
     for tool in ("presk-opt", "presk-translate"):
         assert tool in call(bin / tool, "--help", cwd=home, **bare)

@@ -109,6 +109,13 @@ fn f(x : ℝ[seq: 5, seq2: 5], y : ℝ[seq: 5], i : idx[5][seq: 5, k: 2], j : id
 fn f(x : ℝ[3], v : ℝ[3], w : ℝ[3, 3]) =
   let g = λ y. (tanh(y · w), sum(y^3))
   (vjp(g)(x, (v, real(2))), jvp(g)(x, v), grad(λ y. sum(grad(λ z. sum(erf(z) * y))(y)))(x))""",
+    "nans": """
+fn f(x : ℝ[r: 4, n: 5]) =
+  let none = x * real(0) + log(-real(1))
+  let some = where(x > real(0), none, x)
+  let low = where(x > real(0), none, x * real(0) + log(real(0)))
+  let picks = (argmax(some), argmax(none), argmax(low), top_k(axis n, k: 3, some))
+  (picks, relu(some), max(axis n, some), min(some, x), clamp(some, real(0), real(1)), some < x)""",
     "windows": """
 import "std/nn" as nn
 dim H
@@ -176,7 +183,9 @@ module Net {
   param head : ℝ[D, 9]
   fn apply(ids : idx[9][batch: B, seq: T], k : key, scale : f64 = 0.5)
       -> ℝ[batch: B, seq: T, 9] uses Rand =
-    let x = embed(table, ids) + place
+    let e = nn.as_channels(embed(table, ids) + place)
+    let p = softmax(axis seq2, ein[batch, seq, seq2](e * e), where = causal_mask(seq: T))
+    let x = nn.unnamed(ein[batch, seq, c](p * e))
     dropout(0.5, k, blocks.apply(x)) · head * real(scale)
 }
 """
@@ -199,6 +208,33 @@ def test_names_and_structure_follow_the_source(export):
         assert model.to("meta")(ids.to("meta"), None).shape == (2, 3, 9)
         with pytest.raises(AssertionError):
             model(ids[None].to("meta"), None)
+
+
+CHECKED = """
+dim T <= 4
+dim S <= T
+fn inner(x : ℝ[n: T], y : ℝ[m: S]) -> ℝ = sum(x) + sum(y)
+fn outer{N : dim}(x : ℝ[n: N], y : ℝ[m: 2]) -> ℝ = inner(x, y)
+fn rows(x : ℝ[r: 2, n: 3], keep : bool[r: 2, n: 3]) = softmax(axis n, x, where = keep)
+fn slopes(x : ℝ[r: 2, n: 3], keep : bool[n: 3]) =
+  grad(λ y. sum(softmax(axis r, y, where = keep)^2))(x)
+"""
+
+
+def test_a_bound_and_a_fully_masked_row_are_errors(export):
+    with importing(export(CHECKED)) as load:
+        net, x, keep = load("net"), torch.zeros(2, 3), torch.eye(2, 3).bool()
+        assert net.outer(torch.ones(4), torch.ones(2)) == 6
+        assert torch.equal(net.rows(x, keep), keep.float())
+        assert not net.slopes(x, torch.ones(3).bool()).any()
+        for words, call in {
+            "`T` = 5 exceeds its bound, 4": lambda: net.outer(torch.ones(5), torch.ones(2)),
+            "`S` = 2 exceeds its bound, 1": lambda: net.outer(torch.ones(1), torch.ones(2)),
+            "a row that is fully masked": lambda: net.rows(x, keep & keep[0]),
+            "fully masked": lambda: net.slopes(x, keep[0]),
+        }.items():
+            with pytest.raises(RuntimeError, match=rf"\[E7001\] .*{words}"):
+                call()
 
 
 def test_a_fault_behind_a_zero_parameter_fails_the_conformance_test(export):

@@ -1,5 +1,7 @@
 """The exported train.py, serve.py and pskd.py, against `presk train` and `presk serve`."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -88,7 +90,14 @@ def script(capsys):
 
 def test_training_follows_the_reference_and_notices_another_decay(export):
     folder = export("--conformance-entry", "train:5")
-    assert len(run_conformance(folder)) == 2
+    assert len(run_conformance(folder)) == 3
+    record = folder / "conformance/native_f32.json"
+    single = json.loads(kept := record.read_text("utf-8"))
+    single["to"]["data"][0][0] = str(float(single["to"]["data"][0][0]) + 0.01)
+    record.write_text(json.dumps(single))
+    with pytest.raises(AssertionError, match="presk ends"):
+        run_conformance(folder)
+    record.write_text(kept, "utf-8")
     text = (folder / "train.py").read_text("utf-8")
     (folder / "train.py").write_text(text.replace("DECAY = 0.1", "DECAY = 0.101"), "utf-8")
     with pytest.raises(AssertionError, match="not close"):
@@ -136,6 +145,7 @@ def test_serve_py_makes_the_greedy_tokens_of_presk_serve(export, script, source,
         ("--prompt", ""): "empty",
         ("--prompt", "7"): "not below",
         (*flags, "--temperature", "nan"): "temperature",
+        (*flags, "--dim", "Q=4"): "dimension Q",
         (*flags, "--dim", "T=4"): "32 bytes too long",
         (*flags, "--weights", weights.with_name("cut.psk.d")): "at no value of T",
         (*flags, "--weights", weights.with_name("cut.pt")): "no state dict",

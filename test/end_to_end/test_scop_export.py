@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from exports import need, slow
 from random_programs import ENTRY, generate
 
 from presk.export.scop.proof import read_scop
@@ -28,6 +29,11 @@ fn sums(x : ℝ[a: 3, b: 400], y : ℝ[a: 3, b: 400], z : ℝ[n: 8300], k : key)
   let edges = pad_edges(axis a, before: 1, after: 2, y[b: 0..2])
   (products, sum(z), sum(x), max(axis b, x), log(abs(y)), argmax(x), sample(first, x),
    second, edges)
+fn chunks(x : ℝ[a: 3, b: 23], w : ℝ[b: 23, 2]) =
+  let shares = softmax(axis b, x, where = positions(b: 23) > positions(a: 23)[a: 0..3])
+  let none = x[b: 0..0]
+  (sum(none), max(none), sum(axis b, none), none · w[0..0], any(none > none),
+   x · w, shares · w, x[b: 0..10] · w[0..10], x[b: 0..7] · w[0..7], x[b: 0..4] · w[0..4], sum(x))
 """
 
 
@@ -54,7 +60,8 @@ def check(folder, *flags, compiler="gcc"):
     strict = "-std=c11 -ffp-contract=off -Wall -Wextra -Werror -Wno-unknown-pragmas -I."
     built = run(folder, compiler, *strict.split(), *flags, "all.c", "-o", "scop", "-lm")
     assert built.returncode == 0, built.stderr
-    done = run(folder, "./scop", "-c", "conformance/native.bin")
+    emulator = ["qemu-aarch64"] * compiler.startswith("aarch64")
+    done = run(folder, *emulator, "./scop", "-c", "conformance/native.bin")
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -106,6 +113,28 @@ def test_every_order_of_a_sum_has_the_bytes_of_machine_code(export, tmp_path, na
     folder = export("--entry", "sums", "--realize", realize, "--seed", 2**64 - 1)
     assert all(nest["static_control"] for nest in nests_of(folder))
     check(folder, *(["-O3"] if name == "f64" else []), compiler="clang" if name == "f64" else "gcc")
+
+
+@pytest.mark.parametrize("fma", [False, True])
+def test_chunks_have_the_bytes_of_machine_code(export, tmp_path, fma):
+    record = {"default": "f32", "order": {"kind": "chunked", "size": 5}, "fma": fma}
+    (tmp_path / "r.json").write_text(json.dumps(record))
+    folder = export("--entry", "chunks", "--realize", f"@{tmp_path / 'r.json'}")
+    assert all(nest["static_control"] for nest in nests_of(folder))
+    check(folder)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--entry sums",
+        slow("--entry learn --dim T=5 --realize f16"),
+        slow("--entry learn --dim T=5 --realize f64"),
+    ],
+)
+def test_aarch64_has_the_same_bytes(export, flags):
+    need("aarch64-linux-gnu-gcc", "qemu-aarch64")
+    check(export(*flags.split()), "-O1", "-static", compiler="aarch64-linux-gnu-gcc")
 
 
 @pytest.mark.parametrize(

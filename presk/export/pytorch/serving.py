@@ -103,6 +103,8 @@ def _choosing(generator: Generator, drawn: Interface, greedy: Interface) -> list
 def _sampling(generator: Generator, forward: Interface) -> list[str]:
     return [
         f"logits = {_call('forward', generator, forward, '')}[0, -1]",
+        "if not logits.isfinite().all():",
+        '    raise Refusal("the scores hold inf or nan")',
         "if temperature == 0:",
         "    return len(logits) - 1 - logits.flip(0).argmax()  # the last of equal maxima",
         "return torch.multinomial(torch.softmax(logits / temperature, 0), 1)",

@@ -157,7 +157,7 @@ class NestPrinter:
             value, support = at.value(piece.value).convert(format), reduction.support
             return at.value(support).select(value, unit) if support else value
 
-        if format == "i1" or (is_sum and self._pipeline.order != STANDARD):
+        if format == "i1" or not count or (is_sum and self._pipeline.order != STANDARD):
 
             def add(at: Point) -> Lines:
                 return at.assign("total", monoid.combine(total, term(at)))
@@ -194,7 +194,7 @@ class NestPrinter:
         """The term of each number. Those of several axes are laid out first, as one row."""
         if len(reduction.over) <= 1:
             return [], lambda place: term(point.moved(dict.fromkeys(reduction.over, place)))
-        self.declarations.append(f"static {TYPES[format]} terms[{_count(reduction) or 1}];")
+        self.declarations.append(f"static {TYPES[format]} terms[{_count(reduction)}];")
 
         def lay_out(at: Point) -> Lines:
             return at.assign(f"terms[{spaced(_flat(at, reduction))}]", term(at))

@@ -129,14 +129,25 @@ class FunctionPrinter:
             self._check_shape(value)
         self._statements(self._body)
         self.lines.append(f"return {self.passed(self._body.result)}")
+        checks = self._bound_checks()
         formals, defaults = self._python_formals()
-        body = [*self.surroundings.prologue, *self.lines]
+        body = [*self.surroundings.prologue, *checks, *self.lines]
         head = [f"def {name}({listed(formals)}):"]
         if len(head[0]) > WIDTH - 4:
             head = [f"def {name}(", *indented(f"{formal}," for formal in formals), "):"]
         interface = Interface(name, self.surroundings.keywords, defaults)
         essence = (*formals, *filter(None, (line.partition("#")[0].rstrip() for line in body)))
         return Printed(interface, head + indented([*self._docstring(), *body]), essence)
+
+    def _bound_checks(self) -> list[str]:
+        """Of the file's dimensions that this call gives a value."""
+        around, checks = self.surroundings, []
+        for name, variable in self._function.file.dims.items():
+            bound = self.unit.program.bounds.get(variable)
+            if bound is not None and around.tells(Dim.of(variable)) and around.tells(bound):
+                values = around.variable(variable), linear(bound, around.variable)
+                checks.append(str(call(self.unit.read("_check_bound"), repr(name), *values)))
+        return checks
 
     def _python_formals(self) -> tuple[list[str], int]:
         """Python allows defaults on the last formals only; calls spell out the others."""

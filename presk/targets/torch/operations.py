@@ -234,7 +234,8 @@ def _slice(op: Op) -> Code:
         last = "" if stop == op.axis_of(old).length else op.dim(stop)
         selector = f"{'' if start == ZERO else first}:{last}"
     else:
-        selector = str(op.dim(start - op.axis_of(old).length if start.terms else start))
+        is_from_the_end = start.terms or start.offset < 0
+        selector = str(op.dim(start - op.axis_of(old).length if is_from_the_end else start))
     before, after = labels.index(old), -place(labels, old) - 1
     if "." in labels or before > after + 1:
         selectors = ["...", selector, *":" * after]
@@ -346,7 +347,10 @@ def _letters(op: Op) -> dict[str, str]:
 
 @rule("softmax")
 def _softmax(op: Op) -> Code:
-    return call("torch.softmax", _masked(op), op.axis(0, op.labels.consumed))
+    axis = op.axis(0, op.labels.consumed)
+    if len(op.operands) == 1:
+        return call("torch.softmax", op.tensor(0), axis)
+    return call(op.function("_softmax"), op.tensor(0), op.aligned(1, op.labels.operands[0]), axis)
 
 
 def _rows(op: Op, n: int) -> Code:
@@ -366,7 +370,9 @@ def _argmax(op: Op) -> Code:
 
 @rule("sample")
 def _sample(op: Op) -> Code:
-    return call(op.function("_argmax" if op.printer.is_greedy else "_sample"), _rows(op, 1))
+    if op.printer.is_greedy:
+        return call(op.function("_argmax"), call(op.function("_finite"), _rows(op, 1)))
+    return call(op.function("_sample"), _rows(op, 1))
 
 
 @rule("split_key")
