@@ -28,6 +28,8 @@ from presk.support.dims import ONE, Dim
 
 SHORT_ROW = 64
 """Terms of a reduction that can each be written out."""
+FEW_ROWS = 4
+"""So few do not repay a copy of the matrix that they meet."""
 
 
 class Nest:
@@ -195,6 +197,18 @@ class Product:
         tiled = nest.op.schedule.data.tiled
         is_cut = all(v in tiled or extent.constant for v, extent in nest.domain.items())
         return is_cut and all(v or not i.terms for v, i in zip(nest.written, self.piece.write))
+
+    def streams(self, pipeline: Pipeline) -> bool:
+        """Whether a few rows can meet `right` as it lies, in long rows."""
+        over, read = self.reduction.over, read_behind(self.right)
+        if len(over) != 1 or self.reduction.support is not None or not _is_plain(pipeline):
+            return False
+        is_long = (self.piece.domain[self.lanes].constant or SHORT_ROW) >= SHORT_ROW
+        return is_long and read is not None and runs_along(read, self.lanes)
+
+    def may_have_few_rows(self) -> bool:
+        lengths = (self.piece.domain[variable].constant or 1 for variable in self.rows)
+        return bool(self.runs) or math.prod(lengths) <= FEW_ROWS
 
     def takes_chains(self, pipeline: Pipeline) -> bool:
         """Whether it can run a chain at a time, with the running sums in its result."""

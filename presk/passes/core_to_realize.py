@@ -20,6 +20,7 @@ from presk.analysis.formats import (
     reduction_kind,
 )
 from presk.analysis.forms import compose, is_structural, pointwise_form
+from presk.analysis.overwriting import can_overwrite, starts_afresh
 from presk.dialects.core.base import Subscripts, TensorOp
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.draws import DropoutMaskOp
@@ -66,6 +67,8 @@ _MAX_NEST = 64
 """Ops that one nest absorbs."""
 _MAX_FREE = 16
 """Ops that are computed again by each reader."""
+_MANY_TURNS = 8
+"""Of a fold that repays a copy of its first value."""
 
 
 def _copy(build: Builder, value: SSAValue) -> SSAValue:
@@ -165,6 +168,13 @@ class _Nests:
         fits = all(self._sizes[home] < _MAX_NEST and home.parent is op.parent for home in homes)
         return fits and pointwise_form(op) is not None
 
+    def is_inlined(self, op: Operation) -> bool:
+        return op in self._free or op not in self.roots
+
+    def last_reader(self, value: SSAValue, block: Block) -> TensorOp | None:
+        homes = {home for use in value.uses for home in self._homes.get(use.operation, ())}
+        return next((op for op in reversed(block.ops) if op in homes), None)
+
     def body(self, root: TensorOp) -> Block:
         block, copies = Block(), dict[SSAValue, SSAValue]()
 
@@ -178,8 +188,7 @@ class _Nests:
         def read(value: SSAValue) -> SSAValue:
             op = value.owner
             if value not in copies and isinstance(op, TensorOp):
-                inlined = op in self._free or op not in self.roots
-                copies[value] = copy(op) if inlined else value
+                copies[value] = copy(op) if self.is_inlined(op) else value
             return copies.get(value, value)
 
         block.add_op(YieldOp(copy(root)))
@@ -263,6 +272,24 @@ def _widen_carries(function: FunctionOp, formats: Formats) -> None:
                 fold.operands[n], formats.of[copy] = copy, wanted
 
 
+def _copy_overwritten_carries(function: FunctionOp, nests: _Nests, formats: Formats) -> bool:
+    """A fold can change its carried value in place only if that starts in memory of its own."""
+    count = len(formats.of)
+    for fold in [op for op in function.walk() if isinstance(op, FoldOp)]:
+        if (fold.length.constant or _MANY_TURNS) < _MANY_TURNS:
+            continue
+        for n, (initial, carry) in enumerate(zip(fold.initial, fold.carries)):
+            if updated(fold.results[n]) is not None or starts_afresh(initial, fold):
+                continue
+            last = nests.last_reader(carry, fold.block)
+            if last is None or last.tensor.lengths != tensor_of(carry).lengths:
+                continue
+            if can_overwrite(compose(last, nests.is_inlined), carry):
+                copy = _copy(Builder.replacing(fold), initial)
+                fold.operands[n], formats.of[copy] = copy, formats.of[initial]
+    return len(formats.of) > count
+
+
 def _realize(
     function: FunctionOp, realization: Realization, weights: dict[str, str], stores_gathers: bool
 ) -> None:
@@ -286,6 +313,8 @@ def _realize(
             storage[behind[0]] = Storage(container(formats.of[op.results[0]]))
     set_storage(function, list(storage.values()))
     nests = _Nests(function, formats, stores_gathers)
+    if _copy_overwritten_carries(function, nests, formats):
+        nests = _Nests(function, formats, stores_gathers)
     made = {
         op: NestOp(_pipeline(op, nests, formats, realization), Schedule(), nests.body(op))
         for op in nests.ops

@@ -90,6 +90,8 @@ class _Watcher:
             write = _Writer(raising)
 
     def _block(self, block: Block, totals: Totals) -> Totals:
+        """The stores of one turn of a loop are added up apart, so that turns can overlap."""
+        own = Totals()
         for op in list(block.ops):
             if isinstance(op, ForOp):
                 totals |= self._loop(op, totals)
@@ -97,7 +99,13 @@ class _Watcher:
                 write, (_, value, *masks) = _Writer(op), op.operands
                 for mask in masks:
                     value = write.arith("select", mask, value, write.zero(type_of(value)))
-                totals[kind] = write.arith("add", totals[kind], write.folded(value, kind.lanes))
+                value = write.folded(value, kind.lanes)
+                own[kind] = write.arith("add", own[kind], value) if kind in own else value
+        end = block.last_op
+        assert end is not None
+        write = _Writer(end.prev_op or end if isinstance(end, YieldOp) else end)
+        for kind, value in own.items():
+            totals[kind] = write.arith("add", totals[kind], value)
         return totals
 
     def _loop(self, loop: ForOp, totals: Totals) -> Totals:

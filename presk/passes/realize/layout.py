@@ -13,7 +13,7 @@ from xdsl.passes import ModulePass
 
 from presk.analysis.blocking import length_of
 from presk.analysis.forms import support_bounds
-from presk.analysis.nests import Nest, Product, lane_axis, read_behind
+from presk.analysis.nests import FEW_ROWS, Nest, Product, lane_axis, read_behind
 from presk.chips import find_chip
 from presk.dialects.core.index_form import Expr, Position, Read, variables
 from presk.dialects.core.structure import FunctionOp, functions
@@ -51,7 +51,7 @@ _STATE_ELEMENTS = 512
 """Fewer, since a write to state waits for memory, and in panels it does for each element."""
 _LINE = 64
 """A cut axis starts each tile at a multiple of this, so that vectors do not straddle panels."""
-_MAX_COLUMNS = 256
+_MAX_COLUMNS = 512
 """That a tile sums down. Fewer are slower to read, and at least two threads should have some."""
 
 _WORTH_COPYING = 1 << 15
@@ -135,6 +135,11 @@ class Layouts:
             and product.takes_chains(nest.op.pipeline.data)
         )
 
+    def _streams(self, nest: Nest, product: Product, panel: int) -> bool:
+        rows = math.prod(length_of(nest.domain[v]) for v in product.rows)
+        is_packed = nest.grouped_weights or self._packable(product, panel)
+        return rows <= FEW_ROWS and not is_packed and product.streams(nest.op.pipeline.data)
+
     def packs(self, nest: Nest) -> bool:
         """Whether a factor of the contraction is weights or state that can lie in panels."""
         panel = 2 * self._cpu.vector_bytes // STORAGE_BYTES[nest.op.pipeline.data.carrier]
@@ -152,6 +157,8 @@ class Layouts:
         if self.packs(nest):
             return False
         product = self._product(nest, panel)
+        if product and product.streams(nest.op.pipeline.data) and product.may_have_few_rows():
+            return False
         return product is not None and not copied.is_regular(nest, product, panel)
 
     def _copy(self, group: GroupOp, nests: list[Nest], layout: NestLayout) -> None:
@@ -190,6 +197,9 @@ class Layouts:
         tiles = None
         if products and layout.block:
             tiles = _product_tiles(products, panel, *layout.block)
+        elif products and all(self._streams(n, product, panel) for n, product in products.items()):
+            columns = min(length_of(n.domain[product.lanes]) for n, product in products.items())
+            tiles = _product_tiles(products, panel, FEW_ROWS, _half(columns))
         elif len(blocked) == len(products) == 1:
             tiles = block_tiles(products, cpu.rows, panel)
         if tiles is None and products:
@@ -306,6 +316,10 @@ def _product_tiles(
     return {**batches, **dict(reversed(rows.items())), **columns}
 
 
+def _half(columns: int) -> int:
+    return min(-(-columns // (2 * _LINE)) * _LINE, _MAX_COLUMNS)
+
+
 def _plain_tiles(nests: list[Nest], elements: int) -> dict[int, int]:
     def elements_per_point(nest: Nest) -> int:
         tiled = nest.op.schedule.data.tiled
@@ -321,7 +335,7 @@ def _plain_tiles(nests: list[Nest], elements: int) -> dict[int, int]:
     for axis, label in reversed(list(enumerate(tiled))):
         extent = nests[0].domain[label]
         if not tiles and any(nest.sums_columns for nest in nests):
-            budget = min(-(-length_of(extent) // (2 * _LINE)) * _LINE, _MAX_COLUMNS)
+            budget = _half(length_of(extent))
         if not tiles and (maps_only or budget > _LINE):
             budget = -(-budget // _LINE) * _LINE
         elif not tiles and any(nest.dots_rows for nest in nests):

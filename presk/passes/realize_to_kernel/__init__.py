@@ -9,9 +9,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 
+from presk.analysis.overwriting import find_overwritten, first_in_memory
 from presk.dialects.core.structure import FoldOp, YieldOp, only_function, yielded
 from presk.dialects.kernel.program import HostOp
-from presk.dialects.realize import GroupOp, updated
+from presk.dialects.realize import GroupOp, format_of, updated
 from presk.dialects.syntax import TextAttr, origin_of
 from presk.numerics.cpus import CPUS
 from presk.numerics.machine import Number
@@ -35,12 +36,19 @@ def _lower_block(host: Host, block: Block, kernels: list[Operation]) -> None:
 def _lower_fold(host: Host, fold: FoldOp, kernels: list[Operation]) -> None:
     """A carried value is read from one buffer and written to another; then the two swap.
 
-    State that is carried stays where it is.
+    State that is carried stays where it is, and so does a value that each turn overwrites.
     """
     emit, count, carried = host.emit, host.emit.dim(fold.length), len(fold.initial)
-    swapped = [n for n in range(carried) if updated(fold.results[n]) is None]
     for value, carry, result in zip(fold.initial, fold.carries, fold.results):
         host.stored[carry] = host.stored[result] = host.stored[value]
+    results, overwritten = yielded(fold.block), find_overwritten(fold.block, host.flow.nests)
+    for carry, result in zip(fold.carries, results):
+        if host.stored[carry].format != format_of(result):
+            overwritten.pop(result, None)
+    host.overwritten |= overwritten
+    firsts = [first_in_memory(result, overwritten) for result in results]
+    stays = [updated(r) or first is c for r, first, c in zip(fold.results, firsts, fold.carries)]
+    swapped = [n for n in range(carried) if not stays[n]]
     initial, turning = [host.stored[fold.initial[n]] for n in swapped], len(swapped)
     spares = [
         host.allocate(fold.initial[n], like.format, origin_of(fold))
@@ -51,10 +59,9 @@ def _lower_fold(host: Host, fold: FoldOp, kernels: list[Operation]) -> None:
     def layer(counter: Int, *pointers: Number) -> list[Number]:
         number = counter if fold.reverse is None else count - 1 - counter
         current, following, spare = (pointers[n * turning : (n + 1) * turning] for n in range(3))
-        results = yielded(fold.block)
         for n, like, reading, writing in zip(swapped, initial, current, following):
             host.stored[fold.carries[n]] = replace(like, pointer=reading.handle)
-            host.stored[results[n]] = replace(like, pointer=writing.handle)
+            host.stored[firsts[n]] = replace(like, pointer=writing.handle)
         for argument, stacked in zip(fold.layers, fold.stacked):
             host.stored[argument] = host.layer(host.stored[stacked], number)
         for value, stack in zip(results[carried:], stacks):
@@ -80,6 +87,7 @@ class RealizeToKernelPass(ModulePass):
         if not isinstance(level, TextAttr) or level.data not in CPUS:
             raise UsageError(f"`{function.entry.data}` has no schedule: run realize-layout first")
         host, kernels = Host(function, CPUS[level.data]), []
+        host.overwritten = find_overwritten(function.block, host.flow.nests)
         _lower_block(host, function.block, kernels)
         remove_unused(host.block)
         op.body.block.erase_op(function)

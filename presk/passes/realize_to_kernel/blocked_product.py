@@ -15,6 +15,7 @@ from presk.analysis.nests import Product, runs_along
 from presk.dialects.realize import Schedule
 from presk.numerics.layouts import ROW_MAJOR, Layout
 from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.few_rows import FewRows
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.lookahead import Lookahead
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point, each_vector
@@ -90,6 +91,7 @@ class BlockedProduct:
         rows, columns = math.prod(most[v].constant or 0 for v in product.rows), most[product.lanes]
         blocks, panels = -(-rows // self._tall), -(-(columns.constant or 0) // self._width)
         self._right, self._left = _Panels(point, columns, depth, self._width), None
+        self._few = FewRows(product, self._columns, columns, self._width, target)
         self._block_width = wide = 1 << (self._tall - 1).bit_length()
         if product.has_columns_for_rows:
             lanes = Dim.of(blocks * wide) if blocks else most[product.rows[0]] * 2 + wide
@@ -98,7 +100,10 @@ class BlockedProduct:
         self._ahead = Lookahead(product, schedule, blocks, panels) if looks_ahead else None
 
     def lower(self) -> None:
-        each_point(self._point, {v: self._ranges[v] for v in self._product.batch}, self._matrix)
+        def matrix(point: Point) -> None:
+            self._few.lower_or(point, self._rows, lambda: self._matrix(point))
+
+        each_point(self._point, {v: self._ranges[v] for v in self._product.batch}, matrix)
 
     def _term(self, point: Point, k: Int) -> Point:
         places = self._emit.unflatten(k, list(self._summed.values()))

@@ -6,18 +6,20 @@ i mod 16, so the terms are combined just as `reductions` would combine them.
 
 from __future__ import annotations
 
-from presk.dialects.core.index_form import Index, Piece
+from presk.dialects.core.index_form import Piece, walk
 from presk.numerics.layouts import ROW_MAJOR
 from presk.numerics.machine import Number
-from presk.passes.realize_to_kernel.integers import Int
+from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point, each_vector
 from presk.passes.realize_to_kernel.places import Coordinate, Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import LANES, MONOIDS, whole_ranges
 from presk.support.dims import Dim
 
-_COLUMNS = 256
-"""Taken at once: their partial results stay in the first cache."""
+_COLUMNS = 512
+"""Taken at once: their partial results stay near."""
+_TOGETHER, _CHEAP = 4, 4
+"""Rows that join a partial result in one pass, if a term has so few nodes."""
 
 
 def reduce_columns(point: Point, piece: Piece, ranges: Ranges, target: Place, width: int) -> None:
@@ -26,9 +28,9 @@ def reduce_columns(point: Point, piece: Piece, ranges: Ranges, target: Place, wi
     monoid, format, whole = MONOIDS[reduction.kind], point.around.format, Lanes("", width)
     partials = point.around.scratch(format, [Dim.of(LANES), Dim.of(_COLUMNS + width)], ROW_MAJOR)
     rows, along = whole_ranges(point, reduction), ranges[variable]
-    flat = Index()
-    for row, length in reduction.over.items():
-        flat = flat * length + Index.of(row)
+    lengths = [span.count for span in rows.values()]
+    is_cheap = len(list(walk(piece.value))) <= _CHEAP
+    blocks = emit.quotient(Int.product(lengths), LANES * _TOGETHER) if is_cheap else NOUGHT
 
     def band(outer: Point, columns: Range) -> None:
         def place(at: Point, lane: Int) -> list[Coordinate]:
@@ -42,15 +44,22 @@ def reduce_columns(point: Point, piece: Piece, ranges: Ranges, target: Place, wi
             unit = emit.literal(monoid.unit, format)
             emit.loop(Int.of(LANES), lambda lane: partials.store(place(at, lane), unit, whole))
 
-        def add_row(row: Point) -> None:
-            number = row.coordinate(flat).first
-            lane = number - emit.quotient(number, LANES) * LANES
-
+        def add_rows(lane: Int, numbers: list[Int]) -> None:
             def add(at: Point) -> None:
-                total = monoid.combine(partial(at, lane), at.value(piece.value))
+                total = partial(at, lane)
+                for number in numbers:
+                    row = at.moved(dict(zip(rows, emit.unflatten(number, lengths))))
+                    total = monoid.combine(total, row.value(piece.value))
                 partials.store(place(at, lane), total, whole)
 
-            each_vector(row, variable, columns, width, add)
+            each_vector(outer, variable, columns, width, add)
+
+        def add_block(n: Int) -> None:
+            firsts = [(n * _TOGETHER + turn) * LANES for turn in range(_TOGETHER)]
+            emit.loop(Int.of(LANES), lambda lane: add_rows(lane, [lane + at for at in firsts]))
+
+        def add_last(n: Int) -> None:
+            add_rows(n - emit.quotient(n, LANES) * LANES, [blocks * (LANES * _TOGETHER) + n])
 
         def fold(at: Point) -> None:
             parts = [partial(at, Int.of(lane)) for lane in range(LANES)]
@@ -59,7 +68,8 @@ def reduce_columns(point: Point, piece: Piece, ranges: Ranges, target: Place, wi
             at.write(target, piece.write, parts[0])
 
         each_vector(outer, variable, columns, width, clear)
-        each_point(outer, rows, add_row)
+        emit.loop(blocks, add_block)
+        emit.loop(Int.product(lengths) - blocks * (LANES * _TOGETHER), add_last)
         each_vector(outer, variable, columns, width, fold)
 
     def bands(outer: Point) -> None:

@@ -20,6 +20,7 @@ from presk.numerics.layouts import STORAGE_BYTES, Layout
 from presk.numerics.machine import Number
 from presk.numerics.pipeline import CHAIN, STANDARD
 from presk.passes.realize_to_kernel.conversions import held
+from presk.passes.realize_to_kernel.few_rows import FewRows
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import (
     Range,
@@ -306,6 +307,14 @@ class TiledProduct:
         return emit.integer(always), emit.integer(end)
 
     def _matrix(self, point: Point, rows: Ranges) -> None:
+        if self._staged is None:
+            self._register_tiles(point, rows)
+            return
+        columns, width = self._ranges[self._lanes.variable], self._lanes.width
+        few = FewRows(self._product, columns, self._columns, width, self._target)
+        few.lower_or(point, rows, lambda: self._register_tiles(point, rows))
+
+    def _register_tiles(self, point: Point, rows: Ranges) -> None:
         emit, tall, sweep = self._emit, self._schedule.rows, self._schedule.sweep
         if self._staged is not None:
             self._stage(point, self._staged)

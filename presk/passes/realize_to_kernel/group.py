@@ -11,6 +11,7 @@ from functools import cached_property
 from xdsl.ir import Block, SSAValue
 
 from presk.analysis.nests import Nest, Product, factor_sources
+from presk.analysis.overwriting import patches, reads_in_step
 from presk.dialects.core.index_form import Index, Piece, Position, Read, variables
 from presk.dialects.core.reductions import CheckOp
 from presk.dialects.core.structure import yielded
@@ -36,6 +37,7 @@ from presk.passes.realize_to_kernel.limits import find_limits, tile_axis
 from presk.passes.realize_to_kernel.loops import Range, each_point
 from presk.passes.realize_to_kernel.nests import lower_check, lower_piece
 from presk.passes.realize_to_kernel.nodes import describe
+from presk.passes.realize_to_kernel.patches import write_patches
 from presk.passes.realize_to_kernel.places import NibblePlace, Place, strides_of
 from presk.passes.realize_to_kernel.points import Point, Surroundings
 from presk.passes.realize_to_kernel.routed_product import RoutedProduct
@@ -59,6 +61,8 @@ class GroupKernel:
         self._ends: dict[Index, Int] = {}
         first = self._nests[0]
         self._axes = [first.domain[label] for label in first.op.schedule.data.tiled]
+        self._older = host.overwritten.get(group.results[0]) if len(self._nests) == 1 else None
+        self._patches = self._older and patches(first.pieces[0], self._older)
 
     def lower(self) -> FunctionOp:
         """Makes the kernel, and launches it in the host."""
@@ -87,7 +91,7 @@ class GroupKernel:
     # Tiles
 
     def _tile_sizes(self, emit: Emitter) -> list[Int]:
-        tiles = self._group.tiles.data
+        tiles = (0,) * len(self._axes) if self._patches else self._group.tiles.data
         sizes = list(map(Int.of, tiles))
         for axis in (axis for axis, tile in enumerate(tiles) if tile < 0):
             fitting = emit.quotient(sizes[axis + 1], emit.dim(self._axes[axis + 1]))
@@ -249,6 +253,10 @@ class GroupKernel:
         if isinstance(op.root, QuantizeOp):
             assert kept is not None, "no rule fuses a quantizer with its product"
             quantize_rows(point, op.root, first, self._ranges(point, nest, first), kept)
+            return
+        if self._older and self._patches:
+            wait = not reads_in_step(first, self._older)
+            write_patches(point, first, self._patches, target, schedule.width, wait)
             return
         if not schedule.lanes:
             for piece in nest.pieces:

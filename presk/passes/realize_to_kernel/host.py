@@ -69,6 +69,8 @@ class Host:
         self.flow = Flow(function)
         self.stored: dict[SSAValue, Stored] = {}
         """Set ahead for a value that must be made in a certain place."""
+        self.overwritten: dict[SSAValue, SSAValue] = {}
+        """For a value, the dead one whose memory it takes."""
         self._kernels: Counter[str] = Counter()
         self._last_declaration: DimOp | BufferOp | None = None
         self._dims = {
@@ -138,7 +140,7 @@ class Host:
 
     def destination(self, value: SSAValue) -> Stored:
         if value not in self.stored:
-            older = updated(value)
+            older = updated(value) or self.overwritten.get(value)
             self.stored[value] = self.allocate(value) if older is None else self.stored[older]
         return self.stored[value]
 

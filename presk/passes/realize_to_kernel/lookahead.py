@@ -34,7 +34,7 @@ class Lookahead:
         share = -(-depth // (line * self._panels))
         for row in rows:
             for n in range(share):
-                _prefetch(row, self._product.left, {self._summed: (panel * share + n) * line})
+                prefetch(row, self._product.left, {self._summed: (panel * share + n) * line})
 
     def chain(self, corner: Point, block: Int, panel: Int) -> None:
         """Both factors, whose terms are far apart. `corner` is a register tile's first term."""
@@ -44,17 +44,17 @@ class Lookahead:
         first = emit.least(block * share, depth - share)
         for n in range(share):
             for lane in range(0, schedule.width, line):
-                _prefetch(corner, product.right, {self._summed: first + n, product.lanes: lane})
+                prefetch(corner, product.right, {self._summed: first + n, product.lanes: lane})
         # The blocks whose rows lie in one line take turns.
         turns = max(line // schedule.rows, 1)
         turn = block - emit.quotient(block, turns) * turns
         share = min(-(-depth // (turns * self._panels)), _MAX_SHARE)
         for n in range(share):
             term = (turn * self._panels + panel) * share + n
-            _prefetch(corner, product.left, {self._summed: term})
+            prefetch(corner, product.left, {self._summed: term})
 
 
-def _prefetch(point: Point, factor: Expr, ahead: Mapping[str, Int | int]) -> None:
+def prefetch(point: Point, factor: Expr, ahead: Mapping[str, Int | int]) -> None:
     """The place need not exist, so a factor that is looked up is left alone."""
     read = read_behind(factor)
     if read is None or any(not isinstance(t, str) for i in read.indices for t, _ in i.terms):

@@ -9,10 +9,11 @@ from presk.dialects.core.index_form import Index, Piece
 from presk.dialects.core.types import Tensor
 from presk.numerics.layouts import STORAGE_BYTES
 from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.choices import choose_by_rows, chooses_by_rows
 from presk.passes.realize_to_kernel.columns import reduce_columns
 from presk.passes.realize_to_kernel.contraction import contract_at
 from presk.passes.realize_to_kernel.conversions import widened
-from presk.passes.realize_to_kernel.integers import NOUGHT
+from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element, each_point
 from presk.passes.realize_to_kernel.masks import draw_mask, is_mask
 from presk.passes.realize_to_kernel.places import Place
@@ -24,6 +25,7 @@ from presk.passes.realize_to_kernel.sums import Sums
 
 _SQUARE_BYTES = 32
 """Of a row of a square that is transposed in registers."""
+_ROWS_IN_TURN = 4
 
 
 def lower_piece(
@@ -33,7 +35,7 @@ def lower_piece(
     if kind == "scatter":
         _scatter(point, piece, ranges, result, target, width)
     elif kind == "running":
-        each_element(point, ranges, target, piece.write, width, partial(_running, piece, target))
+        _running_sums(point, piece, ranges, target, width)
     elif is_mask(piece):
         draw_mask(point, piece, ranges, target, width)
     elif dots_rows(piece, point.around.pipeline):
@@ -43,6 +45,8 @@ def lower_piece(
 
         side = min(width, _SQUARE_BYTES // STORAGE_BYTES[point.around.format])
         each_element(point, ranges, target, piece.write, side, dot)
+    elif result.kind == "real" and not point.around.pipeline.is_emulated and chooses_by_rows(piece):
+        choose_by_rows(point, piece, ranges, target, width)
     elif kind in (None, "contract"):
 
         def element(at: Point) -> None:
@@ -73,17 +77,42 @@ def lower_check(point: Point, piece: Piece, flag: Place) -> None:
     point.around.emit.when(point.around.emit.integer(failed), lambda: flag.store([], failed))
 
 
-def _running(piece: Piece, target: Place, point: Point) -> None:
+def _running_sums(point: Point, piece: Piece, ranges: Ranges, target: Place, width: int) -> None:
+    """Where the sums run along rows, a few rows take turns, since each sum waits for the last."""
+    emit, run = point.around.emit, partial(_running, piece, target)
+    if not ranges or piece.write[-1].variable in ranges:
+        each_element(point, ranges, target, piece.write, width, run)
+        return
+    *outer, (variable, span) = ranges.items()
+    turns = emit.quotient(span.count, _ROWS_IN_TURN)
+    rest = Range(span.start + turns * _ROWS_IN_TURN, span.count - turns * _ROWS_IN_TURN)
+
+    def rows(at: Point) -> None:
+        def together(n: Int) -> None:
+            first = span.start + n * _ROWS_IN_TURN
+            run(*(at.moved({variable: first + row}) for row in range(_ROWS_IN_TURN)))
+
+        emit.loop(turns, together)
+        each_point(at, {variable: rest}, run)
+
+    each_point(point, dict(outer), rows)
+
+
+def _running(piece: Piece, target: Place, *rows: Point) -> None:
     assert piece.reduction is not None
+    point, over = rows[0], piece.reduction.over
     sums = Sums(point.around.emit, point.around.pipeline, point.live)
 
-    def add(at: Point, total: Number) -> list[Number]:
-        total = sums.add(total, sums.term(at.value(piece.value)))
-        at.write(target, piece.write, sums.real(total))
-        return [total]
+    def add(at: Point, *totals: Number) -> list[Number]:
+        points = [row.moved({variable: at.at[variable] for variable in over}) for row in rows]
+        terms = [sums.term(each.value(piece.value)) for each in points]
+        added = list(map(sums.add, totals, terms))
+        for each, total in zip(points, added):
+            each.write(target, piece.write, sums.real(total))
+        return added
 
     zero = sums.zero(point.lanes.width if point.lanes else 1)
-    each_point(point, whole_ranges(point, piece.reduction), add, [zero])
+    each_point(point, whole_ranges(point, piece.reduction), add, [zero] * len(rows))
 
 
 def _scatter(

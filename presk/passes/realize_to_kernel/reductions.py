@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 from presk.analysis.forms import support_bounds
 from presk.analysis.nests import runs_along
-from presk.dialects.core.index_form import Index, Piece, Position, Reduction, variables
+from presk.dialects.core.index_form import Index, Piece, Reduction, variables
 from presk.numerics import elementary
-from presk.numerics.layouts import ROW_MAJOR
+from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
 from presk.numerics.machine import Number
 from presk.numerics.pipeline import STANDARD
 from presk.numerics.scalars import SCALARS
-from presk.passes.realize_to_kernel.emitter import lanes_of
+from presk.passes.realize_to_kernel.emitter import Emitter, lanes_of
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import Range, each_element, each_point, each_vector
 from presk.passes.realize_to_kernel.places import Place
@@ -78,10 +78,7 @@ def _fold(point: Point, piece: Piece, reduction: Reduction) -> Number:
 
     def fold(span: Range) -> Number:
         (total,) = each_vector(point, variable, span, LANES, step, [emit.spread(start, LANES)])
-        while (half := lanes_of(total) // 2) >= 1:
-            low, high = (emit.shuffle(range(n, n + half), total) for n in (0, half))
-            total = combine(low, high)
-        return total
+        return _folded(emit, total, combine)
 
     if not is_sum:
         return fold(Range(NOUGHT, count))
@@ -140,30 +137,33 @@ def _place_in_row(at: Point, reduction: Reduction) -> Number:
 
 
 def _argmax(point: Point, piece: Piece, reduction: Reduction) -> Number:
-    emit = point.around.emit
+    """No order changes it. So a vector is one register, and its places are as wide as its reals."""
+    emit, format = point.around.emit, point.around.format
+    ranges, is_long = whole_ranges(point, reduction), _is_long_and_contiguous(piece, reduction)
+    width = point.around.cpu.vector_bytes // STORAGE_BYTES[format] if is_long else 1
 
-    def step(at: Point, best: Number, place: Number) -> list[Number]:
+    def step(at: Point, best: Number, place: Number, here: Number) -> list[Number]:
         wins = best <= (value := at.value(piece.value))
         if reduction.support is not None:
             wins &= at.value(reduction.support)
         for live in at.live:
             wins &= emit.number(live)
-        here = at.value(Position(sum(map(Index.of, reduction.over), Index())))
-        return [wins.select(value, best), wins.select(here, place)]
+        return [wins.select(value, best), wins.select(here, place), here + width]
 
-    start = [emit.literal(-math.inf, point.around.format), emit.literal(0, "i32")]
-    ranges = whole_ranges(point, reduction)
-    if not _is_long_and_contiguous(piece, reduction):
+    lowest, integer = emit.literal(-math.inf, format, width), f"i{format[1:]}" if is_long else "i32"
+    start = [lowest, emit.literal(0, integer, width), emit.counting(width, integer)]
+    if not is_long:
         return each_point(point, ranges, step, start)[1]
-    ((variable, span),), start = ranges.items(), [emit.spread(each, LANES) for each in start]
-    best, place = each_vector(point, variable, span, LANES, step, start)
-    while half := lanes_of(best) // 2:
-        low, high, first, second = (
-            emit.shuffle(range(n, n + half), each) for each in (best, place) for n in (0, half)
-        )
-        wins = (low < high) | (low.equals(high) & (first < second))
-        best, place = wins.select(high, low), wins.select(second, first)
-    return place
+    ((variable, span),) = ranges.items()
+    best, place, _ = each_vector(point, variable, span, width, step, start)
+    is_best = best.equals(_folded(emit, best, MONOIDS["max"].combine))
+    return _folded(emit, is_best.select(place, 0).convert("i32"), lambda a, b: a.apply("max", b))
+
+
+def _folded(emit: Emitter, vector: Number, combine: Callable[[Number, Number], Number]) -> Number:
+    while half := lanes_of(vector) // 2:
+        vector = combine(*(emit.shuffle(range(n, n + half), vector) for n in (0, half)))
+    return vector
 
 
 def _is_long_and_contiguous(piece: Piece, reduction: Reduction) -> bool:

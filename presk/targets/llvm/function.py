@@ -28,6 +28,7 @@ _INTEGER_OPS = {
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fma", "min": "smin", "max": "smax"}
 _HIGH_HALVES = f"splat (i32 {-0x10000})"
 """LLVM selects a blend for this mask, which on Zen 2 takes turns from the multiply-adds."""
+_LANE_DEPTH = 3
 
 
 def kernel_symbol(name: str) -> str:
@@ -71,6 +72,32 @@ def _conversion(source: Value, target: Value) -> str:
     if kinds == "ii":
         return "trunc" if not wider else "zext" if source.format == "i1" else "sext"
     return "fptosi" if kinds == "fi" else "uitofp" if source.format == "i1" else "sitofp"
+
+
+def _may_keep(store: ops.Instruction) -> bool:
+    """Whether it stores a choice between reals, of which one was loaded from the same place."""
+    pointer, value = store.operands
+    if not isinstance(choice := value.owner, ops.ArithOp) or type_of(value).format[0] != "f":
+        return False
+    loads = (each.owner for each in choice.operands if choice.immediates.data == ("select",))
+    return any(isinstance(load, ops.LoadOp) and load.operands[0] is pointer for load in loads)
+
+
+def _has_cheap_lanes(vector: SSAValue, reader: Operation, depth: int) -> bool:
+    """Whether a few integer instructions at `reader` give any one of its lanes."""
+    op = vector.owner
+    if type_of(vector).format not in ("i32", "i64"):
+        return False
+    if isinstance(op, ops.ShuffleOp):
+        return type_of(op.operands[0]).lanes == 1
+    if isinstance(op, ops.LoadOp):
+        between = op.next_op
+        while between and between is not reader and not isinstance(between, ops.StoreOp | ForOp):
+            between = between.next_op
+        return between is reader and len(op.operands) == 1
+    if isinstance(op, ops.ArithOp) and depth and op.immediates.data[0] in ("add", "mul", "convert"):
+        return all(_has_cheap_lanes(operand, reader, depth - 1) for operand in op.operands)
+    return isinstance(op, ops.ConstantOp)
 
 
 class FunctionWriter:
@@ -170,8 +197,8 @@ class FunctionWriter:
         pointer, kind = self._at(self._names[inputs[0]], given[0]), _type(result)
         if len(inputs) == 1:
             return self._new(f"load {kind}, ptr {pointer}, align {_alignment(result)}")
-        if isinstance(op, ops.GatherOp) and isinstance(offsets := inputs[1].owner, ops.ConstantOp):
-            return self._strided(pointer, offsets.immediates.data, result)
+        if isinstance(op, ops.GatherOp) and self._takes_apart(op):
+            return self._by_lanes(pointer, inputs[1], result)
         if isinstance(op, ops.LoadOp):
             name, source, mask = (
                 f"load.{_suffix(result)}.p0",
@@ -194,11 +221,35 @@ class FunctionWriter:
         self._declarations.add(f"{name} = private constant {kind} {mask}, align 64")
         return self._new(f"load volatile {kind}, ptr {name}, align 64")
 
-    def _strided(self, pointer: str, offsets: Sequence[int | str], result: Value) -> str:
-        """LLVM's own gather would add the known offsets as a vector, then take that apart."""
+    def _takes_apart(self, gather: ops.GatherOp) -> bool:
+        offsets, has_gathers = gather.operands[1], "avx512f" in self._cpu.features
+        is_known = isinstance(offsets.owner, ops.ConstantOp)
+        return is_known or (not has_gathers and _has_cheap_lanes(offsets, gather, _LANE_DEPTH))
+
+    def _lane(self, vector: SSAValue, lane: int) -> str:
+        """Of a vector that `_has_cheap_lanes`."""
+        op, kind = vector.owner, type_of(vector).format
+        assert isinstance(op, ops.Instruction)
+        given = op.immediates.data
+        if isinstance(op, ops.ConstantOp):
+            return str(given[lane % len(given)])
+        if isinstance(op, ops.ShuffleOp):
+            return self._names[op.operands[0]]
+        if isinstance(op, ops.LoadOp):
+            size = _alignment(type_of(vector))
+            address = self._at(self._names[op.operands[0]], int(given[0]) + lane * size)
+            return self._new(f"load {kind}, ptr {address}, align {size}")
+        source, lanes = type_of(op.operands[0]), [self._lane(each, lane) for each in op.operands]
+        if given == ("convert",):
+            cast = _conversion(source, type_of(vector))
+            return self._new(f"{cast} {source.format} {lanes[0]} to {kind}")
+        return self._new(f"{given[0]} {kind} {', '.join(lanes)}")
+
+    def _by_lanes(self, pointer: str, offsets: SSAValue, result: Value) -> str:
+        """LLVM's own gather would make the addresses as a vector, then take that apart."""
         vector, element = "poison", _type(Value(result.format))
         for lane in range(result.lanes):
-            address = self._at(pointer, offsets[lane % len(offsets)])
+            address = self._at(pointer, self._lane(offsets, lane))
             loaded = self._new(f"load {element}, ptr {address}, align {_alignment(result)}")
             vector = self._new(
                 f"insertelement {_type(result)} {vector}, {element} {loaded}, i32 {lane}"
@@ -250,7 +301,12 @@ class FunctionWriter:
             return self._call("void", "llvm.prefetch.p0", read_into_second_level)
         value, stored = op.operands[1], type_of(op.operands[1])
         if len(op.operands) == 2:
-            return f"store {self._typed(value)}, ptr {pointer}, align {_alignment(stored)}"
+            kind, name = self._pair(value)
+            if _may_keep(op):  # LLVM would make it a masked store, which is slow on AMD's CPUs
+                name = self._new(
+                    self._call(kind, f"llvm.arithmetic.fence.{_suffix(stored)}", [(kind, name)])
+                )
+            return f"store {kind} {name}, ptr {pointer}, align {_alignment(stored)}"
         arguments = [
             self._pair(value),
             ("ptr", pointer),
