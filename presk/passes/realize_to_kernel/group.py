@@ -61,7 +61,8 @@ class GroupKernel:
         self._ends: dict[Index, Int] = {}
         first = self._nests[0]
         self._axes = [first.domain[label] for label in first.op.schedule.data.tiled]
-        self._older = host.overwritten.get(group.results[0]) if len(self._nests) == 1 else None
+        is_alone = len(self._nests) == len(group.results) == 1
+        self._older = host.overwritten.get(group.results[0]) if is_alone else None
         self._patches = self._older and patches(first.pieces[0], self._older)
 
     def lower(self) -> FunctionOp:
