@@ -142,6 +142,9 @@ class Tokenizer:
         """What its `tokenizer.json` holds."""
         return json.loads(self._text)
 
+    def id_of(self, token: str) -> int | None:
+        return self._inner.token_to_id(token)
+
 
 def normalized(text: str, normalizer: Mapping[str, Any]) -> str:
     """As the library has it, whose Unicode need not be Python's."""
