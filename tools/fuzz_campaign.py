@@ -23,7 +23,7 @@ from typing import Any
 
 import c_library
 from fuzz_cases import BATCH, Case, Trial, check, draw
-from fuzz_shrink import MOST_SECONDS, fault_of, in_a_child, shrunk
+from fuzz_shrink import MOST_SECONDS, fault_of, in_a_child, shrunk, warm_up
 from random_programs import LAYERS_FROM
 
 Entry = dict[str, Any]
@@ -82,15 +82,17 @@ def _kept(case: Case, log: Path, suffix: str) -> Path:
     return path
 
 
+def _prepare_to_fork() -> None:
+    """Children end before they need to collect garbage."""
+    warm_up()
+    gc.freeze()
+    gc.disable()
+
+
 def run(seeds: Sequence[int], log: Path) -> None:
     """Each batch is a process, so a crash costs one seed and names it."""
     log.parent.mkdir(parents=True, exist_ok=True)
-    for seed in range(LAYERS_FROM - 6, LAYERS_FROM):  # the children inherit imports and caches
-        (trial := Trial(draw(seed))).compilation(trial.case.chip)
-    for executor in ("native", "kernel"):
-        check(Case("fn main(x : ℝ[3]) -> ℝ[3] = exp(x)", [{}], executor=executor))
-    gc.freeze()
-    gc.disable()
+    _prepare_to_fork()
     seeds = list(seeds)
     while seeds:
         batch = [seed for seed in seeds[:BATCH] if seed // BATCH == seeds[0] // BATCH]
@@ -140,6 +142,7 @@ def main() -> int:
         if flags.command == "check":
             print(name, check(_case(name)))
         elif flags.command == "shrink":
+            _prepare_to_fork()
             if (case := shrunk(_case(name))) is None:
                 sys.exit(f"{name} does not fail")
             print(f"{_kept(case, flags.log, '-shrunk')}:\n{case.to_json()}")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import faulthandler
 import json
 import os
 import re
+import resource
 import signal
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +25,12 @@ MOST_SECONDS = 60
 _LET = re.compile(r"(\s*let )(\w+) = (.*)")
 
 
+def warm_up() -> None:
+    """So that forked children inherit the imports."""
+    source = "fn main(x : ℝ[3, 3]) = grad(λ u. sum(exp(u · x)))(x)"
+    check(Case(source, [{}], opt=True, packed=True, twin=["kernel", "cpu"]))
+
+
 def in_a_child(produce: Callable[[], Iterable[Any]]) -> Iterator[Any]:
     """What `produce` yields in a forked process; last, if a signal ends that, the signal's name."""
     reader, writer = os.pipe()
@@ -30,6 +38,8 @@ def in_a_child(produce: Callable[[], Iterable[Any]]) -> Iterator[Any]:
         status = 1
         try:
             os.close(reader)
+            faulthandler.disable()  # a crash is an answer here
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             for item in produce():
                 os.write(writer, json.dumps(item).encode() + b"\n")
             status = 0

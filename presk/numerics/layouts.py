@@ -37,10 +37,16 @@ class Layout:
             return self
         return Layout((0, *(axis + 1 for axis in self.order)), self.blocked + 1, self.panel)
 
+    def has_layers(self, depth: int = 1) -> bool:
+        """Whether so many leading axes are outermost and whole."""
+        is_cut = self.panel and self.blocked < depth
+        return not is_cut and self.axes(depth)[:depth] == tuple(range(depth))
+
     def layer(self) -> Layout:
-        """The layout of one index of the leading axis, which must be outermost and whole."""
+        """The layout of one index of the leading axis."""
         if self == ROW_MAJOR:
             return self
+        assert self.has_layers(), self
         return Layout(tuple(axis - 1 for axis in self.order[1:]), self.blocked - 1, self.panel)
 
 

@@ -16,7 +16,7 @@ from presk.analysis.forms import support_bounds
 from presk.analysis.nests import FEW_ROWS, Nest, Product, lane_axis, read_behind
 from presk.chips import find_chip
 from presk.dialects.core.index_form import Expr, Position, Read, variables
-from presk.dialects.core.structure import FunctionOp, functions
+from presk.dialects.core.structure import FoldOp, FunctionOp, functions
 from presk.dialects.core.types import tensor_of
 from presk.dialects.realize import (
     GroupOp,
@@ -79,6 +79,9 @@ class Layouts:
         self._cpu, arguments = cpu, function.arguments.items()
         self._fixed = {v for v, a in arguments if a.role == "input" or a.name in row_major}
         self.storage = storage_of(function)
+        layers = (x for op in function.walk() if isinstance(op, FoldOp) for x in op.layers)
+        self._walked = {behind for layer in layers if (behind := argument_behind(layer))}
+        """Each argument that folds take apart, with how many of its leading axes."""
         for value, storage in self.storage.items():
             if grouping := Grouping.parse(storage.values):
                 rank, panel = tensor_of(value).rank, 2 * cpu.vector_bytes // STORAGE_BYTES["f32"]
@@ -103,6 +106,8 @@ class Layouts:
         layout = Layout(tuple(sorted(range(len(right.indices)), key=place)), blocked, panel)
         for _ in range(behind[1]):
             layout = layout.stacked()
+        if not all(layout.has_layers(n) for value, n in self._walked if value is behind[0]):
+            return None
         return behind[0], layout
 
     def _product(self, nest: Nest, panel: int) -> Product | None:
