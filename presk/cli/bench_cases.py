@@ -13,6 +13,7 @@ import click
 from presk.cli import options
 from presk.cli.output import note
 from presk.support.diagnostics import PreskError, UsageError
+from presk.support.wording import did_you_mean
 
 if TYPE_CHECKING:
     from presk.bench import Case, Prepared
@@ -62,7 +63,6 @@ def command(**flags: Any) -> None:
 
 
 def _chosen(flags: dict[str, Any]) -> list[Case]:
-    from difflib import get_close_matches
 
     from presk.bench import case_names, find_case, sample_case_names
 
@@ -72,8 +72,7 @@ def _chosen(flags: dict[str, Any]) -> list[Case]:
     names = sample_case_names() if flags["sample"] else [] if flags["patterns"] else known
     for pattern in flags["patterns"]:
         if not (found := [name for name in known if fnmatchcase(name, pattern)]):
-            near = get_close_matches(pattern, known, 1)
-            advice = f"did you mean `{near[0]}`?" if near else "--list prints the ids"
+            advice = did_you_mean(pattern, known) or "--list prints the ids"
             raise UsageError(f"no case is `{pattern}`; {advice}")
         names += found
     return [case for case in map(find_case, dict.fromkeys(names)) if case]

@@ -19,9 +19,9 @@ from presk import universe
 from presk.dialects.core.structure import FunctionOp, yielded
 from presk.dialects.core.types import tensor_of
 from presk.dialects.kernel.program import HostOp
-from presk.frontend.report import did_you_mean
 from presk.support import plugins
 from presk.support.diagnostics import UsageError
+from presk.support.wording import did_you_mean
 
 _INSERTION = re.compile(r"\s*(after|before)\s*=\s*([\w-]+)\s*:\s*(\S.*?)\s*", re.DOTALL)
 # xDSL would want quotes around `M.f` and `B=4`.

@@ -6,7 +6,6 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -16,6 +15,7 @@ from presk.dialects.presk.declarations import ConfigOp
 from presk.dialects.syntax import site_of, within_of
 from presk.numerics.realization import Realization
 from presk.support.diagnostics import Diagnostic, error
+from presk.support.wording import did_you_mean
 
 _DERIVATIVES = re.compile(r"(\.vjp|\.bwd)+(?=/%|$)")
 _MADE = re.compile(r"\.(vjp|bwd|fwd|grad|value_vjp)/%")
@@ -34,8 +34,7 @@ def _unknown(names: Iterable[str], program: ModuleOp) -> tuple[list[str], str | 
         for name in dict.fromkeys(names)
         if _DERIVATIVES.sub("", name) not in known and not name.startswith(blocks)
     ]
-    near = get_close_matches(unknown[0], known, 1) if unknown else []
-    return unknown, f"did you mean `{near[0]}`?" if near else None
+    return unknown, did_you_mean(unknown[0], known) if unknown else None
 
 
 def idle_layouts(realization: Realization, program: ModuleOp, opt: bool) -> list[Diagnostic]:

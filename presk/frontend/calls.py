@@ -10,13 +10,14 @@ from presk.frontend import syntax as ast
 from presk.frontend.builtins import ADDED, BUILTINS, call_builtin
 from presk.frontend.foreign import FOREIGN_BUILTINS, call_foreign
 from presk.frontend.program import Formal, Function, Module, Value, leaf_dims
-from presk.frontend.report import Fault, counted, did_you_mean, listed
+from presk.frontend.report import Fault
 from presk.frontend.scope import check_arity
 from presk.frontend.state import Operand
 from presk.frontend.types import Closure, Instance, Stack, Tree, Unknown
 from presk.frontend.windows import settle_windows
 from presk.support.dims import Dim
 from presk.support.source import Place
+from presk.support.wording import counted, did_you_mean, listed
 
 if TYPE_CHECKING:
     from presk.frontend.checker import Checker

@@ -12,12 +12,13 @@ from presk.frontend import syntax as ast
 from presk.frontend.builtins import ADDED, BUILTINS
 from presk.frontend.elaborate import literal_type
 from presk.frontend.program import Body, File, Function, Module, Number, Value
-from presk.frontend.report import Fault, counted, did_you_mean
+from presk.frontend.report import Fault
 from presk.frontend.scope import Scope, natural
 from presk.frontend.state import Operand, State, Undetermined
 from presk.frontend.types import Axis, Closure, Params, Tensor, Tree, Type, Unknown
 from presk.support.dims import Dim
 from presk.support.source import Place
+from presk.support.wording import counted, did_you_mean
 
 if TYPE_CHECKING:
     from presk.frontend.bodies import Bodies

@@ -9,11 +9,12 @@ from typing import Any
 from presk.frontend import roles
 from presk.frontend import syntax as ast
 from presk.frontend.program import Config, File, Function, Module, Program
-from presk.frontend.report import Fault, Report, did_you_mean, listed
+from presk.frontend.report import Fault, Report
 from presk.frontend.scope import NATURALS, Scope
 from presk.frontend.types import Instance
 from presk.support.source import Place
 from presk.support.training import ADAMW
+from presk.support.wording import did_you_mean, listed
 
 Reader = Callable[["_Block", ast.Expr], Any]
 Constructors = Mapping[str, Mapping[str, Reader]]

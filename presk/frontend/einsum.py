@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from presk.frontend import syntax as ast
 from presk.frontend.program import Value
-from presk.frontend.report import Fault, did_you_mean, listed
+from presk.frontend.report import Fault
 from presk.frontend.state import Operand, too_many_axes
 from presk.frontend.types import MAX_RANK, Axis, Tensor
 from presk.support.dims import Dim
 from presk.support.source import Place
+from presk.support.wording import did_you_mean, listed
 
 if TYPE_CHECKING:
     from presk.frontend.checker import Checker

@@ -11,11 +11,12 @@ from typing import TypeVar
 from presk.frontend import graphs, types
 from presk.frontend import syntax as ast
 from presk.frontend.program import File, Formal, Function, Module, Number, Param, Program, Use
-from presk.frontend.report import Fault, Report, did_you_mean
+from presk.frontend.report import Fault, Report
 from presk.frontend.scope import NATURALS, Scope
 from presk.frontend.solver import Goal
 from presk.frontend.types import Type, show
 from presk.support.diagnostics import UsageError
+from presk.support.wording import did_you_mean
 
 D = TypeVar("D")
 N = TypeVar("N", bound=ast.Const | ast.Dimension | ast.Alias | ast.Function)

@@ -10,11 +10,11 @@ from presk.frontend import operators
 from presk.frontend import syntax as ast
 from presk.frontend.builtins import Forms, Use, call_builtin
 from presk.frontend.program import DISCONTINUOUS, Value
-from presk.frontend.report import counted
 from presk.frontend.state import LETTERS, Operand, labels
 from presk.frontend.types import Axis, Tensor
 from presk.support import plugins
 from presk.support.dims import Dim
+from presk.support.wording import counted
 
 if TYPE_CHECKING:
     from presk.frontend.checker import Checker

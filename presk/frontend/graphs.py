@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol, TypeVar
 
-from presk.frontend.report import Fault, listed
+from presk.frontend.report import Fault
 from presk.support.source import Place
+from presk.support.wording import listed
 
 
 class Named(Protocol):

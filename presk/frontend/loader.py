@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from presk.frontend import syntax as ast
 from presk.frontend.parser import parse
 from presk.frontend.program import File
-from presk.frontend.report import Fault, Report, did_you_mean
+from presk.frontend.report import Fault, Report
 from presk.support.diagnostics import PreskError, UsageError
 from presk.support.source import Source, read_source
+from presk.support.wording import did_you_mean
 
 MAX_IMPORT_DEPTH = 100
 STDLIB = os.path.join(os.path.dirname(__file__), "stdlib")

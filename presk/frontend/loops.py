@@ -8,9 +8,10 @@ from presk.frontend import syntax as ast
 from presk.frontend import types
 from presk.frontend.builtins import Use, added
 from presk.frontend.program import Value
-from presk.frontend.report import Fault, counted
+from presk.frontend.report import Fault
 from presk.frontend.state import Operand, Undetermined, labels
 from presk.frontend.types import KEY, Axis, Closure, Params, Tensor, Tuple, Type, Unknown
+from presk.support.wording import counted
 
 
 def _leaves(type: Type) -> list[Type]:

@@ -9,8 +9,9 @@ from typing import TypeVar
 from presk.frontend import syntax as ast
 from presk.frontend.expression_parser import ExpressionParser
 from presk.frontend.lexer import RESERVED, Token, tokenize
-from presk.frontend.report import Fault, Report, did_you_mean
+from presk.frontend.report import Fault, Report
 from presk.support.source import Source
+from presk.support.wording import did_you_mean
 
 T = TypeVar("T")
 

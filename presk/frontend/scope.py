@@ -9,11 +9,12 @@ from fractions import Fraction
 from presk.frontend import syntax as ast
 from presk.frontend import types
 from presk.frontend.program import File, Module, Program
-from presk.frontend.report import Fault, counted, did_you_mean
+from presk.frontend.report import Fault
 from presk.frontend.solver import Goal
 from presk.frontend.types import Axis, Instance, Tree, Type, show
 from presk.support.dims import Dim
 from presk.support.source import Place
+from presk.support.wording import counted, did_you_mean
 
 NATURALS = 2**64
 _MAX_BITS = 4096

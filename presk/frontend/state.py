@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from presk.frontend import syntax as ast
 from presk.frontend import types
 from presk.frontend.program import Body, Function, Program, Value
-from presk.frontend.report import MAX_ERRORS, Fault, did_you_mean
+from presk.frontend.report import MAX_ERRORS, Fault
 from presk.frontend.scope import oversized
 from presk.frontend.solver import Goal
 from presk.frontend.types import Tensor, Type, Unknown
@@ -17,6 +17,7 @@ from presk.frontend.unify import Mismatch, Unifier
 from presk.support.dims import Dim
 from presk.support.source import Place
 from presk.support.windows import Windows
+from presk.support.wording import did_you_mean
 
 LETTERS = string.ascii_lowercase
 KINDS = {"real": "a real tensor", "idx": "an index tensor", "mask": "a mask"}

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from presk.frontend.report import counted
 from presk.frontend.solver import Goal
 from presk.frontend.types import (
     RIGID,
@@ -26,6 +25,7 @@ from presk.frontend.types import (
     walk,
 )
 from presk.support.dims import Dim
+from presk.support.wording import counted
 
 
 @dataclass(frozen=True)

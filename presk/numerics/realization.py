@@ -18,6 +18,7 @@ from presk.numerics.plans import NestLayout, parse_layouts
 from presk.numerics.rewrites import BLOCKS, CodesFile, Rewrite
 from presk.support.diagnostics import PreskError, UsageError, error
 from presk.support.records import at, parse_record, record_of, require_version
+from presk.support.wording import did_you_mean
 
 VERSION = 1
 MAX_SIZE = 2**31 - 1
@@ -115,11 +116,8 @@ class Realization:
         known = [path for name in arguments for path in paths_of(name)]
         for key, paths in (("params", self.params), ("quant", self.quant)):
             for path in (path for path in paths if path not in known):
-                from difflib import get_close_matches
-
-                near = get_close_matches(path, known, 1)
                 message = f"`{key}` names `{path}`, which is no parameter of `{entry}`"
-                raise error("E7001", message, help=f"did you mean `{near[0]}`?" if near else None)
+                raise error("E7001", message, help=did_you_mean(path, known))
 
     def require_scales(self) -> None:
         if site := next((site for site, format in self.scaled.items() if format is None), None):
