@@ -11,12 +11,11 @@ import numpy as np
 from presk.api.entry import Native, Program
 from presk.bench.timing import Work
 from presk.io.values import atoms, is_tree
-from presk.io.weights import read_weights
 from presk.models import Target
+from presk.models.supplied import supply
 from presk.runtime.weights import Weights
 from presk.support.diagnostics import UsageError
 from presk.support.seeded import draw_inputs
-from presk.support.shapes import bind_shapes
 
 
 @dataclass(frozen=True)
@@ -32,22 +31,15 @@ class Timed:
 
     def __init__(self, program: Program, target: Target, seed: int) -> None:
         self.entry = entry = program.entry(None)
-        signature, dims, values = entry.signature, dict[str, int](), {}
+        signature = entry.signature
         if signature.kind == "initializer":
             raise UsageError(f"`{signature.entry}` only draws numbers, and has nothing to time")
         first = next(iter(signature.formals), None)
         tree = {atom.name for atom in atoms(first.spec)} if first and is_tree(first.spec) else set()
-        weights = target.model.weights(first) if first and tree and target.model else None
-        if weights is not None:
-            shapes = weights.shapes()
-            pairs = [(s, shapes[s.name]) for s in signature.arguments if s.name in shapes]
-            dims = bind_shapes(pairs, dims, "E9005")
-        elif target.weights_file is not None:
-            if first is None:
-                raise UsageError(f"`{signature.entry}` takes no argument for --weights to fill")
-            values, dims = read_weights(target.weights_file, first.spec, dims)
-        signature.check_dims(dims)
-        values |= draw_inputs(signature, seed, dims, tree if weights else values)
+        supplied = supply(target, signature, {})
+        signature.check_dims(dims := supplied.dims)
+        weights = supplied.weights
+        values = supplied.values | draw_inputs(signature, seed, dims, supplied.names)
         if weights is None and tree:
             weights = Weights({name: values.pop(name) for name in list(values) if name in tree})
         entry.prepare(weights, dims)

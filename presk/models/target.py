@@ -42,6 +42,11 @@ class Target:
         return self.family is not None
 
     @property
+    def names_weights(self) -> bool:
+        """Whether weights were named apart from the program."""
+        return self.weights_file is not None or self.model not in (None, self.family)
+
+    @property
     def encoder(self) -> Model | None:
         """The model, if it is an encoder: that of the weights, else that of the source."""
         model = self.model or self.family

@@ -11,8 +11,8 @@ from presk.driver.options import Options
 from presk.io.dataset import Dataset
 from presk.io.text import lines_of
 from presk.io.values import atoms, is_tree
-from presk.io.weights import read_weights
 from presk.models import Target
+from presk.models.supplied import supply
 from presk.runtime.weights import Weights, file_identity
 from presk.support.diagnostics import UsageError
 from presk.support.seeded import draw_inputs
@@ -49,13 +49,12 @@ class Function(EntrySubject):
     def _weigh(self, target: Target, seed: int) -> dict[str, Any]:
         """Returns the parts of the first argument that are no reals."""
         first, signature = self.signature.formals[0], self.signature
-        if target.model is not None:
-            self.weights = target.model.weights(first)
-            shapes = self.weights.shapes()
-            self.dims = bind_shapes([(s, shapes[s.name]) for s in leaves(first.spec)], {}, "E9005")
+        supplied = supply(target, signature, {})
+        values, self.dims = supplied.values, supplied.dims
+        if supplied.weights is not None:
+            self.weights = supplied.weights
             return {}
         if target.weights_file is not None:
-            values, self.dims = read_weights(target.weights_file, first.spec, {})
             origin: object = file_identity(target.weights_file)
         else:
             if any(n.terms for leaf in leaves(first.spec) for _, n in leaf.axes):

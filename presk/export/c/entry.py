@@ -24,7 +24,7 @@ from presk.export.folder import Content
 from presk.io.pskd.header import read_header
 from presk.io.results import write_result
 from presk.io.values import atoms, is_tree, paths
-from presk.io.weights import read_weights
+from presk.models.supplied import supply
 from presk.numerics.buffers import SCALES, Buffer
 from presk.numerics.formats import GUARDED
 from presk.numerics.realization import GroupedQuantizer, parse_realization
@@ -34,7 +34,7 @@ from presk.runtime.weights import Weights
 from presk.serve.source import Settings
 from presk.support.diagnostics import UsageError, error
 from presk.support.seeded import Values, draw_inputs
-from presk.support.shapes import bind_shapes, describe
+from presk.support.shapes import describe
 from presk.support.signature import NumberSpec, Spec, TensorSpec, TupleSpec, leaves
 from presk.targets.c import runtime_file
 from presk.targets.c.names import Names, comment, real, string
@@ -98,23 +98,15 @@ class EntryExport:
 
     def _read_arguments(self) -> None:
         """As `presk run` finds them: in `--weights`, and else from the seed."""
-        target, signature = self._request.target, self._signature
-        is_named, formals = self._request.flags["weights"] is not None, signature.formals
-        if is_named and not formals:
-            raise error("E7001", f"`{signature.entry}` takes no argument for --weights to fill")
-        if target.model is not None and formals and (is_named or is_tree(formals[0].spec)):
-            self._weights = target.model.weights(formals[0])
-            shapes = self._weights.shapes()
-            pairs = [(s, shapes[s.name]) for s in signature.arguments if s.name in shapes]
-            self._dims = bind_shapes(pairs, {}, "E9005", f"{target.model.name}: ")
-        elif target.weights_file is not None:
-            self._values, self._dims = read_weights(target.weights_file, formals[0].spec, {})
+        signature = self._signature
+        supplied = supply(self._request.target, signature, {})
+        self._weights, self._dims = supplied.weights, supplied.dims
         for name in (name for name in signature.run_time_dims if name not in self._dims):
             message = f"the dimension `{name}` of `{signature.entry}` has no value"
             raise error("E8003", message, help=f"an export fixes it: give --dim {name}=N")
         signature.check_dims(self._dims)
-        supplied = {*self._values, *(self._weights.shapes() if self._weights else ())}
-        self._values |= draw_inputs(signature, self._request.flags["seed"], self._dims, supplied)
+        drawn = draw_inputs(signature, self._request.flags["seed"], self._dims, supplied.names)
+        self._values = supplied.values | drawn
 
     def _solved(self) -> str:
         request, options = self._request, self._options

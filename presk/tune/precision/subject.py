@@ -22,14 +22,13 @@ from presk.driver.options import Options
 from presk.driver.parameters import packed_for_one_run
 from presk.driver.pipelines import stage_passes
 from presk.io.dataset import BATCH, Dataset
-from presk.io.values import atoms, is_tree
-from presk.io.weights import read_weights
 from presk.models import resolve
+from presk.models.supplied import supply
 from presk.numerics.realization import parse_realization
 from presk.runtime.executable import CheckFailed, Executable
-from presk.support.diagnostics import PreskError, UsageError, error
+from presk.support.diagnostics import PreskError, UsageError
 from presk.support.seeded import Values, draw_inputs
-from presk.support.shapes import bind_shapes, has_prefix, open_prefix, prefix_rank
+from presk.support.shapes import has_prefix, open_prefix, prefix_rank
 from presk.support.signature import leaves
 from presk.tune.precision.inputs import Inputs
 from presk.tune.precision.values import executed, size, terms_of
@@ -81,7 +80,8 @@ class Subject:
         if self.signature.kind == "initializer":
             raise UsageError(f"`{entry}` only draws numbers, and rounds none")
         before = set(self.dims)
-        self._weights = self._read_weights()
+        supplied = supply(self._target, self.signature, self.dims, self._data)
+        self._weights, self.dims = supplied.arrays(), supplied.dims
         self.fixed_by_weights = {name: n for name, n in self.dims.items() if name not in before}
         self.signature.check_dims(self.dims)
         self.function: FunctionOp = only_function(self.compilation.core)
@@ -94,22 +94,6 @@ class Subject:
         if open_prefix(signature) and (rank := prefix_rank(signature, data.ranks(signature))) != 1:
             self.compilation = self.compilation.with_options(prefix_rank=rank)
         self._data, self.dims = data.read(self.compilation.signature, {})
-
-    def _read_weights(self) -> Values:
-        model, file, formals = self._target.model, self._target.weights_file, self.signature.formals
-        if self.inputs.weights is None and not (model and formals and is_tree(formals[0].spec)):
-            return {}
-        if not formals or any(atom.name in self._data for atom in atoms(formals[0].spec)):
-            message = f"`{self.signature.entry}` has no argument left for the weights to fill"
-            raise error("E7001", message)
-        if model is None:
-            assert file is not None
-            values, self.dims = read_weights(file, formals[0].spec, self.dims)
-            return values
-        weights = model.weights(formals[0])
-        shapes = [(spec, weights.shapes()[spec.name]) for spec in leaves(formals[0].spec)]
-        self.dims = bind_shapes(shapes, self.dims, "E9005", f"{model.name}: ")
-        return weights.arrays()
 
     def _operations(self) -> int:
         return sum(
