@@ -20,21 +20,23 @@ from agreement import check_same_bits, runnable_cpus
 from fuzz import STAGES, check_round_trip, draw_argument, fixed_weights
 from guard_pages import SIDES, GuardedExecutable
 from random_bodies import count
-from random_programs import ENTRY, NARROW, WIDE, Program, generate
+from random_programs import ENTRY, NARROW, WIDE, Program, generate, generate_slopes
 from xdsl.dialects.builtin import ModuleOp
 
 from presk.conformance.judge import Reference, UnjudgeableError
 from presk.dialects.core.structure import only_function
 from presk.dialects.kernel.program import artifact_fields
-from presk.driver.compilation import Compilation
+from presk.driver.compilation import Compilation, after
 from presk.driver.executors import load, make_artifact
 from presk.driver.options import OPT, Options
 from presk.driver.parameters import dequantized_values, packed_for_one_run
+from presk.interp import run_function, to_float64
 from presk.numerics.conversions import round_to
 from presk.numerics.cpus import CPUS
 from presk.numerics.formats import Float
 from presk.numerics.realization import parse_realization, with_layouts
 from presk.passes.core.differentiate import POLICIES
+from presk.passes.kernel.verify_pipelines import VerifyPipelinesPass
 from presk.runtime.artifact import Artifact
 from presk.runtime.executable import CheckFailed, Executable
 from presk.runtime.jit import target_machine
@@ -44,6 +46,7 @@ from presk.targets.llvm import emit_llvm
 BATCH = 50
 """So many seeds in a row have one executor, so that their C is built together."""
 _EXECUTORS = ("native", "kernel", "native", "c", "native", "kernel", "native", "kernel", "native")
+_EXECUTORS += ("reference",)
 _COMPILERS = (
     "gcc -O0",
     "clang -O0 -march=native",
@@ -66,6 +69,7 @@ class Case:
     seed: int = 0
     """Of the arguments."""
     executor: str = "native"
+    """Or `kernel`, `c`, or `reference` for a program of `generate_slopes`."""
     chip: str = "cpu"
     compiler: str = ""
     """Of C; or for machine code `QUICK`."""
@@ -86,6 +90,8 @@ class Case:
     remat: str = "store"
     printed: bool = False
     """Whether each stage is printed, parsed back and verified."""
+    verified: bool = False
+    """Whether the kernels' formats are compared with the realization."""
     types: Mapping[str, str] = field(default_factory=dict)
     """Of the values of the source, for the shrinker."""
 
@@ -108,6 +114,8 @@ class Case:
 
     def traits(self) -> list[str]:
         """What a campaign counts it under."""
+        if self.executor == "reference":
+            return ["executor reference, against differences", "derivatives", *["--opt"] * self.opt]
         kind = self.realize if isinstance(self.realize, str) else "at random"
         kind += ", narrow" * (self.band is None) + ", grouped" * ('"group"' in self.realization)
         flags = {
@@ -118,6 +126,7 @@ class Case:
             "packed weights": self.packed,
             "several threads": self.threads > 1,
             "guard pages": self.executor != "kernel",
+            "pipelines verified": self.verified,
             "printed and parsed": self.printed,
             "equal bits on a second executor or chip": bool(self.twin),
             "reference at 256 bits": self.exact and bool(self.band),
@@ -135,6 +144,11 @@ class Case:
 def draw(seed: int) -> Case:
     rng, batch = random.Random(f"case {seed}"), seed // BATCH
     executor = _EXECUTORS[batch % len(_EXECUTORS)]
+    if executor == "reference":
+        program = generate_slopes(seed)
+        flags = {"training": rng.random() < 0.5, "opt": rng.random() < 0.3}
+        remat = rng.choice(POLICIES)
+        return Case(program.source, [dict(program.dims)], seed, executor, remat=remat, **flags)
     is_wide = executor != "kernel" and rng.random() < 0.55
     program = generate(seed, WIDE if is_wide else NARROW)
     chips = [*(runnable_cpus() if executor == "native" else CPUS), "unfused"]
@@ -162,6 +176,7 @@ def draw(seed: int) -> Case:
         training=rng.random() < 0.4,
         remat=rng.choice(POLICIES),
         printed=rng.random() < 0.01,
+        verified=rng.random() < 0.05,
         types=program.types,
     )
     if not _defined_dims(case):
@@ -281,6 +296,10 @@ class Trial:
         case = self.case
         if (compilation := self.compilation(case.chip)) is None:
             return "undefined at its dimensions"
+        if case.executor == "reference":
+            return self._check_slopes(compilation)
+        if case.verified:
+            after([VerifyPipelinesPass(chip=case.chip)], compilation.kernel)
         for stage in STAGES if case.printed else ():
             check_round_trip(getattr(compilation, stage))
         executable = self.executable or self._loaded(case.executor, compilation)
@@ -299,6 +318,12 @@ class Trial:
             check_same_bits(runs)
             outcomes.append(self._judged(arguments, dims, next(iter(runs.values())), n == 0))
         return "agrees" if "agrees" in outcomes else outcomes[0]
+
+    def _check_slopes(self, compilation: Compilation) -> str:
+        (dims,), function = self._dims, only_function(compilation.core)
+        slopes = [float(to_float64(x)) for x in run_function(function, self._arguments(dims), dims)]
+        assert np.allclose(slopes, slopes[0], rtol=1e-12, atol=1e-20), f"the slopes are {slopes}"
+        return "agrees"
 
     def _loaded(self, executor: str, compilation: Compilation) -> Executable:
         if executor == "c":

@@ -409,15 +409,43 @@ def _file(seed: int, scale: Scale) -> File:
     return File(seed, Moves(moves | random_layers.move), replace(scale, moves=most))
 
 
-def generate(seed: int, scale: Scale = NARROW) -> Program:
-    file = _file(seed, scale)
-    body, axes = Body(file), ()
-    for _ in range(file.random.choice((0, 1, 2, 2, 2, 3, 3)) + (scale.rank > 4) * (seed % 3 == 0)):
+def _first_axes(file: File, more: int = 0) -> Axes:
+    axes: Axes = ()
+    for _ in range(file.random.choice((0, 1, 2, 2, 2, 3, 3)) + more):
         try:
             axes += (file.axis(axes),)
         except DoesNotApplyError:
             break
-    body.start(axes)
+    return axes
+
+
+def generate_slopes(seed: int) -> Program:
+    """Its results are one slope three times: by a central difference, by `grad` and by `jvp`.
+
+    Only the reference has the digits for the difference.
+    """
+    file = _file(seed, replace(NARROW, sizes=(1, 2, 2, 3, 3, 4, 5, 7), elements=150))
+    file.moves = Moves({m: w for m, w in file.moves.items() if m is not random_control.stop_grad})
+    body, axes = Body(file), _first_axes(file)
+    inner = body.inner(module=False, grad=True)
+    inner.start(axes)
+    y = inner.grow(file.random.randint(2, 7))
+    file.declarations.append(inner.text("loss", f"sum(sin({y.name}))", "ℝ[]"))
+    x, v = body.start(axes).name, body.formal(real(axes))
+    call = f"loss({', '.join(['#', *map(body.argument, list(inner.formals.values())[1:])])})"
+    if file.random.random() < 0.3:
+        call = f"sum(sin(grad(λ z. {call.replace('#', 'z')})(#)))"
+    ahead, behind = (call.replace("#", f"{x} {sign} {v} * real(1e-25)") for sign in "+-")
+    f = f"λ u. {call.replace('#', 'u')}"
+    slopes = f"({ahead} - {behind}) / real(2e-25), sum(grad({f})({x}) * {v}), jvp({f})({x}, {v})"
+    file.declarations.append(body.text(ENTRY, f"({slopes})", None))
+    source = "\n".join(file.declarations) + "\n"
+    return Program(source, file.dims, file.dims, frozenset(file.shapes), file.types)
+
+
+def generate(seed: int, scale: Scale = NARROW) -> Program:
+    body = Body(file := _file(seed, scale))
+    body.start(_first_axes(file, scale.rank > 4 and seed % 3 == 0))
     body.grow(file.random.randint(2, 7))
     text = "\n".join(body.lines + body.extra_results)
     results = [v.name for v in body.values if text.count(v.name) < 2 or file.random.random() < 0.1]

@@ -88,9 +88,9 @@ def test_a_campaign_names_a_crash_and_goes_on_where_it_stopped(tmp_path, monkeyp
 
 
 def test_each_executor_agrees_on_drawn_cases():
-    cases = {(case := draw(LAYERS_FROM + n * BATCH)).executor: case for n in (0, 1, 3)}
+    cases = {(case := draw(LAYERS_FROM + n * BATCH)).executor: case for n in (0, 1, 3, 9)}
     assert {name: fault_in(case) for name, case in cases.items()} == dict.fromkeys(
-        ("native", "kernel", "c")
+        ("native", "kernel", "c", "reference")
     )
 
 
