@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 def _standalone(body: str, kind: str, package: str) -> str:
     head = f"\\documentclass{kind}\n\\usepackage[T1]{{fontenc}}\n"
     head += f"\\usepackage{{amsmath,amssymb{package}}}\n"
+    head += "\\geometry{margin=15mm}\n" * ("geometry" in package)
+    # pdfLaTeX stops at a letter that it has no font for.
+    for code in sorted({f"{ord(c):04X}" for c in body if ord(c) > 0xFF}):
+        declared = f"\\DeclareUnicodeCharacter{{{code}}}{{\\textrm{{[U+{code}]}}}}"
+        head += f"\\ifdefined\\DeclareUnicodeCharacter{declared}\\fi\n"
     return f"{head}\\allowdisplaybreaks\n\\begin{{document}}\n{body}\\end{{document}}\n"
 
 
@@ -56,4 +61,4 @@ def equations(program: Program, functions: Iterable[Operation], form: str, stand
     lets, spell = let_names(program), as_latex if form == "latex" else as_unicode
     own: Iterable[Any] = functions
     text = "\n\n".join(spell(Equations(lets).function(function)) for function in own) + "\n"
-    return _standalone(text, "{article}", "") if standalone else text
+    return _standalone(text, "{article}", ",geometry") if standalone else text

@@ -58,7 +58,7 @@ class _Command(click.Command):
 @click.option(
     "--exact/--no-exact",
     default=None,
-    help="Follow errors against the reference (default: unless the entry is large).",
+    help="Bound the errors even of a large entry, or run nothing to find them.",
 )
 @precision.bits
 @click.option("--target", default="native", metavar="LIST", help="Of native, c and pytorch.")
@@ -68,6 +68,7 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
     """Show where a function's error, time and memory go, in the lines of its source."""
     from presk.export.folder import check_folder, write_folder
     from presk.io.plans import read_profile
+    from presk.reports.costs import on_threads
     from presk.reports.document import markdown
     from presk.reports.explanation import Explanation, Request, dumps
     from presk.reports.sections import Sections
@@ -88,16 +89,22 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
         flags["dims"] = flags["dims"] or envelope.inputs.dims
     reported = reports.reported(program, flags)
     if reported.is_step and (budget_of(flags) or flags["envelope"] or flags["exact"]):
-        raise UsageError("a step's errors are for `presk calibrate --step` and `solve --step`")
+        raise UsageError(
+            "a step's budget and exact errors are for `presk calibrate --step` and `solve --step`;"
+            " give their result as --realize @R.json"
+        )
     if reported.is_step and "c" in targets:
         raise UsageError("--target c exports a function, and not a training step")
     errors = _errors(program, reported, envelope, flags)
     reported = reported.with_options(realize=_realization(reported, errors, flags)).packed()
     if flags["profile"] is not None:
         reported = _planned(reported, profile)
-    typed = _typed_flags(reported)
+    typed, threads = _typed_flags(reported), flags["threads"] or default_threads()
+    # A profile may be another machine's, whose cores count unless a number is given.
+    if flags["profile"] is None or flags["threads"] or os.environ.get("PRESK_THREADS"):
+        profile = on_threads(profile, threads)
     request = Request(
-        *(_shown(program), typed, flags["seed"], flags["threads"] or default_threads()),
+        *(_shown(program), typed, flags["seed"], threads),
         *(targets, flags["sites"], flags["measure"], _digests(reported), profile),
         Progress(announce=False),
     )

@@ -22,6 +22,11 @@ class Rewrite:
     centre: bool = False
     """Whether the mean of the outputs' weights is taken out, which shifts all outputs alike."""
 
+    @property
+    def rules(self) -> list[str]:
+        used = {"balance": self.balance, "rotate": self.rotate > 1, "centre": self.centre}
+        return [name for name in used if used[name]]
+
 
 @dataclass(frozen=True)
 class CodesFile:

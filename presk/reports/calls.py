@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 
-from xdsl.ir import Operation
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
+from presk.dialects.core.base import TensorOp
+from presk.dialects.core.structure import FoldOp, FunctionOp, GradientOp
 from presk.dialects.syntax import origin_of
 from presk.support.spans import Inlined, Origin
 
@@ -22,6 +24,21 @@ def is_adjoint(origin: Origin | None) -> bool:
 
 def is_update(origin: Origin | None) -> bool:
     return origin is not None and origin.call is None and origin.site.startswith(OPTIMIZER + "/")
+
+
+def source_of(value: SSAValue) -> SSAValue:
+    """The result of a tensor op, or the argument, that a value is behind any folds or `grad`."""
+    while True:
+        owner = value.block.parent_op() if isinstance(value, BlockArgument) else value.owner
+        if isinstance(owner, GradientOp) and isinstance(value, BlockArgument):
+            value = owner.operands[value.index]
+            continue
+        if not isinstance(owner, FoldOp) or owner.block.last_op is None:
+            return value
+        if isinstance(value, BlockArgument):
+            value = owner.operands[value.index]
+        else:
+            value = owner.block.last_op.operands[owner.results.index(value)]
 
 
 class Calls:
@@ -54,6 +71,16 @@ class Calls:
     def path(self, origin: Origin | None) -> Path:
         chain = self.chain(origin)
         return (OPTIMIZER,) if is_update(origin) else self._paths[chain[-1] if chain else None]
+
+    def arguments_read(self, function: FunctionOp) -> defaultdict[Path, set[str]]:
+        """By each call, and by the calls in it."""
+        read, arguments = defaultdict[Path, set[str]](set), function.arguments
+        for op in (op for op in function.walk() if isinstance(op, TensorOp)):
+            names = [arguments[x].name for x in map(source_of, op.operands) if x in arguments]
+            path = self.path(origin_of(op))
+            for depth in range(len(path)):
+                read[path[: depth + 1]].update(names)
+        return read
 
     def runs(self, path: Path) -> int:
         runs = 1

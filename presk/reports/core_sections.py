@@ -12,7 +12,6 @@ from presk.frontend.program import File
 from presk.reports.document import Block, Section, code, note, prose, section, table
 from presk.reports.elements import Element
 from presk.reports.equations import Equations, as_unicode
-from presk.reports.explanation import REWRITES
 from presk.reports.words import (
     clipped,
     shown_path,
@@ -160,38 +159,24 @@ class CoreSections(Writer):
         )
 
     def _rewrites(self) -> Section:
-        made: dict[tuple[str, str], list[Element]] = {}
+        made: dict[tuple[str, str, str], list[str]] = {}
         for element in self.elements.of("opt"):
             if link := self.elements.links.get(element.id):
-                made.setdefault((link.parents[0], link.details["rule"]), []).append(element)
+                how = link.parents[0], link.details["pass"], link.details["rule"]
+                made.setdefault(how, []).append(element.label)
+        made |= {(mark, *how): ["nothing"] for mark, how in self.trace.removals.items()}
         rows = []
-        for (parent, rule), elements in made.items():
+        for (parent, *how), labels in made.items():
             before = next(x for x in self.elements.lineage(parent) if x.stage != "precision")
-            rows.append(
-                (
-                    elements[0].facts["site"],
-                    rule,
-                    before.label,
-                    "; ".join(x.label for x in elements),
-                )
-            )
+            rows.append((before.facts.get("site", ""), *how, before.label, "; ".join(labels)))
         blocks = (
-            list(self.tabled("rewrites.tsv", "Site|Pass|Before|After", rows, "rewrites"))
+            list(self.tabled("rewrites.tsv", "Site|Pass|Rule|Before|After", rows, "rewrites"))
             if rows
             else [prose("Nothing was rewritten.")]
         )
         blocks += [note(f"--opt: {self.trace.summary}.")] * bool(self.trace.summary)
-        folded = (
-            (
-                ", ".join(x.weights),
-                ", ".join(
-                    name
-                    for name, used in zip(REWRITES, (x.balance, x.rotate > 1, x.centre))
-                    if used
-                ),
-            )
-            for x in self.explained.realization.rewrites
-        )
+        rewrites = self.explained.realization.rewrites
+        folded = ((", ".join(x.weights), ", ".join(x.rules)) for x in rewrites)
         blocks.append(table("Weights|Rewritten to round better by", folded))
         return section(
             "5",

@@ -17,6 +17,8 @@ _FILLS |= {"input": "e1f5e6", "host": "f1e8ff", "call": "f1f3f7", "stack": "e9e7
 _INKS = {"title": "1c2330", "text": "344054", "numbers": "5d6779"}
 _FORMATS = {"f64": "7c3aed", "f32": "2563eb", "bf16": "0d9488", "f16": "0d9488"}
 _BORDER, _NARROW, _OTHER, _HOT = "aab3c2", "d97706", "7b8596", (0xF0, 0x6A, 0x4D)
+_LONGEST_IN_TEX = 14_000
+"""Points. TeX counts to 16,383, and a PDF's page ends at 14,400: a larger picture is shrunk."""
 
 
 def _colour(dtype: str) -> str:
@@ -99,8 +101,10 @@ def svg(diagram: Diagram, view: View, memory: bool = False) -> str:
 
 
 def tikz(diagram: Diagram, view: View, memory: bool = False) -> str:
+    scale = min(_LONGEST_IN_TEX / max(view.width, view.height, 1), 1)
+
     def at(x: float, y: float) -> str:
-        return f"({_n(x)},{_n(y)})"
+        return f"({_n(x * scale)},{_n(y * scale)})"
 
     def colour(code: str) -> str:
         red, green, blue = bytes.fromhex(code)
@@ -109,9 +113,11 @@ def tikz(diagram: Diagram, view: View, memory: bool = False) -> str:
     def text(x: float, y: float, ink: str, line: str) -> str:
         line = line.translate(_PLAIN)
         style = f"anchor=base west, inner sep=0, text={colour(ink)}"
+        style += f", scale={scale:.3f}" * (scale < 1)
         return rf"\node[{style}] at {at(x, y)} {{{tex_text(line)}}};"
 
-    parts = [r"\begin{tikzpicture}[x=1pt, y=-1pt, font=\ttfamily\fontsize{11}{15}\selectfont]"]
+    font = r"\ttfamily\frenchspacing\fontsize{11}{15}\selectfont"
+    parts = [rf"\begin{{tikzpicture}}[x=1pt, y=-1pt, font={font}]"]
     for id, (x, y, w, h) in view.rects.items():
         node = diagram.nodes[id]
         fill = colour(_fill(diagram, view, node, memory))

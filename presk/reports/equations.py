@@ -51,7 +51,7 @@ def let_names(program: Program) -> dict[Span, str]:
     return {value.at.span: name for f in program.functions for name, value in f.bindings}
 
 
-def _number(value: Any) -> Formula:
+def literal(value: Any) -> Formula:
     if isinstance(value, Fraction) and value.denominator < 1000 and abs(value) < 10**9:
         text = str(value)
     else:
@@ -62,7 +62,7 @@ def _number(value: Any) -> Formula:
     return Formula(tex, text, notation.ATOM if is_plain else notation.SUM + (text[0] != "-"))
 
 
-def _scalar(function: str, x: Sequence[Formula], is_scaling: bool = False) -> Formula:
+def scalar(function: str, x: Sequence[Formula], is_scaling: bool = False) -> Formula:
     if function == "mul" and x[0] == x[1]:
         base = x[0].tight(notation.ATOM)
         return Formula(f"{{{base.tex}}}^2", f"{base.text}²", notation.POWER)
@@ -101,17 +101,17 @@ def _summed(op: TensorOp, term: Formula, masks: Sequence[Formula]) -> Formula:
 def _tensor_op(op: TensorOp, x: Sequence[Formula]) -> Formula:
     labels = op.labels
     if isinstance(op, ConstantOp):
-        return _number(op.value.data)
+        return literal(op.value.data)
     if isinstance(op, LengthOp):
-        return Formula.name(str(op.of.data)) if op.of.data.terms else _number(op.of.data.offset)
+        return Formula.name(str(op.of.data)) if op.of.data.terms else literal(op.of.data.offset)
     if isinstance(op, MapOp):
-        return _scalar(op.function.data, x, "" in labels.operands)
+        return scalar(op.function.data, x, "" in labels.operands)
     if isinstance(op, ContractOp):
         (first, second, *_), summed = labels.operands, labels.consumed
         is_plain = len(x) == 2 and summed == first[-1:] == second[:1] and len(second) <= 2
         if is_plain or not summed:
             return infix(x[0], r"\cdot", "·", x[1], notation.PRODUCT)
-        return _summed(op, _scalar("mul", x[:2]), x[2:])
+        return _summed(op, scalar("mul", x[:2]), x[2:])
     if isinstance(op, SumOp):
         return _summed(op, x[0], x[1:]) if labels.consumed else x[0]
     head = Formula.word(op_name(op))
@@ -215,9 +215,9 @@ class Equations:
                     name = x.pop(0).text + f".{member}" * (member != "apply")
                 return Formula.word(name).of(*x)
             case presk.LiteralOp():
-                return _number(op.value.data)
+                return literal(op.value.data)
             case presk.ArithmeticOp():
-                return _scalar(op.operation.data, x, True)
+                return scalar(op.operation.data, x, True)
             case presk.InjectOp():
                 return x[0]
             case presk.TupleOp():
@@ -225,7 +225,7 @@ class Equations:
             case presk.ProjectOp() if isinstance(items := op.operands[0].owner, presk.TupleOp):
                 return self._operand(items.operands[cast(int, op.index.data)])
             case presk.ProjectOp():
-                return x[0].tight(notation.ATOM).under(_number(op.index.data))
+                return x[0].tight(notation.ATOM).under(literal(op.index.data))
             case presk.GradOp():
                 return Formula(rf"\nabla {x[0].tex}", f"∇{x[0].text}")
             case presk.ApplyOp():
@@ -258,7 +258,8 @@ class Equations:
                 is_once = len({use.operation for use in value.uses}) == 1 and len(op.results) == 1
                 reader = value.first_use and value.first_use.operation
                 is_here = reader is not None and reader.parent is block
-                is_short = len(right.text) <= _LONGEST_INLINED or isinstance(reader, YieldOp)
+                is_short = len(right.text) <= _LONGEST_INLINED
+                is_short = len(reader.operands) <= 2 if isinstance(reader, YieldOp) else is_short
                 if is_once and is_here and is_short and self._given_name(value) is None:
                     self.known[value] = right
                 else:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from presk.analysis.formats import VIEWS
 from presk.dialects.core.reductions import ContractOp
@@ -18,9 +18,11 @@ from presk.driver.executors import load
 from presk.driver.parameters import dequantized_values
 from presk.numerics.formats import Float, Format
 from presk.numerics.realization import Quantizer, Realization, parse_realization
-from presk.reports.elements import Element
+from presk.reports.elements import Element, Elements
 from presk.reports.lowering import Lowering
-from presk.reports.subject import Reported
+from presk.reports.reasons import Reasons, of_a_move
+from presk.reports.sampled import Sampled, Sampler
+from presk.reports.subject import Reported, aside
 from presk.reports.trace import PARAMETERS
 from presk.reports.words import number, reason
 from presk.support.diagnostics import PreskError, UsageError
@@ -39,8 +41,13 @@ from presk.tune.precision.solver import Solver, Strategy
 from presk.tune.precision.subject import Gap, Subject, largest
 from presk.tune.precision.values import executed, size, terms_of
 
+if TYPE_CHECKING:
+    from presk.reports.explanation import Request
+
 MOST_NUMBERS, MOST_OPERATIONS = 20_000_000, 2_000_000_000
-"""Past these, errors are followed only when asked for: it takes several runs in `f64`."""
+"""Past these, bounds are found only when asked for: that keeps every value, in `f64`."""
+MOST_SAMPLED_NUMBERS, MOST_SAMPLED_OPERATIONS = 400_000_000, 100_000_000_000
+"""Past these, nothing runs unless it is to be timed as well. A step's weights count thrice."""
 USUAL_MENU = "f64,f32,bf16"
 
 _VIEWS = {op.name.partition(".")[2] for op in VIEWS}
@@ -48,7 +55,7 @@ _VIEWS = {op.name.partition(".")[2] for op in VIEWS}
 
 @dataclass
 class Errors:
-    """`exact` is None to follow errors if the entry is small."""
+    """`exact` is None to bound the errors of a small entry, and to sample those of others."""
 
     program: str
     inputs: Inputs
@@ -62,10 +69,13 @@ class Errors:
     found: Sensitivities | None = None
     budget: float | None = None
     gap: Gap | None = None
+    sampled: Sampled | None = None
     bounds: dict[str, Bound] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     sites: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The facts of each site and parameter, over all its calls."""
+    reads: dict[str, dict[str, float]] = field(default_factory=dict)
+    """If it is known, a parameter's term by the elements that read it."""
     _solved: dict[str, tuple[float, str]] = field(default_factory=dict)
 
     @cached_property
@@ -105,22 +115,21 @@ class Errors:
             raise OverBudget(f"no realization meets the budget of {number(solver.budget)}")
         self.budget = solver.budget
         self._solved = {
-            n: (choices.term(n, solver.state), _why(n, choices, solver)) for n in solver.state
+            n: (choices.term(n, solver.state), of_a_move(n, choices, solver)) for n in solver.state
         }
         return json.dumps(choices.record(solver.state))
 
-    def follow(self, reported: Reported, lowering: Lowering, is_native: bool) -> None:
+    def follow(
+        self, reported: Reported, lowering: Lowering, is_native: bool, request: Request
+    ) -> None:
         """Measures what it may, and writes each value's facts into its elements."""
         realize = reported.options.realize
-        realization = parse_realization(realize)
-        self.skipped = self._obstacle(reported, lowering)
-        if not self.skipped:
-            try:
-                self._measure(realize, realization, lowering, is_native)
-            except PreskError as failure:
-                if self.exact or self.given is not None:
-                    raise
-                self.skipped, self.envelope, self.found = reason(failure), None, None
+        try:
+            self._find(reported, lowering, is_native, request)
+        except PreskError as failure:
+            if self.exact or self.given is not None:
+                raise
+            self.skipped, self.envelope, self.found = reason(failure), None, None
         elements = lowering.elements.of("precision")
         stored = {row["name"]: row for row in lowering.memory.parameter_rows}
         calls = Counter(x.facts["site"] for x in elements if _role(x) == "decision")
@@ -134,23 +143,60 @@ class Errors:
             elif element.facts["term"] is not None:
                 element.facts["term"] /= calls[site]
             element.label += f" : {element.facts['type']}"
+        if self.sampled is not None:
+            self._take(self.sampled, lowering.elements)
+        reasons = Reasons(realize, lowering.trace.signature, self.estimate, self.metric)
+        self._give_reasons(reasons, elements, stored)
 
-    def _obstacle(self, reported: Reported, lowering: Lowering) -> str:
-        if reported.is_step:
-            return "the error of a training step is for `presk calibrate --step` and `solve --step`"
-        if self.envelope is not None or self.given is not None or self.exact:
-            return ""
-        if self.exact is False:
-            return "--no-exact leaves out the reference"
-        function = only_function(lowering.trace.core)
+    def _find(
+        self, reported: Reported, lowering: Lowering, is_native: bool, request: Request
+    ) -> None:
+        realize = reported.options.realize
+        realization, function = parse_realization(realize), only_function(lowering.trace.core)
         operations = sum(
             times * size(op.result, {}) * (terms_of(op, {}) if isinstance(op, ContractOp) else 1)
             for op, times in executed(function.block, {})
         )
         numbers = sum(size(value, {}) for value in function.block.args)
-        if numbers > MOST_NUMBERS or operations > MOST_OPERATIONS:
-            return "the entry is large; --exact follows its errors, in several runs in f64"
-        return ""
+        is_small = numbers <= MOST_NUMBERS and operations <= MOST_OPERATIONS
+        is_huge = numbers > MOST_SAMPLED_NUMBERS or operations > MOST_SAMPLED_OPERATIONS
+        if self.envelope is not None or self.given is not None or self.exact:
+            self._measure(realize, realization, lowering, is_native)
+        elif self.exact is False:
+            self.skipped = "--no-exact leaves out the reference"
+        elif is_small and not reported.is_step and realization.codes is None:
+            self._measure(realize, realization, lowering, is_native)
+        elif is_huge and not request.measures:
+            self.skipped = "the entry is very large; --measure runs it all the same"
+        else:
+            how = request.seed, request.threads, request.progress
+            with aside():
+                self.sampled = Sampler(reported, lowering.trace, *how).sampled(is_native)
+
+    def _take(self, sampled: Sampled, elements: Elements) -> None:
+        """Each call has a term of its own here, and a site has their sum."""
+        for tap, term in sampled.terms.items():
+            element = elements.by_id.get(f"precision:{tap.parameter}") or elements[tap.mark]
+            if element.group == PARAMETERS:
+                self.reads.setdefault(tap.parameter, {})[tap.mark] = term
+            for facts in (element.facts, self.sites[element.facts["site"]]):
+                both = facts["sensitivity"] or 0, sampled.sensitivities[tap]
+                facts["sensitivity"] = sum(both) if sampled.metric == "kl" else math.hypot(*both)
+                facts["term"] = (facts["term"] or 0) + term
+
+    def _give_reasons(
+        self, reasons: Reasons, elements: list[Element], stored: dict[str, dict[str, Any]]
+    ) -> None:
+        cached = self.sampled.cached if self.sampled else ()
+        for element in (each for each in elements if _role(each) == "decision"):
+            site = self.sites[name := element.facts["site"]]
+            if name in self._solved:
+                site["why"] = self._solved[name][1]
+            elif element.group == PARAMETERS:
+                site["why"] = reasons.of_a_parameter(name, stored.get(name), site["term"])
+            else:
+                site["why"] = reasons.of_a_value(name)
+            element.facts["why"] = site["why"] + reasons.of_the_cache() * (element.id in cached)
 
     def _measure(
         self, realize: str, realization: Realization, lowering: Lowering, is_native: bool
@@ -190,7 +236,7 @@ class Errors:
         type = stored["type"] if stored else str(format)
         seen = self.envelope and (self.envelope.sites.get(site) or self.envelope.others.get(site))
         sensitivity = self.found.norms.get(site) if self.found else None
-        term, why = self._solved.get(site) or (None, _given(realize, named, type))
+        term = self._solved[site][0] if site in self._solved else None
         if term is None and seen and self.found and role == "decision":
             term = sensitivity * self._rounding(site, format, realize) if sensitivity else 0.0
         bound = self.bounds["cond"].sites.get(site) if self.bounds else None
@@ -205,7 +251,7 @@ class Errors:
             "sensitivity": sensitivity,
             "term": term,
             "bound": bound,
-            "why": why if role == "decision" else _carried(element),
+            "why": "" if role == "decision" else _carried(element),
         }
 
     def _rounding(self, name: str, format: Format | Quantizer, realize: str) -> float:
@@ -224,20 +270,26 @@ class Errors:
     @property
     def estimate(self) -> float | None:
         terms = [facts["term"] for facts in self.sites.values() if facts["term"] is not None]
-        return math.fsum(terms) if self.found else None
+        return math.fsum(terms) if self.found or self.sampled else None
+
+    @property
+    def metric(self) -> str:
+        """Of the terms."""
+        return self.sampled.metric if self.sampled else "abs_error"
 
     def to_json(self, realize: str) -> dict[str, Any] | None:
-        """The figures are absolute errors, unless `metric` is that of a certificate."""
-        certificate = stored_in(realize)
-        if self.envelope is None and certificate is None:
+        """A certificate's figures go before those of one sample, which `sampled` has."""
+        certificate, sampled = stored_in(realize), self.sampled
+        if self.envelope is None and certificate is None and sampled is None:
             return None
         record = {
             "estimate": self.estimate,
             "budget": self.budget,
-            "measured": self.gap and self.gap.size,
+            "measured": sampled.measured if sampled else self.gap and self.gap.size,
             "bound": self.bounds["cond"].error if self.bounds else None,
-            "metric": "abs_error",
+            "metric": self.metric,
             "certificate": certificate,
+            "sampled": sampled and sampled.to_json(),
         }
         if certificate and self.gap and certificate.get("metric") == "rel_error":
             record["budget"] = certificate["budget"] * self.subject.largest
@@ -245,6 +297,7 @@ class Errors:
             record["budget"] = certificate["budget"]
         elif certificate and not self.gap:
             record |= {key: certificate.get(key) for key in ("budget", "measured", "metric")}
+            record["estimate"] = self.estimate if record["metric"] == self.metric else None
         return record
 
 
@@ -258,36 +311,3 @@ def _carried(element: Element) -> str:
     if root := element.facts.get("rounded_in"):
         return f"follows {root}: it is not stored, and is rounded with that value"
     return "carried: it is a view, which keeps its operand's numbers"
-
-
-def _given(realize: str, named: object, type: str) -> str:
-    default, certificate = str(parse_realization(realize).default), stored_in(realize)
-    if named is None and type != default:
-        return f"stored in {type}, which holds these weights exactly"
-    if certificate is None:
-        return "named by the realization" if named else f"the realization's default, {default}"
-    if named:
-        return "narrowed by the solve, whose certificate holds with it"
-    return f"kept in {default}: the solve found nothing narrower that is faster within the budget"
-
-
-def _why(name: str, choices: Choices, solver: Solver) -> str:
-    decision, now = choices.decisions[name], solver.state[name]
-    widest = decision.options[0]
-    moves = [(n, move) for n, move in enumerate(solver.moves, 1) if move.name == name]
-    if moves and "was over" in moves[-1][1].reason:
-        return f"widened to {now.choice} at move {moves[-1][0]}: {moves[-1][1].reason}"
-    story = ""
-    if moves:
-        gain = f"saving {widest.bytes - now.bytes:,.0f} bytes"
-        gain += f" and adding {number(now.term - widest.term)}"
-        story = f"narrowed to {now.choice} at move {moves[-1][0]}, {gain}; "
-    if decision.fixed:
-        return f"{story}kept: {decision.fixed}"
-    if (following := next(choices.steps(name, solver.state, wider=False), None)) is not None:
-        added = number(following.term - now.term)
-        return f"{story}kept: {following.choice} would add {added}, and pass the budget"
-    withheld = "; ".join(
-        f"{format} is not offered, as {why}" for format, why in decision.withheld.items()
-    )
-    return f"{story}kept: {withheld or 'nothing narrower is offered'}"

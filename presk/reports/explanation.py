@@ -21,6 +21,7 @@ from presk.reports.lowering import Lowering
 from presk.reports.memory import Count
 from presk.reports.memory_report import steps_of
 from presk.reports.network import Network
+from presk.reports.rules import formula_of
 from presk.reports.subject import Reported
 from presk.reports.timing import measure
 from presk.reports.trace import Trace
@@ -29,11 +30,6 @@ from presk.support.diagnostics import PreskError
 from presk.support.signature import TRAINED_ENTRY
 
 FORMAT = 4
-REWRITES = {
-    "balance": r"x \cdot W = \left((x - \mu) \odot g\right) \cdot W' + b",
-    "rotate": r"x \cdot W = (x \cdot R) \cdot (R^{-1} \cdot W)",
-    "centre": r"\textrm{softmax}(x \cdot W) = \textrm{softmax}\left(x \cdot (W - \bar{w})\right)",
-}
 
 
 @dataclass(frozen=True)
@@ -78,7 +74,7 @@ class Explanation:
         self.trace, self.elements = self.lowering.trace, self.lowering.elements
         traced_elements(self.lowering, {}, request.sites)
         request.progress("following errors")
-        errors.follow(reported, self.lowering, not self.not_native)
+        errors.follow(reported, self.lowering, not self.not_native, request)
         self.lowering.add_texts()
         if "c" in request.targets:
             self.lowering.add_c()
@@ -91,7 +87,7 @@ class Explanation:
             self.timing = measure(reported, self.trace, request.seed, request.threads)
             for launched, spent in zip(self.lowering.launched, self.timing.launches):
                 launched.launch.facts["measured_us"] = round(spent, 3)
-        self.lines = charged_lines(self.lowering, self.timing)
+        self.lines = charged_lines(self.lowering, self.timing, errors.reads)
         traced = traced_elements(self.lowering, errors.sites, request.sites)
         self.lessons = [lesson(element, self.lowering) for element in traced]
         self.predicted = sum(each.microseconds for each in self.lowering.launched)
@@ -139,16 +135,18 @@ class Explanation:
             for n, file in enumerate(reversed(self.trace.program.files))
         ]
 
+    def _rewrite_rules(self) -> dict[str, str]:
+        links = (link for link in self.elements.links.values() if link.how == "rewrite")
+        names = [name for rewrite in self.realization.rewrites for name in rewrite.rules]
+        names += [link.details["rule"] for link in links]
+        names += [rule for _, rule in self.trace.removals.values()]
+        return {name: tex for name in names if (tex := formula_of(name))}
+
     def to_json(self, document: dict[str, Any]) -> dict[str, Any]:
         if not self.not_native:
             self.request.progress("listing machine code")
             self.lowering.add_machine_code()
-        options, rewrites = self.options, self.realization.rewrites
-        used = {
-            "balance": any(x.balance for x in rewrites),
-            "centre": any(x.centre for x in rewrites),
-        }
-        used["rotate"] = any(x.rotate > 1 for x in rewrites)
+        options = self.options
         record = {
             "format": FORMAT,
             "compiler": self.compiler,
@@ -167,7 +165,7 @@ class Explanation:
             **self.elements.to_json(),
             "rules": {
                 "adjoint": {name: rule.tex for name, rule in self.trace.adjoint_rules.items()},
-                "rewrite": {name: tex for name, tex in REWRITES.items() if used[name]},
+                "rewrite": self._rewrite_rules(),
             },
             "precision": self.errors.to_json(options.realize),
             "time": {

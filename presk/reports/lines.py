@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -19,10 +19,13 @@ AMOUNTS = ("error", "time", "memory")
 _TRACED = 3
 
 
-def charged_lines(lowering: Lowering, timing: Timing | None) -> list[dict[str, Any]]:
+def charged_lines(
+    lowering: Lowering, timing: Timing | None, reads: Mapping[str, Mapping[str, float]]
+) -> list[dict[str, Any]]:
     """A line bears what it computes, and what it calls. `own_…` leaves out what it calls.
 
     Its memory is the parameters that it reads first, and what it made that is live at the peak.
+    `reads` has the terms of parameters by their readers; the others go to the first.
     """
     trace, lines = lowering.trace, defaultdict[tuple[str, int], Counter[str]](Counter)
 
@@ -49,7 +52,10 @@ def charged_lines(lowering: Lowering, timing: Timing | None) -> list[dict[str, A
             readers = trace.readers[element.key]
             own, declared = (spans_of(readers[0]), own) if readers else (own, [])
             charge(own, "memory", stored.get(element.key, 0), declared)
-        charge(own, "error", element.facts["term"] or 0, declared)
+        for reader, term in reads.get(element.key, {}).items():
+            charge(spans_of(reader), "error", term, declared)
+        if element.key not in reads:
+            charge(own, "error", element.facts["term"] or 0, declared)
     order = {file.path: n for n, file in enumerate(reversed(trace.program.files))}
     return [
         {"file": shown_path(file), "line": line}
@@ -100,7 +106,7 @@ def _caption(element: Element, lowering: Lowering) -> str:
             term = f" It adds about {number(facts['term'])} to the error." if facts["term"] else ""
             return f"Its type is {facts['type']}: {facts['why']}.{term}"
         case "opt":
-            return f"The pass {details['rule']} makes {label}."
+            return f"The rule “{details['rule']}” of {details['pass']} makes {label}."
         case "fusion":
             return f"It runs in {element.key} ({label}). That group ends: {details.get('stop')}."
         case "layout":

@@ -62,11 +62,12 @@ class MachineSections(Writer):
             for x in self.explained.choices
         )
         profile = self.explained.request.profile
+        threads = f"{profile.workers} thread{'s' * (profile.workers != 1)}"
         rates = f"{scaled(profile.pi, 'FLOP/s')} and {scaled(profile.beta, 'B/s')}"
         blocks = [
             prose(
                 f"The chip is {self._chip}. Times are the planner's estimates, for {rates} on"
-                f" {profile.workers} workers. --measure gives this machine's."
+                f" {threads}. --measure gives this machine's."
             )
         ]
         header = "Site|Layout|Time>|Terms|Runners-up|Best split"
@@ -148,7 +149,9 @@ class MachineSections(Writer):
             return
         gap, inside = self.explained.errors.gap, sum(timing.launches)
         figures = [
-            ("gap to the reference", number(gap.size) if gap else "not measured"),
+            (sampled.name, number(sampled.measured) or "not measured")
+            if (sampled := self.explained.errors.sampled)
+            else ("gap to the reference", number(gap.size) if gap else "not measured"),
             ("a call: the median of 21, after 3", duration(timing.call)),
             (
                 "the fastest and the slowest",

@@ -13,6 +13,7 @@ from typing import Any
 from xdsl.ir import Operation
 
 from presk.dialects.core.reductions import ContractOp
+from presk.dialects.core.structure import only_function
 from presk.dialects.kernel.program import only_host
 from presk.dialects.realize import GroupOp
 from presk.dialects.syntax import origin_of
@@ -50,6 +51,10 @@ def main_origin(group: GroupOp) -> Origin | None:
     """That of its first contraction, or else of its last op."""
     roots = [nest.root for nest in group.nests]
     return origin_of(next((op for op in roots if isinstance(op, ContractOp)), roots[-1]))
+
+
+def _is_forward(origin: Origin | None) -> bool:
+    return not is_adjoint(origin) and not is_update(origin)
 
 
 def stored_type(buffer: Buffer) -> str:
@@ -143,19 +148,15 @@ class Count(Lifetimes):
         for each, size in zip(self.held, self.sizes):
             for depth in range(len(each.path)):
                 made.setdefault(each.path[: depth + 1], []).append((each, size))
-        rows = []
+        rows, stored = [], {row["name"]: row["bytes"] for row in self.parameter_rows}
+        read = self.calls.arguments_read(only_function(self.compilation.flat))
         for path, sized in made.items():
             curve, call = self.curve(sized), self.calls.by_path.get(path)
-            fields = [self.calls.by_path.get(path[: n + 1]) for n in range(len(path))]
-            prefix = "".join(f"{c.label}." for c in fields if c and c.label != c.callee)
-            owned = (
-                r for r in self.parameter_rows if r["name"].partition(".")[2].startswith(prefix)
-            )
             rows.append(
                 {
                     "path": "/".join(path),
                     "func": call.callee if call else path[-1],
-                    "params": sum(row["bytes"] for row in owned) if call and call.instance else 0,
+                    "params": sum(stored.get(name, 0) for name in read[path]),
                     "runs": self.calls.runs(path),
                     "share": curve[self.at],
                     "own": max(curve),
@@ -219,9 +220,12 @@ class Count(Lifetimes):
         moments = self.bytes(b for b in self.given if b.name.startswith(_MOMENTS))
         held = {"params": parameters, "moments": moments}
         held["others"] = self.inputs - parameters - moments
-        by_phase = {phase: 0 for phase in ("forward", "backward", "update")}
-        for phase, live in zip(phases, self.live):
-            by_phase[phase] = max(by_phase[phase], self.inputs + live)
+        # A launch that fuses two phases counts in both.
+        by_phase = dict.fromkeys(("forward", "backward", "update"), self.inputs)
+        for n, (phase, live) in enumerate(zip(phases, self.live)):
+            also = ["forward"] * (n == reverse and any(map(_is_forward, roots[n])))
+            also += ["backward"] * any(map(is_adjoint, roots[n]))
+            by_phase |= {x: max(by_phase[x], self.inputs + live) for x in (phase, *also)}
         return {
             "remat": self.compilation.options.remat,
             "calls": [

@@ -17,11 +17,11 @@ from presk.dialects.core.structure import FoldOp, only_function, yielded
 from presk.dialects.core.types import tensor_of
 from presk.dialects.syntax import origin_of, site_of
 from presk.numerics.layouts import STORAGE_BYTES
-from presk.reports.calls import OPTIMIZER, Path, is_adjoint
+from presk.reports.calls import OPTIMIZER, Path, is_adjoint, source_of
 from presk.reports.costs import count, turns
 from presk.reports.equations import op_name
 from presk.reports.lowering import Lowering
-from presk.reports.trace import mark_of, source_of
+from presk.reports.trace import mark_of
 from presk.reports.words import clipped, scaled, type_name
 from presk.tune.precision.values import CONSTANTS
 
@@ -54,6 +54,8 @@ class Node:
     params: int = 0
     work: int = 0
     bytes: int = 0
+    hoisted: tuple[int, int] = (0, 0)
+    """The part of `work` and of `bytes` that is the same in each run, and so is done before."""
     share: int = 0
     """What it made of the bytes that are live at the peak."""
     types: dict[str, None] = field(default_factory=dict)
@@ -76,6 +78,8 @@ class Node:
     def repeats(self) -> int | None:
         """A stack's layers, or the turns of the scans and loops that only a leaf shows."""
         around = self.parent.runs if self.parent else 0
+        if self.ops and any(self.hoisted) and self.hoisted == (self.work, self.bytes):
+            return None
         return self.runs // around if self.ops and 0 < around < self.runs else self.stack
 
     @property
@@ -83,10 +87,14 @@ class Node:
         runs, parts = max(self.runs, 1), []
         if self.params:
             parts.append(f"{scaled(self.params / runs, '')} params {'/'.join(self.types)}")
-        parts += [f"W {scaled(self.work / runs, 'FLOP')}"] * bool(self.work)
-        parts += [f"Q {scaled(self.bytes / runs, 'B')}"] * bool(self.bytes)
-        each = " each" * bool(parts and self.repeats)
-        return " · ".join(parts) + each if self.kind != "param" else ""
+        work, bytes = self.work - self.hoisted[0], self.bytes - self.hoisted[1]
+        parts += [f"W {scaled(work / runs, 'FLOP')}"] * bool(work)
+        parts += [f"Q {scaled(bytes / runs, 'B')}"] * bool(bytes)
+        texts = [" · ".join(parts) + " each" * bool(self.repeats)] * bool(parts)
+        if any(self.hoisted):
+            work, bytes = scaled(self.hoisted[0], "FLOP"), scaled(self.hoisted[1], "B")
+            texts.append(f"W {work} · Q {bytes} before the loop")
+        return "; ".join(texts) if self.kind != "param" else ""
 
     @property
     def lines(self) -> list[str]:
@@ -94,7 +102,7 @@ class Node:
 
     def to_json(self) -> dict[str, Any]:
         names = "id kind element function callee label title numbers instance stack runs tex text"
-        names += " params work bytes members phase share dtype"
+        names += " params work bytes hoisted members phase share dtype"
         return {name: getattr(self, name) for name in names.split()} | {
             "parent": self.parent and self.parent.id,
             "path": "/".join(self.path),
@@ -359,6 +367,8 @@ class Network:
         for cost in (cost for each in self._lowering.launched for cost in each.costs):
             node = self._owner(mark_of(cost.nest.op.root))
             node.work, node.bytes = node.work + cost.work, node.bytes + cost.traffic
+            for each in (x for x in node.chain if turns(cost.nest.op) < x.runs):
+                each.hoisted = each.hoisted[0] + cost.work, each.hoisted[1] + cost.traffic
         boxes = {node.path: node for node in reversed(self.nodes) if node.kind in BOXES}
         for held, size in self._lowering.memory.at_peak:
             node = self._owner(held.buffer.maker.mark if held.buffer.maker else "")

@@ -42,14 +42,16 @@ _SYMBOLS = {
     **{c: "\\" + unicodedata.name(c).split()[-1].title() for c in "ΓΔΘΞΠΣΦΨΩ"},
 }
 _SYMBOL = re.compile(f"([{''.join(_SYMBOLS)}])")
+_LIGATURE = re.compile(r"([-,'`])(?=\1)|[!?](?=`)")
 _LOWERED = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
 
 def tex_text(text: str) -> str:
     """For text mode."""
-    return "".join(
+    spelled = "".join(
         rf"\ensuremath{{{_SYMBOLS[c]}}}" if c in _SYMBOLS else _SPECIAL.get(c, c) for c in text
     )
+    return _LIGATURE.sub(r"\g<0>{}", spelled)
 
 
 def tex_name(name: str, font: str = "textit") -> str:

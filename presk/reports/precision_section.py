@@ -12,6 +12,16 @@ from presk.reports.writer import Writer
 from presk.tune.certificate import stored_in, stored_limits, summary
 
 _MEASURED = "--entry --dim --const --weights --seed --bits --remat --load"
+_BOUNDS = {
+    "the result": "--exact gives bounds and an envelope.",
+    "the gradient": "presk calibrate --step measures the whole update, on the run's own data.",
+}
+_TERMS = "A term is a value's sensitivity times its rounding. The terms sum to the estimate."
+_SAMPLED_TERMS = (
+    "A float's term is estimated from its sensitivity and its roundings. That of integer weights is"
+    " measured with all else in f32, and shared by sensitivity among those measured together."
+    " The terms sum to the estimate."
+)
 
 
 def _greatest(errors: Errors, fact: str) -> list[tuple[str, dict[str, Any]]]:
@@ -36,7 +46,14 @@ def _bounds(errors: Errors, realize: str) -> list[Block]:
                 gap.size,
             )
         )
-    size = gap.size if gap and 0 < gap.size < math.inf else None
+    size = gap and gap.size
+    if sampled := errors.sampled:
+        size = sampled.measured
+        figures.append((f"against compiled {sampled.reference}", "measurement", size))
+        blocks.append(
+            prose(f"Each is the {sampled.name}, on {sampled.data}. {_BOUNDS[sampled.of]}")
+        )
+    size = size if size and size < math.inf else None
     rows = (
         (name, kind, number(x), f"{x / size:.3g}" if size else "")
         for name, kind, x in figures
@@ -54,7 +71,11 @@ def _bounds(errors: Errors, realize: str) -> list[Block]:
 def precision_section(sections: Writer) -> Section:
     errors, realize = sections.explained.errors, sections.explained.options.realize
     why = errors.skipped or "it needs the reference, and a result that is one real tensor"
-    absent = [prose(f"Not measured: {why}.")]
+    absent, sampled = [prose(f"Not measured: {why}.")], errors.sampled
+    moves = "How much the result moves with each value."
+    if sampled:
+        absent = [prose(f"Not measured. {_BOUNDS[sampled.of]}")]
+        moves = f"The {sampled.name}, to first order, for random noise as large as each value."
     envelope = sensitive = absent
     if errors.envelope is not None:
         rows = (
@@ -65,7 +86,7 @@ def precision_section(sections: Writer) -> Section:
         envelope = list(
             sections.tabled("envelope.tsv", "Value|Largest>|Elements>|Condition>", rows, "values")
         )
-    if errors.found is not None:
+    if errors.found or sampled:
         rows = (
             (site, number(x["sensitivity"]))
             for site, x in _greatest(errors, "sensitivity")
@@ -91,18 +112,18 @@ def precision_section(sections: Writer) -> Section:
             "How large each value gets, and how far a sum's terms cancel.",
             envelope,
         ),
-        section("6.2", "Sensitivities", "How much the result moves with each value.", sensitive),
+        section("6.2", "Sensitivities", moves, sensitive),
         section(
             "6.3",
             "Types",
-            "A term is a value's sensitivity times its rounding. The terms sum to the estimate.",
+            _SAMPLED_TERMS if sampled else _TERMS,
             types,
         ),
         section(
             "6.4",
             "Bounds",
-            "Absolute errors of the result.",
-            _bounds(errors, realize) if errors.envelope or stored_in(realize) else absent,
+            "The estimate beside a measurement." if sampled else "Absolute errors of the result.",
+            _bounds(errors, realize) if errors.to_json(realize) else absent,
         ),
     ]
     commands = [

@@ -71,12 +71,22 @@ class Sections(CoreSections, MachineSections):
         launches = sum(each.runs for each in self.launched)
         nests = sum(each.runs * len(each.nests) for each in self.launched)
         certificate, cache = stored_in(explained.options.realize), memory["cache"]
+        sampled = errors.sampled
+        error = sampled.name if sampled else "error"
+        terms = Counter({site: x["term"] for site, x in errors.sites.items() if x["term"]})
+        largest = (f"{site} {share(x, terms.total())}" for site, x in terms.most_common(3))
         figures: list[tuple[str, str, str]] = [
             ("parameters", f"{params['count']:,}, in {scaled(params['bytes'], 'B')}", "fact"),
             ("work and traffic", f"{scaled(root.work, 'FLOP')}, {scaled(root.bytes, 'B')}", "fact"),
             ("types", ", ".join(f"{n} in {type}" for type, n in types.most_common()), "decision"),
             ("budget", number(errors.budget), "parameter"),
-            ("error, by its terms", number(errors.estimate), "estimate"),
+            (f"{error}, by its terms", number(errors.estimate), "estimate"),
+            (
+                f"{error}, on {sampled and sampled.data}",
+                number(sampled and sampled.measured),
+                "measurement",
+            ),
+            ("its largest terms", ", ".join(largest), "estimate"),
             (
                 "error, at most",
                 number(errors.bounds["cond"].error) if errors.bounds else "",
@@ -103,6 +113,7 @@ class Sections(CoreSections, MachineSections):
         ]
         blocks = [table("Figure|Value|Kind", (row for row in figures if row[1]))]
         blocks += [note(f"Errors were not followed: {errors.skipped}.")] * bool(errors.skipped)
+        blocks += [note(sampled.warning)] if sampled and sampled.warning else []
         blocks.append(
             prose("Each line below bears what it computes and what it calls, so the lines overlap.")
         )

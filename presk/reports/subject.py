@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
@@ -15,6 +17,7 @@ from presk.io.values import is_tree
 from presk.models import Target
 from presk.support import training
 from presk.support.diagnostics import UsageError, error
+from presk.support.seeded import draw_inputs
 from presk.support.signature import TRAINED_ENTRY, Signature, leaves
 from presk.support.training import StepOptions
 
@@ -99,6 +102,23 @@ def _implied_dims(target: Target, compilation: Compilation) -> dict[str, int]:
         if run is not None and run.batch is not None:
             found = dict.fromkeys(batch_dims(signature), run.batch) | found
     return {name: n for name, n in found.items() if name in signature.run_time_dims}
+
+
+def arguments(reported: Reported, seed: int, given: Collection[str] = ()) -> dict[str, Any]:
+    """Those of a run, less `given` and `reported.weights`: from `--weights`, or else drawn."""
+    from presk.io.weights import read_weights
+
+    signature, target, values = reported.compilation.signature, reported.target, dict[str, Any]()
+    if target.weights_file is not None:
+        values |= read_weights(target.weights_file, signature.formals[0].spec, {})[0]
+    elif reported.is_step and target.model is not None:
+        values |= target.model.weights(signature.formals[0]).arrays()
+    packed = reported.weights.shapes() if reported.weights else ()
+    values |= draw_inputs(signature, seed, {}, {*values, *packed, *given})
+    values |= {name: np.asarray(x, np.float64) for name, x in signature.injected(values).items()}
+    for name in [name for name in values if name.startswith(f"{training.SECOND_MOMENTS}.")]:
+        values[name] = np.abs(values[name])
+    return values
 
 
 def batch_dims(signature: Signature) -> list[str]:

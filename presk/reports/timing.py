@@ -14,12 +14,9 @@ import numpy as np
 
 from presk.driver.compilation import Compilation
 from presk.driver.parameters import packed_for_one_run
-from presk.io.weights import read_weights
-from presk.reports.subject import Reported
+from presk.reports.subject import Reported, arguments
 from presk.runtime.executable import Executable
 from presk.runtime.jit import LLVM_LOCK, load_object, target_machine
-from presk.support import training
-from presk.support.seeded import draw_inputs
 
 T = TypeVar("T")
 WARM, TIMED = 3, 21
@@ -55,7 +52,7 @@ def _counter() -> tuple[Callable[[], int], object]:
 
 
 def measure(reported: Reported, compilation: Compilation, seed: int, threads: int) -> Timing:
-    phases, signature, weights = dict[str, float](), compilation.signature, reported.weights
+    phases, weights = dict[str, float](), reported.weights
 
     def phase(name: str, action: Callable[[], T]) -> T:
         started, result = time.perf_counter(), action()
@@ -64,13 +61,7 @@ def measure(reported: Reported, compilation: Compilation, seed: int, threads: in
 
     artifact = compilation.artifact
     executable = phase("loading the code", lambda: Executable(artifact, threads))
-    file = reported.target.weights_file
-    values = read_weights(file, signature.formals[0].spec, {})[0] if file else {}
-    given = {*values, *(weights.shapes() if weights else ())}
-    values |= phase("drawing the inputs", lambda: draw_inputs(signature, seed, {}, given))
-    values |= {name: np.asarray(x, np.float64) for name, x in signature.injected(values).items()}
-    for name in [name for name in values if name.startswith(f"{training.SECOND_MOMENTS}.")]:
-        values[name] = np.abs(values[name])
+    values = phase("drawing the inputs", lambda: arguments(reported, seed))
     packed = phase(
         "packing the weights",
         lambda: (

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from presk.chips.registry import find_chip
@@ -24,7 +24,7 @@ from presk.driver.compilation import Compilation, after
 from presk.driver.pipelines import check_insertions, stage_passes
 from presk.frontend.listing import signatures
 from presk.passes.realize.fuse import Candidate, fuse
-from presk.reports.calls import Calls, is_adjoint
+from presk.reports.calls import Calls, is_adjoint, source_of
 from presk.reports.elements import Element, Elements
 from presk.reports.equations import (
     Equations,
@@ -35,6 +35,7 @@ from presk.reports.equations import (
     op_name,
 )
 from presk.reports.notation import Formula
+from presk.reports.rules import usual_rule
 from presk.reports.words import clipped, shown_path, type_name
 from presk.support import plugins
 from presk.support.diagnostics import UsageError
@@ -48,6 +49,7 @@ PARAMETERS = "parameters"
 
 _REMOVED = {
     "core-simplify": "it equals an earlier value, only renames one, or is never read",
+    "core-optimize": "the cheapest form of the function does not need it",
     "core-carry-support": "its mask became the support of the sums that read it",
 }
 
@@ -57,25 +59,18 @@ def mark_of(op: Operation) -> str:
     return origin.mark if origin else ""
 
 
+def _rule_of(op: Operation) -> str:
+    origin = origin_of(op)
+    return origin.rule if origin else ""
+
+
 def _mark(op: Operation, mark: str) -> None:
     if origin := origin_of(op):
-        op.attributes["origin"] = OriginAttr(replace(origin, mark=mark))
+        op.attributes["origin"] = OriginAttr(replace(origin, mark=mark, rule=""))
 
 
 def function_of(site: str) -> str:
     return site.rpartition("/")[0] or site
-
-
-def source_of(value: SSAValue) -> SSAValue:
-    """The result of a tensor op, or the argument, that a value is behind any folds."""
-    while True:
-        owner = value.block.parent_op() if isinstance(value, BlockArgument) else value.owner
-        if not isinstance(owner, FoldOp) or owner.block.last_op is None:
-            return value
-        if isinstance(value, BlockArgument):
-            value = owner.operands[value.index]
-        else:
-            value = owner.block.last_op.operands[owner.results.index(value)]
 
 
 def _bindings(module: ModuleOp) -> list[Operation]:
@@ -91,12 +86,16 @@ class Trace(Compilation):
         self.elements, self.lets = Elements(), let_names(self.program)
         self.candidates: list[Candidate] = []
         self.adjoint_rules: dict[str, Formula] = {}
+        self.removals: dict[str, tuple[str, str]] = {}
+        """The elements that a rule has done away with, each with the pass and the rule."""
         self.core_values: dict[SSAValue, SSAValue] = {}
         """What each value of `flat` is in `core`, unless a pass has replaced it."""
         self.spans: dict[str, list[Span]] = {}
         """Of an element of Core: its own text, then that of each call around it."""
         self.readers: dict[str, list[str]] = {}
         """Of each parameter, the elements that read it."""
+        self.differentiated: ModuleOp
+        """Core as a realization names it: each op is marked with its element of that stage."""
         self._kinds: dict[str, str] = {}
         self._names: dict[str, Formula] = {}
         self._writer = Equations(self.lets)
@@ -245,12 +244,11 @@ class Trace(Compilation):
     def _note(self, done: ModulePass, module: ModuleOp, before: dict[Operation, str]) -> None:
         ops = _bindings(module)
         holders = Counter(map(mark_of, ops))
-        why = f"removed by {done.name}" + (
-            f": {_REMOVED[done.name]}" if done.name in _REMOVED else ""
-        )
-        for mark in set(before.values()) - holders.keys():
-            if mark in self.elements.by_id:
-                self.elements[mark].ends = why
+        for op, mark in before.items():
+            if mark not in holders and mark in self.elements.by_id:
+                why = f"by the rule {rule}" if (rule := _rule_of(op)) else _REMOVED.get(done.name)
+                self.elements[mark].ends = f"removed by {done.name}" + f": {why}" * bool(why)
+                self.removals |= {mark: (done.name, rule)} if rule else {}
         writer = self._writer = self._writer.successor()
         writer.declare(only_function(module), is_brief=True)
         is_sweep = done.name == "core-differentiate"
@@ -260,12 +258,14 @@ class Trace(Compilation):
         if is_sweep:
             self._adjoints([op for op in ops if op not in before], ops, writer)
             self._sites(module, writer)
+            self.differentiated = module.clone()
             return
         for op in ops:
             mark = mark_of(op)
             is_same = holders[mark] == 1 and self._kinds.get(mark) == op_name(op)
-            if op not in before and not is_same and not op.regions:
-                self._derive("opt", op, writer, "rewrite", rule=done.name)
+            if op not in before and (_rule_of(op) or not is_same) and not op.regions:
+                rule = _rule_of(op) or usual_rule(done.name, self._kinds.get(mark, ""))
+                self._derive("opt", op, writer, "rewrite", **{"rule": rule, "pass": done.name})
 
     def _derive(
         self, stage: str, op: Operation, writer: Equations, how: str, **details: Any

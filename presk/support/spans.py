@@ -40,7 +40,7 @@ class Inlined:
 class Origin:
     """Where an operation comes from: its site, as `Linear.apply/%3`, and its source text.
 
-    `call` and `mark` are for reports. They are neither compared, printed nor stored.
+    `call`, `mark` and `rule` are for reports. They are neither compared, printed nor stored.
     """
 
     site: str
@@ -48,3 +48,5 @@ class Origin:
     call: Inlined | None = field(default=None, compare=False, repr=False)
     mark: str = field(default="", compare=False, repr=False)
     """Whatever a pass makes from an op inherits this."""
+    rule: str = field(default="", compare=False, repr=False)
+    """That which made or removed the op, if its pass has several."""

@@ -74,6 +74,10 @@ class LanguageModel(EntrySubject):
         fitting, rest = samples[: 2 * quarter], samples[2 * quarter :]
         return Data(what, fitting, rest[:quarter], rest[quarter:])
 
+    def own_rows(self, seed: int, count: int, length: int, progress: Progress) -> np.ndarray:
+        """So many sequences that the model writes, as [count, length]."""
+        return np.stack(self._sampled(seed, [length] * count, count, progress))
+
     def _sampled(
         self, seed: int, lengths: list[int], fitting: int, progress: Progress
     ) -> list[np.ndarray]:

@@ -48,7 +48,7 @@ def make_probe(module: ModuleOp, groups: Sequence[Sequence[Matrix]], logits: boo
     result, active = end.operands[0], active_values(block, nudges)
     signs = add_argument(function, Argument(SIGNS), tensor_of(result))
     sweep = Sweep(build, active, recompute=False)
-    sweep.add(result, _softmax_noise(build, result, signs) if logits else signs)
+    sweep.add(result, softmax_noise(build, result, signs) if logits else signs)
     sweep.run(forward)
     cotangents = [sweep.take(nudge) for nudge in nudges]
     end.operands = [*end.operands[1:], *cotangents]
@@ -86,7 +86,7 @@ def _return_inputs(block: Block, groups: Sequence[Sequence[Matrix]]) -> None:
         block.erase_op(old)
 
 
-def _softmax_noise(build: Builder, logits: SSAValue, signs: SSAValue) -> SSAValue:
+def softmax_noise(build: Builder, logits: SSAValue, signs: SSAValue) -> SSAValue:
     """√p·z − p·Σ √p·z, whose covariance is diag(p) − p pᵀ."""
     labels = labels_of(tensor_of(logits))
     rows, classes = labels[:-1], next(fresh_labels(labels))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from xdsl.ir import SSAValue
@@ -16,6 +16,7 @@ from presk.dialects.syntax import origin_of
 from presk.driver.compilation import Compilation
 from presk.numerics.realization import parse_realization, paths_of
 from presk.runtime.codes import Coded, Rounded, with_codes, write_codes
+from presk.runtime.weights import Weights
 from presk.support.spans import Span
 from presk.tune.calibration import spread
 from presk.tune.judge import Judge
@@ -50,29 +51,43 @@ def rank_sites(
 
 
 def _weights(subject: Subject, function: FunctionOp, record: Record, folder: str) -> Iterator[Part]:
-    """Matrices that were rewritten together stay together."""
     arguments = {each.name: value for value, each in function.arguments.items()}
-    by_path = {path: name for name in arguments for path in paths_of(name)}
-    rewrites = {tuple(by_path[p] for p in r["weights"]): r for r in record.get("rewrites") or ()}
-    rounded = [by_path[path] for key in ("quant", "params") for path in record.get(key) or ()]
-    alone = [(name,) for name in rounded if not any(name in names for names in rewrites)]
-    for number, names in enumerate([*rewrites, *alone]):
-        part = F32 | {
-            key: {path: how for path, how in record[key].items() if by_path[path] in names}
-            for key in ("quant", "params")
-            if record.get(key)
-        }
-        part |= {"rewrites": [rewrites[names]]} if names in rewrites else {}
-        if record.get("codes"):
-            part["codes"] = _codes(subject, record, names, os.path.join(folder, str(number)))
+    for number, names in enumerate(rounded_together(record, arguments)):
+        part = only_weights(record, names, subject.weights, os.path.join(folder, str(number)))
         what = ", ".join(paths_of(name)[0] for name in names)
         yield _place(_last_reader(arguments[names[0]])), what, part
 
 
-def _codes(subject: Subject, record: Record, names: Sequence[str], path: str) -> Record | None:
+def rounded_together(
+    record: Record, arguments: Iterable[str], keys: Sequence[str] = ("quant", "params")
+) -> list[tuple[str, ...]]:
+    """The arguments under these keys. Matrices that were rewritten together stay together."""
+    by_path = {path: name for name in arguments for path in paths_of(name)}
+    rewritten = [tuple(by_path[p] for p in r["weights"]) for r in record.get("rewrites") or ()]
+    rounded = [by_path[path] for key in keys for path in record.get(key) or ()]
+    return rewritten + [(name,) for name in rounded if not any(name in x for x in rewritten)]
+
+
+def only_weights(
+    record: Record, names: Sequence[str], weights: Weights | None, path: str
+) -> Record:
+    """A realization that rounds just these arguments. Their codes are written to `path`."""
+    paths = {each for name in names for each in paths_of(name)}
+    part = F32 | {
+        key: {each: how for each, how in record[key].items() if each in paths}
+        for key in ("quant", "params")
+        if record.get(key)
+    }
+    if rewrites := [r for r in record.get("rewrites") or () if paths.intersection(r["weights"])]:
+        part["rewrites"] = rewrites
+    if record.get("codes") and weights and (codes := _codes(weights, record, names, path)):
+        part["codes"] = codes
+    return part
+
+
+def _codes(weights: Weights, record: Record, names: Sequence[str], path: str) -> Record | None:
     """A file with the codes of these parameters, and what their rewrite adds."""
-    assert subject.weights is not None
-    originals = {name: subject.weights.leaf(name) for name in subject.weights.shapes()}
+    originals = {name: weights.leaf(name) for name in weights.shapes()}
     tensors = {
         name: Rounded(leaf.read(), leaf.runs) if isinstance(leaf, Coded) else leaf
         for name, leaf in with_codes(originals, parse_realization(json.dumps(record))).items()

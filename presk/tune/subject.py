@@ -70,6 +70,13 @@ class Probing:
     threads: int | None
 
 
+def matrices_of(tree: Spec) -> list[str]:
+    """The real leaves with two axes or more, besides those of stacks."""
+    stacks = (each for each in walk(tree) if isinstance(each, StackSpec))
+    depth = Counter(leaf.name for stack in stacks for leaf in leaves(stack))
+    return [x.name for x in leaves(tree) if x.kind == "real" and len(x.axes) - depth[x.name] >= 2]
+
+
 @dataclass
 class Subject(ABC):
     name: str
@@ -91,12 +98,7 @@ class Subject(ABC):
 
     @property
     def matrices(self) -> list[str]:
-        """The parameters with two axes or more, besides those of stacks."""
-        stacks = (
-            [each for each in walk(self.tree) if isinstance(each, StackSpec)] if self.tree else []
-        )
-        depth = Counter(leaf.name for stack in stacks for leaf in leaves(stack))
-        return [leaf.name for leaf in self.parameters if len(leaf.axes) - depth[leaf.name] >= 2]
+        return matrices_of(self.tree) if self.tree else []
 
     @abstractmethod
     def identity(self) -> object:

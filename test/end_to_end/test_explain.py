@@ -5,14 +5,17 @@ import os
 import random
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from itertools import combinations, pairwise
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
-from explained import FLAGS, HOSTILE, NAME, explained, line_of, write_source
+from explained import FLAGS, HOSTILE, NAME, SOURCE, explained, line_of, write_source
 
+import presk
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
 from presk.reports import drawing
@@ -254,8 +257,9 @@ def test_a_budget_on_a_menu_gives_each_type_a_reason_and_is_measured(cli, small)
     assert theirs == ours | {"envelope": solve[1]}
 
 
-def test_a_profile_plans_the_layouts_as_presk_plan_does(cli, small):
+def test_a_profile_plans_the_layouts_as_presk_plan_does(cli, small, monkeypatch):
     (small / "p.json").write_text('{"pi": 1e9, "beta": 1e9, "lambda": 1e-6}')
+    monkeypatch.delenv("PRESK_THREADS", raising=False)
     flags = ("m.psk", "--entry", "M.apply", "--profile", "p.json")
     assert cli("explain", *flags, "--no-exact", "-o", "out").code == 0
     assert cli("plan", *flags, "--out", "P.json").code == 0
@@ -274,6 +278,129 @@ def test_a_certificate_and_a_derivative_are_shown(cli, small):
     record = json.loads((small / "out/explain.json").read_text("utf-8"))
     assert record["precision"]["certificate"]["upper95"] <= record["precision"]["budget"] == 0.05
     assert record["program"]["differentiated"] and "cos" in record["rules"]["adjoint"]["sin"]
+
+
+def explain(cli, folder, source, *flags):
+    (folder / "p.psk").write_text(source, "utf-8")
+    outcome = cli("explain", "p.psk", *flags, "--format", "json", "-o", "out")
+    assert outcome.code == 0, outcome.err
+    return json.loads((folder / "out/explain.json").read_text("utf-8"))
+
+
+def own_errors(record):
+    return {row["line"]: row["own_error"] for row in record["lines"] if row["own_error"]}
+
+
+CANCELS = """\
+module M {
+  param u : ℝ[64, 64]  init = xavier_uniform
+  param w : ℝ[64, 64]  init = xavier_uniform
+  fn first(x : ℝ[batch: 32, 64]) -> ℝ[batch: 32, 64] = x · u
+  fn apply(x : ℝ[batch: 32, 64]) -> ℝ[batch: 32, 64] =
+    let y = first(x) + real(20)
+    (y - mean(y)) · w
+}
+fn loss(θ : params M, x : ℝ[batch: 32, 64]) -> ℝ = sum(M.apply(θ, x)^2)
+optimizer adamw {
+  lr = 1e-3
+}
+training run {
+  model = M
+  objective = loss
+  optimizer = adamw
+}
+"""
+
+
+def test_a_large_entrys_error_is_found_in_the_line_that_cancels(cli, small, monkeypatch):
+    monkeypatch.setattr("presk.reports.errors.MOST_NUMBERS", 0)
+    record = explain(cli, small, CANCELS, "--entry", "M.apply", "--realize", "bf16")
+    precision, errors = record["precision"], own_errors(record)
+    narrow, wide = (
+        presk.compile("p.psk", entry="M.apply", realize=realize) for realize in ("bf16", "f64")
+    )
+    found, exact = (f(*wide.inputs(seed=0)) for f in (narrow, wide))
+    gap = np.linalg.norm(found - exact) / np.linalg.norm(exact)
+    assert precision["metric"] == "rms" and precision["measured"] == pytest.approx(gap, rel=0.1)
+    assert sum(errors.values()) == pytest.approx(precision["estimate"])
+    assert gap / 2 < precision["estimate"] < 2 * gap and errors[6] > 0.75 * precision["estimate"]
+
+    calls = {call["path"]: call["params"] for call in record["memory"]["calls"]}
+    assert calls == {"M.first": record["memory"]["params"]["bytes"] / 2}
+
+
+def test_a_steps_error_is_that_of_its_gradient(cli, small):
+    record = explain(cli, small, CANCELS, "--step", "--realize", "bf16")
+    sampled, errors = record["precision"]["sampled"], own_errors(record)
+    assert sampled["of"] == "the gradient" and max(errors, key=errors.get) in (6, 7)
+    assert sampled["measured"] / 3 < sum(errors.values()) < 3 * sampled["measured"]
+    for step in record["memory"]["step"]:
+        assert min(step["phases"].values()) > step["params"] + step["moments"]
+
+
+def test_integer_weights_are_measured_alone_and_have_reasons(cli, small):
+    source = CANCELS.replace(" + real(20)", "")
+    record = explain(cli, small, source, "--entry", "M.apply", "--budget", 0.2)
+    sampled, errors = record["precision"]["sampled"], own_errors(record)
+    assert sampled["estimate"] == pytest.approx(sampled["measured"], rel=0.15)
+    assert min(errors[4], errors[7]) > 0.1 * sampled["estimate"]
+    reasons = {x["key"]: x["facts"]["why"] for x in stage(record, "precision")}
+    assert re.match(r"narrowed to \d bits in groups .* saving .* adding .*; kept: ", reasons["θ.u"])
+    assert {"balance", "rotate", "mean"} <= record["rules"]["rewrite"].keys()
+
+
+def test_a_rewrite_names_its_rule(cli, small):
+    source = "fn f(x : ℝ[9], y : ℝ[9]) -> ℝ[9] =\n  exp(x) * exp(y) + log(exp(tanh(x)))\n"
+    record = explain(cli, small, source, "--entry", "f", "--opt", "--no-exact")
+    made, removed = "exp(a) * exp(b) → exp(a + b)", "log(exp(a)) → a"
+    rules = {(x["pass"], x["rule"]) for x in record["links"] if x["how"] == "rewrite"}
+    assert rules == {("core-optimize", made)}
+    assert any(removed in (x["ends"] or "") for x in stage(record, "precision"))
+    assert record["rules"]["rewrite"][removed].endswith(r"{exp}\left(a\right)\right) = a")
+
+
+def test_the_estimate_is_for_the_threads_that_would_run(cli, small, monkeypatch):
+    times, source = [], "fn f(x : ℝ[512, 512]) -> ℝ[512, 512] = tanh(x)\n"
+    for threads in "12":
+        monkeypatch.setenv("PRESK_THREADS", threads)
+        record = explain(cli, small, source, "--entry", "f", "--no-exact")
+        times.append(record["time"]["predicted_us"])
+    assert 1.5 * times[1] < times[0] <= 2 * times[1]
+
+
+LONG = (
+    "fn g(x : ℝ[3]) -> ℝ[3] = tanh(x)\nfn f(x : ℝ[3]) -> ℝ[3] =\n"
+    + "  let x = g(x)\n" * 150
+    + "  x\n"
+)
+ODD_NAMES = """\
+fn f(größe : ℝ[3], 长度 : ℝ[3], ς_ж : ℝ[3]) -> ℝ[3] = tanh(größe * 长度) + ς_ж
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX with TikZ and standalone")
+@pytest.mark.parametrize(
+    ("source", "flags"),
+    [
+        (LONG, "network --entry f --level all --format tikz"),
+        (SOURCE, "network --entry training.step --dim B=2 --dim T=5 --level all --format tikz"),
+        (SOURCE, "core-after-ad --entry training.step --format latex"),
+        (SOURCE, "elab --format latex"),
+        (ODD_NAMES, "elab --format latex"),
+        (ODD_NAMES, "network --entry f --format tikz"),
+    ],
+    ids=range(6),
+)
+def test_latex_compiles(cli, small, source, flags):
+    (small / "p.psk").write_text(source, "utf-8")
+    outcome = cli("dump", "p.psk", "--standalone", "--stage", *flags.split())
+    assert outcome.code == 0, outcome.err
+    (small / "p.tex").write_text(outcome.out, "utf-8")
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "p.tex"]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    assert done.returncode == 0, done.stdout[-1500:]
+    assert "Missing character" not in (small / "p.log").read_text(errors="replace")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import math
 import re
 from pathlib import Path
 
@@ -136,29 +137,43 @@ def example_entries(path):
             yield whole.with_options(entry="training.step", training=True, remat=remat)
 
 
+def most_live(buffers, dims, threads):
+    """Scratch counts once for each thread."""
+    sizes = [
+        threads * arena.padded(b.size(dims)) if b.role == "scratch" else b.size(dims)
+        for b in buffers
+    ]
+    spans = [b.lifetime or (0, math.inf) for b in buffers]
+    live = (sum(n for n, (a, b) in zip(sizes, spans) if a <= first <= b) for first, _ in spans)
+    return max(live, default=0)
+
+
+def check_arenas(compilation, dims):
+    count = Count(compilation, dims, 2)
+    record, entry = count.to_json(), compilation.options.entry
+    scratch = [b for b in count.buffers if b.role == "scratch"]
+    held = [each.buffer for each in count.held]
+    own = scratch + [b for b in count.buffers if b.role == "temporary"]
+    assert record["placed"] <= 1.1 * count.peak + 64 * len(held), entry
+    assert record["arena"]["native"] <= 1.1 * most_live(own, dims, 2) + 64 * len(own), entry
+    if entry != "training.step":
+        # A worker of the C export keeps its scratch, of at least 128 bytes, for the whole call.
+        peak = count.peak + max(most_live(scratch, dims, 2), 2 * 128)
+        assert record["arena"]["total"] <= 1.1 * peak + 64 * len(held + scratch), entry
+
+
+def test_the_arenas_of_a_decoder_are_within_a_tenth_of_the_peak(source):
+    compilation = Compilation(source, Options("forward"))
+    for dims in ({"B": 1, "T": 3}, {"B": 9, "T": 64}):
+        check_arenas(compilation, dims)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.psk")), ids=lambda path: path.name)
 def test_arenas_are_within_a_tenth_of_the_peak(path):
     for compilation in example_entries(path):
         for length in (4, 32):
-            dims = dict.fromkeys(compilation.signature.run_time_dims, length)
-            count = Count(compilation, dims, 2)
-            record = count.to_json()
-            assert record["placed"] <= 1.1 * count.peak + 64 * len(count.held), (
-                compilation.options.entry
-            )
-            own = [b for b in count.buffers if b.role in ("temporary", "scratch")]
-            sizes = [
-                2 * arena.padded(b.size(dims)) if b.role == "scratch" else b.size(dims) for b in own
-            ]
-            spans = [b.lifetime or (0, count.launches) for b in own]
-            peak = max(
-                sum(size for size, (first, last) in zip(sizes, spans) if first <= n <= last)
-                for n in range(count.launches + 1)
-            )
-            assert record["arena"]["native"] <= 1.1 * peak + 64 * len(own), (
-                compilation.options.entry
-            )
+            check_arenas(compilation, dict.fromkeys(compilation.signature.run_time_dims, length))
 
 
 SCAN = """dim T
@@ -182,3 +197,10 @@ def test_the_diagram_counts_a_scans_turns_and_leads_on_from_them(cli, tmp_path):
     titles = {node["id"]: node["title"] for node in network["nodes"]}
     sources = {titles[edge["from"]] for edge in network["edges"] if titles[edge["to"]] == "exp"}
     assert sources == {"sum", "add, tanh ×5"}
+
+
+def test_the_diagram_shows_apart_what_runs_before_a_loop(cli, tmp_path):
+    invariant = SCAN.replace("tanh(m + v)", "tanh(m + v + sum(axis seq, x * x))")
+    (path := tmp_path / "scan.psk").write_text(invariant)
+    outline = cli("dump", path, "--stage", "network", "--entry", "f", "--dim", "T=5").out
+    assert re.search(r"W 80 FLOP · Q 192 B before the loop\n.*W 24 FLOP · Q .* each", outline)

@@ -55,6 +55,10 @@ class Builder:
     def at(self, origin: Origin | None) -> Builder:
         return replace(self, origin=origin)
 
+    def by(self, rule: str) -> Builder:
+        """For ops that `presk explain` should show as made by this rule."""
+        return self.at(self.origin and replace(self.origin, rule=rule))
+
     def insert(self, op: OpT) -> OpT:
         if self.before is None:
             self.block.add_op(op)

@@ -47,14 +47,16 @@ def add_argument(
     return fold.block.insert_arg(tensor.type, len(fold.block.args))
 
 
-def _along(build: Builder, function: str, x: SSAValue, axis: int, vector: SSAValue) -> SSAValue:
-    labels = labels_of(tensor_of(x))
+def _along(
+    build: Builder, function: str, x: SSAValue, axis: int, vector: SSAValue, rule: str = "balance"
+) -> SSAValue:
+    build, labels = build.by(rule), labels_of(tensor_of(x))
     subscripts = Subscripts((labels, labels[axis]), labels)
     return build.map(function, x, vector, subscripts=subscripts, result=tensor_of(x))
 
 
 def _rotated(build: Builder, x: SSAValue, axis: int, rotation: SSAValue) -> SSAValue:
-    tensor, labels = tensor_of(x), labels_of(tensor_of(x))
+    build, tensor, labels = build.by("rotate"), tensor_of(x), labels_of(tensor_of(x))
     fresh, size = fresh_labels(labels), tensor_of(rotation).axes[0]
     block, old, new = next(fresh), next(fresh), next(fresh)
     count = Axis(None, Dim.of(int(tensor.lengths[axis].offset // size.length.offset)))
@@ -70,6 +72,7 @@ class _Rewriter:
     def __init__(self, function: FunctionOp, rewrite: Rewrite, matrices: list[Matrix]) -> None:
         self._function, self._rewrite, self._matrices = function, rewrite, matrices
         first, self._shared = matrices[0], dict[str, SSAValue]()
+        self._first_rule = next(iter(rewrite.rules), "")
         for suffix in (MEAN, GAIN) * rewrite.balance:
             self._shared[suffix] = self._vector(first, suffix, first.depth)
         if rewrite.rotate > 1:
@@ -106,6 +109,7 @@ class _Rewriter:
         y = build.insert(
             old.rebuilt([x, old.operands[1]] if matrix.side else [old.operands[0], x])
         ).result
+        rewriting.note_rule(y.op, self._first_rule)
         if self._rewrite.balance:
             y = _along(
                 build, "add", y, matrix.output_axis, self._vector(matrix, BIAS, matrix.outputs)
@@ -119,13 +123,14 @@ class _Rewriter:
         for old in matrix.lookups:
             build, labels = Builder.replacing(old), old.labels
             row = build.insert(old.rebuilt(old.operands)).result
+            rewriting.note_rule(row.op, self._first_rule)
             axis = labels.result.index(labels.operands[0][matrix.over])
             if self._rewrite.rotate > 1:
                 row = _rotated(build, row, axis, self._shared[ROTATION])
             if self._rewrite.balance:
                 row = _along(build, "mul", row, axis, self._shared[GAIN])
             if centre is not None:
-                row = _along(build, "add", row, axis, centre)
+                row = _along(build, "add", row, axis, centre, "centre")
             rewriting.replace(old, [row])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.types import tensor_of
 from presk.dialects.core.views import BroadcastOp
-from presk.dialects.syntax import set_within
+from presk.dialects.syntax import OriginAttr, origin_of, set_within
 
 ValueT = TypeVar("ValueT", bound=SSAValue | None)
 
@@ -22,6 +23,12 @@ def replace(op: Operation, values: Sequence[SSAValue]) -> None:
         old.replace_all_uses_with(new)
     op.detach()
     op.erase()
+
+
+def note_rule(op: Operation, rule: str) -> None:
+    """Tells `presk explain` which rule has made the op, or is about to remove it."""
+    if origin := origin_of(op):
+        op.attributes["origin"] = OriginAttr(dataclasses.replace(origin, rule=rule))
 
 
 def as_one_nest(build: Builder, make: Callable[[], ValueT], within: str = "") -> ValueT:

@@ -63,6 +63,7 @@ function elementFacts({ id, facts, ends }) {
   const link = madeFrom.get(id);
   return factList([
     ...rows,
+    ["pass", link?.pass],
     ["rule", link?.rule],
     ["ends because", link?.stop],
     ["goes no further", ends],
@@ -71,7 +72,7 @@ function elementFacts({ id, facts, ends }) {
 
 function equations({ id, facts, label }) {
   const link = madeFrom.get(id);
-  const rule = link?.how === "adjoint" && data.rules.adjoint[link.rule];
+  const rule = data.rules[link?.how]?.[link.rule];
   return [
     facts.tex && formula(facts.tex, facts.equation ?? label),
     rule && !state.plain && formula(rule, link.rule),
@@ -89,7 +90,8 @@ function lineFacts(id) {
   return factList([
     [data.time.measured_us ? "measured time" : "estimated time", told("time", duration)],
     ["parameters and peak", told("memory", bytes)],
-    ["adds to the error", told("error", tiny)],
+    [`adds to the ${data.precision?.sampled?.name ?? "error"}`, told("error", tiny)],
+    ["but", row.error && data.precision?.sampled?.warning],
   ]);
 }
 

@@ -25,6 +25,13 @@ import {
 } from "./shared.js";
 
 const HINT = "Click a line to follow it down to the machine code, or a box to find its line.";
+const METRICS = {
+  abs_error: "error",
+  rel_error: "relative error",
+  rms: "RMS error",
+  kl: "KL",
+  top1: "top-1 changes",
+};
 const VIEWS = {
   pipeline: drawPipeline,
   network: drawNetwork,
@@ -34,7 +41,8 @@ const VIEWS = {
 
 function buildHeader() {
   const { precision, memory, time } = data;
-  const metric = precision?.metric === "abs_error" ? "error" : precision?.metric;
+  const metric = METRICS[precision?.metric];
+  const how = precision?.certificate && precision.sampled ? "certified" : "measured";
   const figures = [
     ["parameters", scaled(memory.params.count, "")],
     ["work", scaled(data.network.work, "FLOP")],
@@ -44,7 +52,7 @@ function buildHeader() {
     ["memory", bytes(memory.needs)],
     ...((precision?.measured ?? null) === null
       ? []
-      : [[`${metric}, measured`, tiny(precision.measured)]]),
+      : [[`${metric}, ${how}`, tiny(precision.measured)]]),
     ...(precision?.budget ? [["budget", tiny(precision.budget)]] : []),
   ];
   byId("title").textContent = data.document.title;

@@ -16,7 +16,6 @@ import {
   shape,
   stages,
   state,
-  tiny,
   total,
   typeClass,
 } from "./shared.js";
@@ -57,7 +56,7 @@ function highlighted(text) {
 }
 
 function gauges() {
-  const spell = { error: tiny, time: percent, memory: bytes };
+  const spell = { error: percent, time: percent, memory: bytes };
   return Object.entries(spell)
     .map(([name, text]) => ({ name, text, whole: total(data.lines, (row) => row[`own_${name}`]) }))
     .filter((gauge) => gauge.whole);

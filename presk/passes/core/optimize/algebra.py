@@ -19,7 +19,7 @@ from presk.passes.core.optimize import costs
 from presk.passes.core.optimize.egraph import EGraph, Node
 from presk.passes.core.optimize.extraction import Extraction
 from presk.passes.core.optimize.rules import REDUCTIONS, Rule
-from presk.passes.core.rewriting import captured
+from presk.passes.core.rewriting import captured, note_rule
 from presk.support.dims import Dim
 
 _HEADS: dict[type, tuple[str, int]] = {
@@ -167,6 +167,7 @@ class Algebra:
     def _emit(self, order: list[int | Operation], best: Extraction) -> None:
         graph, values = self.graph, dict[int, SSAValue]()
         written = {graph.canonical(node): op for node, op in reversed(self._written)}
+        made = {graph.canonical(node): rule for node, rule in reversed(graph.made)}
         pinned = iter(self._pinned)
         following = next(pinned)
         for each in order:
@@ -184,12 +185,14 @@ class Algebra:
                 else:
                     op = self._made(node, operands, self._tensors[graph.shapes[each]])
                     op.attributes = dict(source.attributes) if source else {}
+                    note_rule(op, str(made.get(node, "")))
                 if source and graph.find(self._classes[source.result]) == each:
                     op.result.name_hint = source.result.name_hint
                 self._block.insert_op_before(op, following)
                 values[each] = op.result
         for op in reversed(self._ops):
             if op not in self._pinned:
+                note_rule(op, str(graph.joined.get(self._classes[op.results[0]], "")))
                 self._block.erase_op(op)
 
     def _made(self, node: Node, operands: list[SSAValue], tensor: Tensor) -> TensorOp:

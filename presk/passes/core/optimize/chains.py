@@ -17,10 +17,11 @@ from presk.dialects.core.reductions import ContractOp, SumOp
 from presk.dialects.core.types import Axis, tensor_of
 from presk.dialects.core.views import BroadcastOp
 from presk.passes.core.optimize import costs
-from presk.passes.core.rewriting import replace
+from presk.passes.core.rewriting import note_rule, replace
 
 MAX_FACTORS = 10
 """The search takes 3ⁿ steps. A longer chain is regrouped piece by piece."""
+REGROUP = "regroup a chain"
 _WORTHWHILE = 0.75
 _NEGLIGIBLE = 1e6
 """Operations that a regrouping may add at the shortest run-time lengths."""
@@ -172,7 +173,7 @@ class _Chain:
             # The last products take the places in the source of the last that were written.
             count -= len(operands) == 2
             source = contractions[-1 - count] if count < len(contractions) else self._root
-            at = build.at(Builder.replacing(source).origin)
+            at = build.at(Builder.replacing(source).origin).by(REGROUP)
             if subscripts.consumed:
                 stack.append(at.op(ContractOp if len(inputs) == 2 else SumOp, inputs, subscripts))
             else:
@@ -180,6 +181,8 @@ class _Chain:
         for op, scalars in self._scalings:
             at = build.at(Builder.replacing(op).origin)
             stack.append(at.map(op.function.data, stack.pop(), *scalars))
+        for op in self.ops:
+            note_rule(op, REGROUP)
         replace(self._root, stack)
         for op in self.ops[1:]:
             build.block.erase_op(op)

@@ -53,6 +53,10 @@ class EGraph:
         self.sizes: list[int] = [1]
         """The elements of each shape."""
         self.weights: set[int] = set()
+        self.made: list[tuple[Node, Rule]] = []
+        """The nodes that rules have added."""
+        self.joined: dict[int, Rule] = {}
+        """For a class, the first rule that found it to be one of its own parts, or a number."""
         self._steps_left = 0
         self._constants: dict[int, Fraction] = {}
         self._unions = 0
@@ -139,7 +143,7 @@ class EGraph:
                 for head in () if each in self._constants else dict.fromkeys(n.head for n in nodes):
                     by_head[head].append(each)
             for rule in rules:
-                left, right = rule.patterns
+                left = rule.patterns[0]
                 assert isinstance(left, tuple)
                 matches = [
                     (each, found)
@@ -149,7 +153,7 @@ class EGraph:
                 ]
                 for each, found in matches:
                     if len(self._known) < room:
-                        self._unite(each, self._filled(self._built(right, found, each), each))
+                        self._apply(rule, found, each)
                 if len(self._known) >= room or self._steps_left <= 0:
                     self._rebuild()
                     return "nodes" if self._steps_left > 0 else "steps"
@@ -157,6 +161,14 @@ class EGraph:
                 return None
         self._rebuild()
         return "iterations"
+
+    def _apply(self, rule: Rule, found: Bindings, each: int) -> None:
+        count, right = len(self._parents), rule.patterns[1]
+        built = self._filled(self._built(right, found, each), each)
+        self.made += [(self.nodes[new][0], rule) for new in range(count, len(self._parents))]
+        if not isinstance(right, tuple):
+            self.joined.setdefault(each, rule)
+        self._unite(each, built)
 
     def _is_small(self, part: int, whole: int) -> bool:
         return part not in self.weights and _MUCH_SMALLER * self.size(part) <= self.size(whole)
