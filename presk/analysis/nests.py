@@ -72,7 +72,7 @@ class Nest:
 
     @cached_property
     def dots_rows(self) -> bool:
-        return not self.is_product and dots_rows(self.pieces[0], self.op.pipeline.data)
+        return dots_rows(self.pieces[0], self.op.pipeline.data)
 
     @cached_property
     def grouped_weights(self) -> Read | None:
@@ -145,7 +145,9 @@ def dots_rows(piece: Piece, pipeline: Pipeline) -> bool:
     if len(reduction.over) != 1 or not _is_plain(pipeline) or not isinstance(value, Call):
         return False
     ((summed, length),) = reduction.over.items()
-    return (length.constant or 0) > SHORT_ROW and all(
+    is_shared = len({frozenset(variables(factor)) for factor in value.arguments}) > 1
+    least = SHORT_ROW // 2 if is_shared else SHORT_ROW + 1
+    return (length.constant or least * is_shared) >= least and all(
         runs_along(factor, summed) for factor in value.arguments
     )
 

@@ -19,6 +19,7 @@ from presk.api.keywords import (
     choose,
     constants,
     dimensions,
+    machine,
     natural,
     planned,
     plug_in,
@@ -98,9 +99,10 @@ def compile(
         remat=remat,
         realize=realize,
     )
-    options = replace(options, inserted=plug_in(load, insert_pass, opt, profile))
+    priced = machine(profile, opt, limits)
+    options = replace(options, inserted=plug_in(load, insert_pass, opt, priced))
     if wanted is not None:
-        options = replace(options, realize=_solved(target, options, threads, wanted))
+        options = replace(options, realize=_solved(target, options, threads, wanted.on(priced)))
     program_of = Program(target.path, options, backend, threads)
     return Function(program_of, target.model, stored_in(options.realize))
 

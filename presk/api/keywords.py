@@ -11,6 +11,7 @@ from typing import Any
 from presk.driver.options import opt_for
 from presk.io.plans import read_plan, read_profile
 from presk.io.realizations import read_realization
+from presk.numerics.profiles import Profile
 from presk.support import plugins
 from presk.support.diagnostics import UsageError
 from presk.tune.budget import METRICS
@@ -18,20 +19,25 @@ from presk.tune.budget import METRICS
 _MAX_THREADS = 1024
 
 
-def plug_in(load: Any, insert_pass: Any, opt: Any = False, profile: Any = None) -> tuple[str, ...]:
+def plug_in(
+    load: Any, insert_pass: Any, opt: Any = False, profile: Profile | None = None
+) -> tuple[str, ...]:
     """Loads the files of `load=`, and returns the passes of `insert_pass=` and `opt=`."""
     if not isinstance(opt, bool | None):
         raise UsageError(f"opt must be True or False; got {opt!r}")
-    if profile is not None and not (opt and isinstance(profile, str | os.PathLike)):
-        raise UsageError("profile= is the path of a profile, and goes with opt=True")
     paths = several("load", load, str | os.PathLike, "a path")
     inserted = several("insert_pass", insert_pass, str, "a text")
     plugins.load_files(paths)
-    return (
-        (*inserted, opt_for(None if profile is None else read_profile(os.fspath(profile))))
-        if opt
-        else inserted
-    )
+    return (*inserted, opt_for(profile)) if opt else inserted
+
+
+def machine(profile: Any, opt: Any, limits: Sequence[Any]) -> Profile | None:
+    if profile is None:
+        return None
+    is_used = opt or any(limit is not None for limit in limits)
+    if not (is_used and isinstance(profile, str | os.PathLike)):
+        raise UsageError("profile= is the path of a profile, and goes with opt=True or a budget")
+    return read_profile(os.fspath(profile))
 
 
 def several(name: str, value: Any, kind: Any, what: str) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ from presk.api.encoder import Encoder
 from presk.api.keywords import (
     budget_keywords,
     constants,
+    machine,
     natural,
     planned,
     plug_in,
@@ -69,11 +70,12 @@ def load(
     realize = planned(plan, realize, limits)
     realize = None if realize is None else realization(realize)
     given = budget_keywords(limits, calibration, minimize) | {"realize": realize}
+    priced = machine(profile, opt, limits)
     settings = Settings(
         realize=realize,
         chip=chip,
         threads=thread_count(threads),
-        inserted=plug_in(load, insert_pass, opt, profile),
+        inserted=plug_in(load, insert_pass, opt, priced),
         note=warnings.warn,
         warn=_warn,
     )
@@ -82,7 +84,7 @@ def load(
         from presk.tune.solving import solve
 
         subject = subject_of(target, settings, _path(tokenizer), serving=True)
-        settings = replace(settings, realize=solve(subject, wanted, _LOG.info).realize)
+        settings = replace(settings, realize=solve(subject, wanted.on(priced), _LOG.info).realize)
     certificate = stored_in(settings.realize)
     if target.encoder is None and target.vision is None:
         return Model(Server(target, settings, _path(tokenizer)), certificate)

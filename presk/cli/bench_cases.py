@@ -39,7 +39,7 @@ _JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON doc
 @options.threads
 @options.load
 @options.insert_pass
-@options.opt
+@options.optimizing
 def command(**flags: Any) -> None:
     """Run cases of the benchmark registry, beside NumPy and PyTorch where they are installed.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -48,8 +47,7 @@ def solution_for(
     if path := click.get_current_context().params.get("profile"):
         from presk.io.plans import read_profile
 
-        profile = read_profile(path)
-        budget = replace(budget, balance=profile.pi / profile.beta)
+        budget = budget.on(read_profile(path))
     return solve(subject, budget, Progress(), then)
 
 

@@ -88,6 +88,8 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
         flags["entry"] = flags["entry"] or envelope.inputs.entry
         flags["dims"] = flags["dims"] or envelope.inputs.dims
     reported = reports.reported(program, flags)
+    if reported.options.opt and budget_of(flags):
+        raise UsageError("a budget is explained site by site, so it excludes --opt")
     if reported.is_step and (budget_of(flags) or flags["envelope"] or flags["exact"]):
         raise UsageError(
             "a step's budget and exact errors are for `presk calibrate --step` and `solve --step`;"

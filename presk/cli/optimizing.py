@@ -8,14 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from presk.driver.options import WITHOUT_BUDGET, opt_for
+from presk.driver.options import opt_for
 from presk.io.plans import read_profile
-from presk.support.diagnostics import UsageError
 
 
 def inserting_opt(flags: dict[str, Any]) -> dict[str, Any]:
-    if any(value is not None for name, value in flags.items() if name.startswith("budget")):
-        raise UsageError(WITHOUT_BUDGET)
     profile = None if flags.get("profile") is None else read_profile(flags["profile"])
     return flags | {"inserted": (*flags["inserted"], opt_for(profile))}
 

@@ -251,4 +251,5 @@ budgets = _all_of(
         help="What a budget is spent on (default time).",
     ),
 )
+optimizing = _all_of(opt, _profile)
 planning = _all_of(opt, plan, _profile)

@@ -41,6 +41,7 @@ _MODES = {
 @options.threads
 @options.load
 @options.insert_pass
+@options.opt
 def command(program: str, **flags: Any) -> None:
     """Find the fastest realization within an error budget, and print its certificate.
 

@@ -42,6 +42,7 @@ class _Over(UsageError):
 @options.threads
 @options.load
 @options.insert_pass
+@options.opt
 def command(program: str, **flags: Any) -> None:
     """Measure a realization on your own data, and exit with 1 if it is over its budget.
 

@@ -18,10 +18,11 @@ from presk.dialects.syntax import origin_of
 from presk.driver.compilation import Compilation
 from presk.driver.executors import load, make_artifact
 from presk.driver.insertion import Insertion
-from presk.driver.options import Options
+from presk.driver.options import OPT, Options
 from presk.driver.parameters import packed_for_one_run
 from presk.driver.pipelines import stage_passes
 from presk.interp.evaluate import name_of
+from presk.numerics.realization import parse_realization
 from presk.runtime.executable import CheckFailed
 from presk.support.spans import Origin
 
@@ -59,7 +60,10 @@ class Blame:
     def __init__(self, path: str, options: Options, threads: int | None = None) -> None:
         cached = [t for t in options.insertions if Insertion.parse(t).anchor == _CACHING]
         whole = tuple(t for t in options.inserted if t not in cached)
-        options = replace(options, cached=False, weights=(), inserted=whole)
+        if parse_realization(options.realize).rewrites:
+            # With it, Core would already be in its parts.
+            whole = tuple(text for text in whole if not text.startswith(OPT))
+        options = replace(options, cached=False, weights=(), watched=False, inserted=whole)
         module = Compilation(path, options).core
         passes = [*stage_passes("realize", options), *stage_passes("kernel", options)]
         if passes[0].name == "core-rewrite":  # which applies only while nothing else reads a matrix

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from presk.dialects.engine import ProgramOp, only_program
-from presk.driver.compilation import Compilation, after
+from presk.dialects.syntax import TextAttr
+from presk.driver.compilation import Compilation, after, tell_summary
 from presk.driver.options import Options
 from presk.driver.pipelines import stage_passes
 from presk.engine.build import Build
@@ -39,7 +41,7 @@ def decoder_pass(options: Options) -> PreskToDecoderPass:
 
 
 def engine_passes(options: Options, own: EngineOptions) -> list[ModulePass]:
-    if options.inserted:
+    if options.insertions:
         raise UsageError("no pass can be inserted on the way to the engine; list them all with -p")
     step = replace(options, cached=True)
     shared = [*stage_passes("core", step), *stage_passes("realize", step)]
@@ -62,6 +64,8 @@ def compile_engine(
     passes = engine_passes(compilation.options, own)
     placing = passes.index(AllocateStorePass())
     module = after(passes[:placing], compilation.presk.clone())
+    if summary := module.attributes.pop("core.optimized", None):
+        tell_summary(cast("TextAttr", summary).data)
     if build is not None:
         only_program(module)["build"] = ProgramOp.spell(build)
     return after(passes[placing:], module)

@@ -15,7 +15,6 @@ Pairs = tuple[tuple[str, int], ...]
 
 OPT = "--opt"
 """Among inserted passes, `core-optimize` at its own place. A machine's balance may follow it."""
-WITHOUT_BUDGET = "a budget is measured on the program as written, so it excludes --opt"
 
 
 @dataclass(frozen=True)

@@ -112,14 +112,15 @@ def _optimization(options: Options) -> list[ModulePass]:
     if not options.opt:
         return []
     realization = parse_realization(options.realize)
-    if realization.sites or realization.functions or realization.rewrites or realization.layout:
-        message = "--opt changes the sites by which types, rewrites or layouts are given"
+    if realization.sites or realization.functions or realization.layout:
+        message = "--opt changes the sites by which types or layouts are given"
         raise error(
             "E7002", message, help="leave out --opt, or use one type throughout and no plan"
         )
     given = next(text for text in options.inserted if text.startswith(OPT)).removeprefix(OPT)
     fields = {"balance": float(given)} if given else {}
     has_formats = realization.quant or realization.params or realization.cache
+    has_formats = has_formats or realization.rewrites or options.chip.startswith("engine")
     return [_pass("core-optimize", contractions=not has_formats, **fields)]
 
 
@@ -128,16 +129,19 @@ def _own_passes(stage: str, options: Options) -> list[ModulePass]:
     possible with the compiler. It gives them up if a pass is inserted among their parts.
     """
     anchors = {Insertion.parse(text).anchor for text in options.insertions}
-    in_parts = options.cached or not anchors.isdisjoint(_AMONG_PARTS)
-    is_rewritten = parse_realization(options.realize).rewrites
+    # A realization's rewrites name the sites of the source, so they come before `--opt`.
+    early, late = _optimization(options), []
+    if parse_realization(options.realize).rewrites:
+        early, late = [], [_pass("core-rewrite", realize=options.realize), *early]
+    in_parts = options.cached or bool(late[1:]) or not anchors.isdisjoint(_AMONG_PARTS)
     decomposition = [
-        *([_pass("core-rewrite", realize=options.realize)] if is_rewritten else ()),
+        *late,
         *_passes("core-decompose", "core-carry-support"),
         _pass("core-round", realize=options.realize),
         _pass("core-simplify"),
     ]
     if stage == "core":
-        derivatives = [_pass("core-differentiate", remat=options.remat), *_optimization(options)]
+        derivatives = [_pass("core-differentiate", remat=options.remat), *early]
         if options.cached:
             return [*derivatives, *decomposition, *_passes("core-derive-cache", "core-simplify")]
         return [*derivatives, _pass("core-carry-support"), *(decomposition if in_parts else ())]
@@ -220,7 +224,7 @@ class LowerPass(ModulePass):
     def _to_engine(self) -> list[ModulePass]:
         from presk.driver.engine import EngineOptions, engine_passes
 
-        for name in ("training", "scores", "unroll", "weights", "opt"):
+        for name in ("training", "scores", "unroll", "weights"):
             if getattr(self, name):
                 raise UsageError(f"to=engine takes no {name}=")
         chip = "engine" if self.chip == "cpu" else self.chip

@@ -45,7 +45,7 @@ _PYTORCH = (
     "--dim --const --seed --weights --remat --load --shapes --stack --conformance-entry --train"
     " --serve --opt --profile"
 )
-_SCOP = "--entry --dim --const --seed --realize --remat --load"
+_SCOP = "--entry --dim --const --seed --realize --remat --load --opt --profile"
 
 EXPORTERS = (
     Exporter("c", None, "presk.export.c:export_c", _COMPILED),
@@ -56,7 +56,7 @@ EXPORTERS = (
         None,
         "presk.export.engine:export",
         "--build --knobs --quantize --sequences --greedy --entry --dim --const --seed --weights"
-        f" --realize --threads --tokenizer --load {BUDGETS}",
+        f" --realize --threads --tokenizer --load --opt --profile {BUDGETS}",
     ),
     Exporter("pytorch", "readable", "presk.export.pytorch:export", _PYTORCH),
     Exporter("pytorch", "graph", "presk.export.pytorch:export", _PYTORCH),

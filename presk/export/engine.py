@@ -29,6 +29,7 @@ def export(request: Request) -> Files:
         raise UsageError("--tokenizer reads calibration text, and needs a budget")
     chip = chip_name(build.name, int(flags["knobs"] or _knobs_of(realize)))
     options = Options(flags["entry"], flags["dims"], realize=realize, chip=chip)
+    options = replace(options, inserted=flags["inserted"])
     compilation, weights = open_decoder(request.target, options, flags["seed"], request.note)
     own = EngineOptions(flags["quantize"], flags["sequences"], flags["greedy"])
     if budget is not None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from presk.numerics.profiles import DEFAULT
+from presk.numerics.profiles import DEFAULT, Profile
 from presk.support.diagnostics import UsageError
 
 METRICS = {
@@ -48,6 +48,9 @@ class Budget:
                 raise UsageError(f"a budget must be a finite number above 0; got {limit:g}")
             if metric == "top1" and limit >= 1:
                 raise UsageError(f"a top-1 budget is a share of positions, below 1; got {limit:g}")
+
+    def on(self, profile: Profile | None) -> Budget:
+        return self if profile is None else replace(self, balance=profile.pi / profile.beta)
 
     def allows(self, format: str) -> bool:
         return not self.formats or format in self.formats

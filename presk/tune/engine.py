@@ -84,7 +84,7 @@ class EngineSubject(Subject):
         super().__init__(cpu.name, cpu.path, cpu.options, weights, tree, gives_logits=True)
 
     def identity(self) -> object:
-        return self.on_cpu.identity()
+        return self.on_cpu.identity(), self._compilation.options.inserted
 
     def machine(self) -> object:
         return self.shim.bits()

@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from presk.driver.build import compiler_digest
-from presk.driver.options import WITHOUT_BUDGET
 from presk.runtime.cache import DiskCache, key_of
 from presk.runtime.codes import digest_of
-from presk.support.diagnostics import PreskError, UsageError
+from presk.support.diagnostics import PreskError
 from presk.support.files import PathName, atomic_file, write_atomically
 from presk.tune.budget import Budget
 from presk.tune.calibration import file_digest
@@ -71,8 +70,6 @@ def solve(
     then: Callable[[Solver], None] | None = None,
 ) -> Solution:
     """`then` is given the solver, even if the result is known."""
-    if subject.options.opt:
-        raise UsageError(WITHOUT_BUDGET)
     path, cache = budget.calibration, DiskCache()
     data = path and (os.path.basename(path), file_digest(path))
     identity = compiler_digest(), subject.identity()

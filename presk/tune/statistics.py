@@ -125,7 +125,9 @@ def collect(
 ) -> list[Group]:
     """One compiled pass forward and back for each batch, for the sums that `multiple` divides."""
     formats = weights.formats("f32")
-    compilation = Compilation(path, replace(options, realize="f32", cached=False, weights=formats))
+    # Rewrites name the sites of the source, which `--opt` would not keep.
+    options = replace(options, realize="f32", cached=False, inserted=options.insertions)
+    compilation = Compilation(path, replace(options, weights=formats))
     module = compilation.core
     found = find_matrices(only_function(module), dict(formats))
     found = [matrices for matrices in found if matrices[0].depth % multiple == 0]

@@ -136,6 +136,12 @@ def test_a_solve_spends_the_budget_and_keeps_it(model, solved):
     assert np.array_equal(context.feed(ids[0, -1:]), logits[0, -1])
 
 
+def test_opt_comes_after_the_rewrites_of_a_solve(model):
+    loaded, ids = model.load(budget_kl=KL, opt=True), some_ids(16, CONTEXT)
+    assert loaded.certificate["weight_bytes"] < (VOCAB + 2 * CONTEXT) * 32 * 1.1
+    assert KL / 4 < divergence(model.exact(ids), loaded(ids)).mean() < 2 * KL
+
+
 def test_a_second_start_reads_the_cache(cli, model, solved):
     arguments = ["serve", *model, "--chat", "--prompt", "Hi", "--tokens", 4, "--budget-kl", KL]
     first = cli(*arguments, "--json")

@@ -1,13 +1,15 @@
 """`--opt` on the commands that take it."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from engine_models import LLAMA
+from engine_models import LLAMA, simulated
 
 import presk
 from presk.driver.options import OPT
+from presk.engine.folder import open_folder
 
 SOURCE = """dim N
 fn chain(a : ℝ[N, N], b : ℝ[N, N], x : ℝ[N]) -> ℝ[N] = (a · b) · x
@@ -45,9 +47,8 @@ def test_a_decoder_keeps_its_cache():
     ("flags", "code", "words"),
     [
         (["run", "--backend=native", "--realize=@{}"], 1, "E7002"),
-        (["run", "--budget=0.1"], 2, "excludes --opt"),
+        (["explain", "--budget=0.1", "-o", "{}.d"], 2, "excludes --opt"),
         (["dump", "--stage=core"], 2, "see --stage core-opt"),
-        (["export", "--target=c", "--mode=scop", "-o", "{}.d"], 2, "takes no --opt"),
     ],
 )
 def test_refusals(cli, chain, tmp_path, flags, code, words):
@@ -55,6 +56,36 @@ def test_refusals(cli, chain, tmp_path, flags, code, words):
     (path := tmp_path / "r.json").write_text(json.dumps(record))
     outcome = cli(flags[0], *chain, "--opt", *(flag.format(path) for flag in flags[1:]))
     assert outcome.code == code and words in outcome.err
+
+
+def test_a_budget_is_met_by_the_rewritten_function(cli, chain):
+    exact = json.loads(cli("run", *chain, "--json").out)["result"]["data"]
+    outcome = cli("run", *chain, "--json", "--opt", "--budget=1e-4")
+    assert "1 chain regrouped" in outcome.err and "seeded inputs" in outcome.err
+    found = json.loads(outcome.out)["result"]["data"]
+    np.testing.assert_allclose(np.array(found, float), np.array(exact, float), rtol=1e-3)
+
+
+def test_scops_are_those_of_the_rewritten_function(cli, chain, tmp_path):
+    assert (
+        cli("export", *chain, "--opt", "--target=c", "--mode=scop", "-o", tmp_path / "s").code == 0
+    )
+    assert all(path.read_text("utf-8").count("for (") <= 2 for path in tmp_path.glob("s/nests/*.c"))
+    assert json.loads((tmp_path / "s" / "nests.json").read_bytes())["nests"]
+
+
+def test_the_engine_runs_a_rewritten_decoder(cli, tmp_path):
+    tiny, logits = replace(LLAMA, consts=LLAMA.consts | {"LAYERS": 1, "CONTEXT": 8}), []
+    for flags in ([], ["--opt"]):
+        outcome = cli("export", *tiny.flags, "--target=engine", "-o", tmp_path / "e", *flags)
+        assert outcome.code == 0 and ("--opt:" in outcome.err) == bool(flags)
+        logits.append(simulated(open_folder(tmp_path / "e"), [3, 1]))
+    np.testing.assert_allclose(*logits, atol=0.02 * np.abs(logits[0]).max())
+
+
+def test_a_budget_on_a_step_passes_over_types_by_function(cli, net):
+    outcome = cli("train", "net.psk", "--steps=3", "--opt", "--budget=1e-9")
+    assert outcome.code == 0 and "running f64" in outcome.err
 
 
 def test_training_takes_the_same_steps(cli, net):

@@ -24,6 +24,7 @@ fn decays(a : Matrix) -> Matrix =
   loop(j: 9, a, λ (m, j). where(m > real(1), m / real(2), m))
 
 fn product(x : ℝ[M, K], w : ℝ[K, N]) -> ℝ[M, N] = x · w
+fn by_vector(a : ℝ[M, K], x : ℝ[K]) -> ℝ[M] = a · x
 fn columns(x : Matrix) -> ℝ[col: N] = sum(axis row, x)
 fn rows(x : Matrix) -> ℝ[row: M] = sum(axis col, x)
 fn running(x : Matrix) -> Matrix = cumsum(axis col, x)
@@ -87,6 +88,14 @@ def test_a_few_rows_have_the_bits_that_they_have_among_many(compiled, dims):
     np.testing.assert_allclose(many, x @ w, atol=1e-4)
     for rows in [2] if dims else range(6):
         np.testing.assert_array_equal(function(x[:rows], w), many[:rows])
+
+
+@pytest.mark.parametrize("realize", ["f32", "f64"])
+def test_a_matrix_by_a_vector_has_the_bits_of_a_general_product(compiled, realize):
+    by_vector, product = (compiled(entry, realize=realize) for entry in ("by_vector", "product"))
+    for rows, terms in ((1, 0), (8, 128), (21, 403)):
+        a, x = normal(rows, terms), normal(terms, 1) + 1
+        np.testing.assert_array_equal(by_vector(a, x[:, 0]), product(a, x)[:, 0])
 
 
 def test_columns_are_summed_as_rows_are(compiled):

@@ -83,7 +83,7 @@ def _compilation(request: Request) -> Compilation:
     options = Options(
         entry, flags["dims"], consts=target.consts, remat=flags["remat"], realize=realize
     )
-    compilation = Compilation(target.path, options)
+    compilation = Compilation(target.path, replace(options, inserted=flags["inserted"]))
     signature = compilation.signature
     if signature.kind == "initializer":
         raise error("E8004", f"`{signature.entry}` only draws numbers, and has no nests")

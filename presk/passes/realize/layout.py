@@ -128,6 +128,9 @@ class Layouts:
             argument, layout = wanted
             if self.storage[argument].layout == ROW_MAJOR:
                 self.storage[argument] = replace(self.storage[argument], layout=layout)
+        elif product and nest.dots_rows and nest.written[-1] == product.lanes:
+            # A matrix that meets one vector is read once, so a copy into panels gains nothing.
+            return product if any(nest.domain[v].constant != 1 for v in product.rows) else None
         return product
 
     def _is_blocked(self, nest: Nest, product: Product, panel: int) -> bool:

@@ -7,7 +7,6 @@ from functools import partial
 from presk.analysis.nests import dots_rows, sums_columns
 from presk.dialects.core.index_form import Index, Piece
 from presk.dialects.core.types import Tensor
-from presk.numerics.layouts import STORAGE_BYTES
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.choices import choose_by_rows, chooses_by_rows
 from presk.passes.realize_to_kernel.columns import reduce_columns
@@ -19,12 +18,10 @@ from presk.passes.realize_to_kernel.masks import draw_mask, is_mask
 from presk.passes.realize_to_kernel.places import Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import reduce_row, whole_ranges
-from presk.passes.realize_to_kernel.row_dots import dot_rows
+from presk.passes.realize_to_kernel.row_dots import ROWS, dot_rows
 from presk.passes.realize_to_kernel.short_rows import has_short_rows, reduce_lanes
 from presk.passes.realize_to_kernel.sums import Sums
 
-_SQUARE_BYTES = 32
-"""Of a row of a square that is transposed in registers."""
 _ROWS_IN_TURN = 4
 
 
@@ -43,8 +40,7 @@ def lower_piece(
         def dot(at: Point) -> None:
             at.write(target, piece.write, (dot_rows if at.lanes else contract_at)(at, piece))
 
-        side = min(width, _SQUARE_BYTES // STORAGE_BYTES[point.around.format])
-        each_element(point, ranges, target, piece.write, side, dot)
+        each_element(point, ranges, target, piece.write, min(width, ROWS), dot)
     elif result.kind == "real" and not point.around.pipeline.is_emulated and chooses_by_rows(piece):
         choose_by_rows(point, piece, ranges, target, width)
     elif kind in (None, "contract"):

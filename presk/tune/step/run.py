@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from presk.driver.build import compiler_digest
+from presk.driver.options import Options
 from presk.numerics.certificates import VERSION
 from presk.runtime.cache import DiskCache, key_of
 from presk.support.diagnostics import UsageError
@@ -57,7 +58,8 @@ def _solve(job: Job, limit: float, progress: Callable[[str], None]) -> Solved:
     def fastest_first() -> Iterator[tuple[str, str]]:
         """A CPU computes narrower floats in `f32`, so they would only add roundings."""
         yield "f32", "f32"
-        yield "f32 with f64 weights", StoredValues(next(subjects())).mixed("f64", "f32")
+        if not Options(inserted=job.request.inserted).opt:  # which keeps no sites to give types to
+            yield "f32 with f64 weights", StoredValues(next(subjects())).mixed("f64", "f32")
         yield "f64", "f64"
 
     reached = []
