@@ -6,10 +6,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from presk.api.trees import argument_value
 from presk.driver.build import Builder
 from presk.driver.compilation import Compilation
 from presk.driver.executors import load
@@ -91,14 +93,21 @@ class Entry:
         return replace(outcome, values=results)
 
     def repeater(self, values: Values, dims: Dims, names: Sequence[str]) -> Repeat:
-        """For many runs that differ only in the tensors `names`, which keep their shapes."""
-        fixed = {name: value for name, value in values.items() if name not in names}
+        """For many runs that differ only in the tensors `names`, which keep their shapes.
+
+        Those may come as anything that `argument_value` takes.
+        """
+        fixed, convert = _without(values, names), self._converter(names)
 
         def repeat(arrays: Sequence[Any]) -> tuple[list[Any], Diagnostic | None]:
-            outcome = self.run(fixed | dict(zip(names, arrays)), dims)
+            outcome = self.run(fixed | dict(zip(names, starmap(convert, enumerate(arrays)))), dims)
             return outcome.values, outcome.warning
 
         return repeat
+
+    def _converter(self, names: Sequence[str]) -> Callable[[int, Any], Any]:
+        specs = {spec.name: spec for spec in self.signature.arguments}
+        return lambda number, given: argument_value(specs[names[number]], given)
 
     def _with_injections(self, values: Values) -> Values:
         if not self.signature.injections:
@@ -266,14 +275,16 @@ class Native(Entry):
     def repeater(self, values: Values, dims: Dims, names: Sequence[str]) -> Repeat:
         if self.signature.kind == "initializer" or self._packs or self._results[len(self._kinds) :]:
             return super().repeater(values, dims, names)
-        fixed = self._with_injections({n: value for n, value in values.items() if n not in names})
-        run, kinds = Call(self._bound, fixed, names, dims, self._recycler).run, self._kinds
+        fixed = self._with_injections(_without(values, names))
+        convert, kinds = self._converter(names), self._kinds
+        run = Call(self._bound, fixed, names, dims, self._recycler, convert).run
         is_stored = {"real", "mask"}.issuperset(kinds)
 
         def repeat(arrays: Sequence[Any]) -> tuple[list[Any], Diagnostic | None]:
             (results, is_suspect), warning = run(arrays), None
             if is_suspect:
-                warning = self._warning(results, fixed | dict(zip(names, arrays)), dims)
+                given = dict(zip(names, starmap(convert, enumerate(arrays))))
+                warning = self._warning(results, fixed | given, dims)
             return results if is_stored else list(map(_from_storage, kinds, results)), warning
 
         return repeat
@@ -318,6 +329,10 @@ class Program:
             return Native(self._builder, options, self._threads)
         compilation = self._compilation.with_options(prefix_rank=prefix_rank)
         return Interpreted(compilation, self._bits, self._digits)
+
+
+def _without(values: Values, names: Sequence[str]) -> Values:
+    return {name: values[name] for name in values.keys() - names}
 
 
 def all_finite(array: np.ndarray) -> bool:

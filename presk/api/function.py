@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 _REMEMBERED_SHAPES = 4096
 _REMEMBERED_CALLS = 256
+_shape = attrgetter("shape")
 
 
 def compile(
@@ -160,7 +161,7 @@ class Function:
         try:
             flatten = self._flatteners[len(arguments)]
             flat = arguments if flatten is None else flatten(arguments)
-            key = len(arguments), *[(type(x), x.shape, x.dtype) for x in flat]
+            key = (*map(_shape, flat), len(arguments))
             known = None if named else self._repeats.get(key)
         except (AttributeError, LookupError, TypeError):
             return self._first_call(arguments, named, (), None)
@@ -174,7 +175,7 @@ class Function:
     def _first_call(
         self, arguments: Sequence[Any], named: Mapping[str, Any], flat: Sequence[Any], key: Any
     ) -> Any:
-        """Checks everything. If the arguments are plain arrays, `key` then leads to a short cut."""
+        """Checks everything. If the arguments are all tensors, `key` then leads to a short cut."""
         values = bind_call(self._signature, arguments, named)
         shapes = tuple([values[name].shape for name in self._tensors])
         if (binding := self._bindings.get(shapes)) is None:
@@ -186,7 +187,7 @@ class Function:
         if outcome.warning is not None:
             _warn(outcome.warning, RuntimeWarning, 4)
         names = list(values)[: len(flat)]
-        if key is not None and all(values[name] is given for name, given in zip(names, flat)):
+        if key is not None and set(names).issubset(self._tensors):
             if len(self._repeats) >= _REMEMBERED_CALLS:
                 self._repeats.clear()
             self._repeats[key] = entry.repeater(values, dims, names), _shaper(entry)

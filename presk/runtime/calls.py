@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import addressof, c_char
+from functools import partial
+from itertools import starmap
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,10 @@ from presk.runtime.executable import DTYPES, Arrays, Bound, CheckFailed, checked
 
 _RECYCLED_FROM, _RECYCLED_IN_ALL = 16 << 10, 128 << 20
 """Bytes of one result, and of all results of a call."""
-_first_byte = c_char.from_buffer
+_FIRST_ITEM = tuple.__basicsize__
+
+_Array = tuple[int, tuple[int, ...], np.dtype]
+"""Its slot of the table, its shape and its type."""
 
 
 class Recycler:
@@ -25,20 +31,33 @@ class Recycler:
     """
 
     def __init__(self) -> None:
-        self._blocks: dict[int, list[tuple[np.ndarray, int, int]]] = {}
+        self._blocks: dict[int, list[tuple[np.ndarray, int]]] = {}
 
-    def take(self, slot: int, shape: tuple[int, ...], dtype: Any, size: int) -> tuple[Any, int]:
-        """An array, and its address."""
-        known = self._blocks.get(slot, ())
-        for block, start, address in known:
+    def take(self, number: int, shape: tuple[int, ...], dtype: np.dtype, size: int) -> np.ndarray:
+        known = self._blocks.get(number, ())
+        for block, start in known:
             # The references are the tuple's, `block` and the argument.
             if sys.getrefcount(block) == 3 and len(block) == size + LINE:
-                return np.ndarray(shape, dtype, block, start), address
+                return np.ndarray(shape, dtype, block, start)
         block = np.empty(size + LINE, np.uint8)
-        start = -(base := addressof(_first_byte(block))) % LINE
+        start = -block.ctypes.data % LINE
         # Two, since in `y = f(x)` the last result lives through the call.
-        self._blocks[slot] = [(block, start, base + start), *known[:1]]
-        return np.ndarray(shape, dtype, block, start), base + start
+        self._blocks[number] = [(block, start), *known[:1]]
+        return np.ndarray(shape, dtype, block, start)
+
+
+class _Frame:
+    """What one run needs for itself. `wanted` is laid out for `presk_fill`."""
+
+    def __init__(self, table: np.ndarray, arrays: Sequence[_Array], checks: Sequence[int]) -> None:
+        self.table, self.flags = table.copy(), bytearray(len(checks))
+        for place, slot in enumerate(checks):
+            self.table[slot] = addressof(c_char.from_buffer(self.flags)) + place
+        words, first = [id(np.ndarray), object.__basicsize__], self.table.ctypes.data
+        for slot, shape, dtype in arrays:
+            words += first + slot * table.itemsize, id(dtype), len(shape), *shape
+        self._words = np.array(words, np.uint64)
+        self.wanted = self._words.ctypes.data
 
 
 class Call:
@@ -54,71 +73,64 @@ class Call:
         names: Sequence[str],
         dims: Mapping[str, int],
         recycler: Recycler,
+        convert: Callable[[int, Any], Any] = lambda _, given: given,
     ) -> None:
+        """`convert` first gets each argument that is not as machine code wants it, by number."""
+        self._convert = convert
         self._executable = executable = bound.executable
         self._plan = plan = executable.plan(dims)
-        self._table, self._alive = bound.filled(fixed, plan, names)
-        self._take, self._idle = recycler.take, list[tuple[np.ndarray, memoryview, bytearray]]()
+        self._table, self._alive = bound.filled(fixed, plan, set(names))
         buffers, first = executable.artifact.buffers, len(plan.dims)
         self._table[:first] = list(plan.dims.values())
         places = {b.name: n for n, b in enumerate(buffers) if b.role in ("input", "parameter")}
-        self._inputs = []
-        for n in (places[name] for name in names):
-            is_plain = buffers[n].role == "input" and buffers[n].kind in ("real", "mask")
-            dtype = np.dtype(DTYPES[buffers[n].format]) if is_plain else None
-            self._inputs.append((first + n, plan.shapes[n], dtype, buffers[n]))
+        inputs = [places[name] for name in names]
         results = [n for n, buffer in enumerate(buffers) if buffer.role == "result"]
-        least = _RECYCLED_FROM if sum(plan.sizes[n] for n in results) <= _RECYCLED_IN_ALL else 1e99
-        self._results = [
-            (first + n, plan.shapes[n], np.dtype(DTYPES[buffers[n].format]), size, size >= least)
-            for n, size in ((n, plan.sizes[n]) for n in results)
+        self._arrays = [
+            (first + n, plan.shapes[n], np.dtype(DTYPES.get(buffers[n].format, np.uint8)))
+            for n in inputs + results
+        ]
+        self._inputs = [(buffers[n], plan.shapes[n]) for n in inputs]
+        self._indices = [n for n, (buffer, _) in enumerate(self._inputs) if buffer.kind == "idx"]
+        recycles = sum(plan.sizes[n] for n in results) <= _RECYCLED_IN_ALL
+        self._makers = [
+            partial(recycler.take, n, shape, dtype, plan.sizes[n])
+            if recycles and plan.sizes[n] >= _RECYCLED_FROM
+            else partial(np.empty, shape, dtype)
+            for n, (_, shape, dtype) in zip(results, self._arrays[len(inputs) :])
         ]
         self._checks = {first + n: b for n, b in enumerate(buffers) if b.role == "check"}
-        self._clear = bytes(len(self._checks))
+        self._clear, self._idle = bytes(len(self._checks)), list[_Frame]()
         self._is_unwatched = all(check.name != SUSPECT for check in self._checks.values())
 
-    def _new_table(self) -> tuple[np.ndarray, memoryview, bytearray]:
-        table, flags = self._table.copy(), bytearray(self._clear)
-        for place, slot in enumerate(self._checks):
-            table[slot] = addressof(_first_byte(flags)) + place
-        return table, table.data, flags
+    def _checked(self, number: int, given: Any) -> np.ndarray:
+        buffer, shape = self._inputs[number]
+        return checked(
+            self._executable, buffer, self._convert(number, given), shape, self._plan.dims
+        )
 
     def run(self, arrays: Sequence[Any]) -> tuple[list[np.ndarray], bool]:
         """The results, and whether they may hold an `inf` or a `nan`."""
         try:
-            table, slots, flags = own = self._idle.pop()
+            frame = self._idle.pop()
         except IndexError:
-            table, slots, flags = own = self._new_table()
-        alive, results = [], []
-        for array, (slot, shape, dtype, buffer) in zip(arrays, self._inputs):
-            if type(array) is np.ndarray and array.dtype is dtype and array.shape == shape:
-                try:
-                    slots[slot] = address = addressof(_first_byte(array))
-                    if not address % array.itemsize:
-                        continue
-                except (TypeError, ValueError):  # it is strided, read-only or empty
-                    pass
-            alive.append(array := checked(self._executable, buffer, array, shape, self._plan.dims))
-            slots[slot] = _address(array)
-        for slot, shape, dtype, size, is_recycled in self._results:
-            if is_recycled:
-                result, slots[slot] = self._take(slot, shape, dtype, size)
-            else:
-                result = np.empty(shape, dtype)
-                slots[slot] = addressof(_first_byte(result)) if size else 0
-            results.append(result)
-        self._executable.execute(self._plan, table)
-        if flags == self._clear:
-            self._idle.append(own)
+            frame = _Frame(self._table, self._arrays, list(self._checks))
+        if self._indices:
+            arrays = list(arrays)
+            for n in self._indices:
+                arrays[n] = self._checked(n, arrays[n])
+        results, fill = list(map(call, self._makers)), self._executable.fill
+        alive = (*arrays, *results)
+        if len(alive) != len(self._arrays):
+            raise TypeError(f"expected {len(self._inputs)} arrays")
+        if fill is None or not fill(frame.wanted, id(alive) + _FIRST_ITEM, len(alive)):
+            alive = (*starmap(self._checked, enumerate(arrays)), *results)
+            for (slot, _, _), array in zip(self._arrays, alive):
+                frame.table[slot] = array.ctypes.data
+        self._executable.execute(self._plan, frame.table)
+        if frame.flags == self._clear:
+            self._idle.append(frame)
             return results, self._is_unwatched
-        checks = zip(self._checks.values(), flags)
+        checks = zip(self._checks.values(), frame.flags)
         if failed := [check for check, flag in checks if flag and check.name != SUSPECT]:
             raise CheckFailed(failed)
         return results, True
-
-
-def _address(array: np.ndarray) -> int:
-    try:
-        return addressof(_first_byte(array))
-    except (TypeError, ValueError):
-        return array.ctypes.data

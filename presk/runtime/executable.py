@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from ctypes import addressof, c_char
 from dataclasses import dataclass
 from functools import lru_cache
@@ -67,6 +67,8 @@ class Executable:
         """The state of the last sequence that ended."""
         self.counts = Counts()
         """Of all runs so far. Only the interpreter counts."""
+        self.fill: Callable[[int, int, int], int] | None = None
+        """`presk_fill`, where there is machine code."""
         self._load()
         self._own, self._results, self._checks = (
             self._with_role(*roles) for roles in (("temporary", "scratch"), ("result",), ("check",))
@@ -79,6 +81,7 @@ class Executable:
     def _load(self) -> None:
         require_cpu(self.artifact.cpu)
         self._library = Library(self.artifact.code)
+        self.fill = self._library.fill
 
     def _with_role(self, *roles: str) -> list[int]:
         return [n for n, buffer in enumerate(self.artifact.buffers) if buffer.role in roles]

@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 
 LLVM_LOCK = threading.Lock()
 
-_ENTRIES = ("presk_run", "presk_work")
+_ENTRIES = ("presk_run", "presk_work", "presk_fill")
 _numbers = itertools.count()
 
 
@@ -50,3 +50,7 @@ class Library:
         pointer, integer = ctypes.c_void_p, ctypes.c_int64
         self.run = ctypes.CFUNCTYPE(None, pointer, pointer)(self._loaded["presk_run"])
         self.work = ctypes.CFUNCTYPE(None, pointer, integer)(self._loaded["presk_work"])
+        # It reads Python's objects, so it keeps the interpreter's lock.
+        self.fill = ctypes.PYFUNCTYPE(integer, pointer, pointer, integer)(
+            self._loaded["presk_fill"]
+        )

@@ -136,6 +136,7 @@ def test_a_solve_spends_the_budget_and_keeps_it(model, solved):
     assert np.array_equal(context.feed(ids[0, -1:]), logits[0, -1])
 
 
+@pytest.mark.slow
 def test_opt_comes_after_the_rewrites_of_a_solve(model):
     loaded, ids = model.load(budget_kl=KL, opt=True), some_ids(16, CONTEXT)
     assert loaded.certificate["weight_bytes"] < (VOCAB + 2 * CONTEXT) * 32 * 1.1

@@ -85,6 +85,15 @@ def test_arrays_of_the_same_shape_may_lie_differently(ratio):
         assert ratio(given, ones).tolist() == given.tolist()
 
 
+def test_other_kinds_of_the_same_shape_are_converted_or_refused(ratio):
+    ones = np.ones(2, "f4")
+    for given in (ones * 3, np.array([3, 3]), np.ma.array(ones * 3), memoryview(ones * 3)):
+        assert ratio(given, ones).tolist() == [3, 3]
+    for given in (ones.astype("c8"), ones.astype(bool), np.array(["a", "b"])):
+        with pytest.raises(presk.PreskError, match="the entry takes reals"):
+            ratio(given, ones)
+
+
 def test_indices_are_checked_in_every_call(compiled):
     function, x = compiled("look_up"), np.arange(4, dtype="f4")
     for at in ([0, 3], [2, 1]):

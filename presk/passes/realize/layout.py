@@ -15,7 +15,8 @@ from presk.analysis.blocking import length_of
 from presk.analysis.forms import support_bounds
 from presk.analysis.nests import FEW_ROWS, Nest, Product, lane_axis, read_behind
 from presk.chips import find_chip
-from presk.dialects.core.index_form import Expr, Position, Read, variables
+from presk.dialects.core.index_form import Call, Expr, Position, Read, variables, walk
+from presk.dialects.core.reductions import ContractOp
 from presk.dialects.core.structure import FoldOp, FunctionOp, functions
 from presk.dialects.core.types import tensor_of
 from presk.dialects.realize import (
@@ -40,6 +41,7 @@ from presk.numerics.pipeline import CHAIN
 from presk.numerics.plans import NestLayout
 from presk.numerics.profiles import DEFAULT
 from presk.numerics.realization import parse_realization
+from presk.numerics.scalars import SCALARS
 from presk.passes.realize import copied, planned
 from presk.passes.realize.blocks import block_tiles
 from presk.runtime.cpu import resolve_cpu
@@ -49,6 +51,8 @@ _TILE_ELEMENTS = 8192
 """Of a nest without a contraction: enough to be worth a thread, and at home in the first cache."""
 _STATE_ELEMENTS = 512
 """Fewer, since a write to state waits for memory, and in panels it does for each element."""
+_TURN_ELEMENTS = 1 << 16
+"""Of light work in a loop. Less is done sooner than it moves between the cores' caches."""
 _LINE = 64
 """A cut axis starts each tile at a multiple of this, so that vectors do not straddle panels."""
 _MAX_COLUMNS = 512
@@ -220,6 +224,7 @@ class Layouts:
             tiles = _product_tiles(products, panel, row_budget)
         elif tiles is None:
             usual = _STATE_ELEMENTS if any(map(updated, group.results)) else _TILE_ELEMENTS
+            usual = _TURN_ELEMENTS if _is_a_light_turn(group, nests) else usual
             tiles = _plain_tiles(nests, math.prod(layout.block or [usual]))
         planned.split(tiles, nests, layout, {p.lanes: panel for p in products.values()})
         _keep_groups_whole(tiles, nests)
@@ -322,6 +327,16 @@ def _product_tiles(
                 row_budget = max(row_budget // (tile or length_of(extent)), 1)
     batches = {axis: 1 for axis in range(len(tiled)) if axis not in rows and axis not in columns}
     return {**batches, **dict(reversed(rows.items())), **columns}
+
+
+def _is_a_light_turn(group: GroupOp, nests: list[Nest]) -> bool:
+    fold = group.parent_op()
+    if not isinstance(fold, FoldOp) or any(map(updated, group.results)):
+        return False
+    nodes = walk(*(piece.value for nest in nests for piece in nest.pieces))
+    rows = (SCALARS.get(node.function) for node in nodes if isinstance(node, Call))
+    is_light = all(row is None or row.work == 1 for row in rows)
+    return is_light and not any(isinstance(op, ContractOp) for op in fold.walk())
 
 
 def _half(columns: int) -> int:

@@ -25,7 +25,8 @@ def cpu_attributes(cpu: Cpu) -> str:
 
 
 def _pool() -> str:
-    text = files("presk.targets.llvm").joinpath("pool.ll").read_text("utf-8")
+    folder = files("presk.targets.llvm")
+    text = "\n".join(folder.joinpath(name).read_text("utf-8") for name in ("pool.ll", "arrays.ll"))
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return re.sub(r".*@llvm\.x86\.sse2\.pause.*\n", "", text)
     return text
