@@ -21,7 +21,6 @@ from presk.support.diagnostics import UsageError, error
 from presk.support.settings import parse_settings
 
 STAGES = ("core", "realize", "kernel")
-_AMONG_PARTS = ("core-rewrite", "core-decompose", "core-round", "core-simplify")
 _FIRST = "presk-to-core"
 
 
@@ -128,18 +127,18 @@ def _own_passes(stage: str, options: Options) -> list[ModulePass]:
     """Uncached Core keeps its composite ops, so that the reference interpreter shares as little as
     possible with the compiler. It gives them up if a pass is inserted among their parts.
     """
-    anchors = {Insertion.parse(text).anchor for text in options.insertions}
     # A realization's rewrites name the sites of the source, so they come before `--opt`.
     early, late = _optimization(options), []
     if parse_realization(options.realize).rewrites:
         early, late = [], [_pass("core-rewrite", realize=options.realize), *early]
-    in_parts = options.cached or bool(late[1:]) or not anchors.isdisjoint(_AMONG_PARTS)
     decomposition = [
         *late,
         *_passes("core-decompose", "core-carry-support"),
         _pass("core-round", realize=options.realize),
         _pass("core-simplify"),
     ]
+    anchors = {Insertion.parse(text).anchor for text in options.insertions} - {"core-carry-support"}
+    in_parts = options.cached or bool(late[1:]) or any(p.name in anchors for p in decomposition)
     if stage == "core":
         derivatives = [_pass("core-differentiate", remat=options.remat), *early]
         if options.cached:

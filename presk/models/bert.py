@@ -25,9 +25,7 @@ _OLD_NAMES = (("LayerNorm.gamma", "LayerNorm.weight"), ("LayerNorm.beta", "Layer
 
 def architecture(config: Config) -> Architecture:
     vocab, types = config.size("vocab_size", 30522), config.size("type_vocab_size", 2)
-    width, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
-    if width % heads:
-        config.refuse("num_attention_heads", f"does not divide `hidden_size` = {width}")
+    width = config.size("hidden_size", 768)
     context = config.size("max_position_embeddings", 512)
     hidden = config.size("intermediate_size", 3072)
     constants = {
@@ -35,8 +33,7 @@ def architecture(config: Config) -> Architecture:
         "TYPES": types,
         "CONTEXT": context,
         "LAYERS": config.size("num_hidden_layers", 12),
-        "H": heads,
-        "HD": width // heads,
+        **config.heads("num_attention_heads", 12, width),
         "HIDDEN": hidden,
         "EPS": config.number("layer_norm_eps", 1e-12, zero=True),
     }

@@ -55,6 +55,12 @@ class Config:
             self.refuse(field, f"must be an integer from 1 to {MAX_SIZE}")
         return value
 
+    def heads(self, field: str, default: int, width: int) -> dict[str, int]:
+        """The constants `H` and `HD`, of heads that share `width` equally."""
+        if width % (count := self.size(field, default)):
+            self.refuse(field, f"does not divide the width of {width}")
+        return {"H": count, "HD": width // count}
+
     def number(self, field: str, default: float | None = None, zero: bool = False) -> float:
         """A positive number, or with `zero` one that is not negative."""
         value = self._get(field, default)

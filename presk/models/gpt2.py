@@ -23,16 +23,13 @@ _HARMLESS = (
 
 def architecture(config: Config) -> Architecture:
     vocab, context = config.size("vocab_size", 50257), config.size("n_positions", 1024)
-    width, heads = config.size("n_embd", 768), config.size("n_head", 12)
-    if width % heads:
-        config.refuse("n_head", f"does not divide `n_embd` = {width}")
+    width = config.size("n_embd", 768)
     hidden = config.size("n_inner", 4 * width)
     constants = {
         "VOCAB": vocab,
         "CONTEXT": context,
         "LAYERS": config.size("n_layer", 12),
-        "H": heads,
-        "HD": width // heads,
+        **config.heads("n_head", 12, width),
         "HIDDEN": hidden,
         "EPS": config.number("layer_norm_epsilon", 1e-5, zero=True),
         "DROP_EMBEDDING": config.number("embd_pdrop", 0.1, zero=True),

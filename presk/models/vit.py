@@ -21,9 +21,7 @@ _HARMLESS = (
 
 
 def architecture(config: Config) -> Architecture:
-    width, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
-    if width % heads:
-        config.refuse("num_attention_heads", f"does not divide `hidden_size` = {width}")
+    width = config.size("hidden_size", 768)
     size, patch = config.size("image_size", 224), config.size("patch_size", 16)
     if patch > size:
         config.refuse("patch_size", f"exceeds `image_size` = {size}")
@@ -36,8 +34,7 @@ def architecture(config: Config) -> Architecture:
         "PATCH": patch,
         "TOKENS": tokens,
         "LAYERS": config.size("num_hidden_layers", 12),
-        "H": heads,
-        "HD": width // heads,
+        **config.heads("num_attention_heads", 12, width),
         "HIDDEN": hidden,
         "EPS": config.number("layer_norm_eps", 1e-12, zero=True),
     }
