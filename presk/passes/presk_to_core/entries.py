@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -51,6 +50,7 @@ from presk.support.signature import (
     TupleSpec,
     leaves,
 )
+from presk.support.wording import did_you_mean
 
 Lowered = tuple[FunctionOp | None, Signature]
 
@@ -76,7 +76,7 @@ def lower_entry(program: Program, entry: str, request: Request) -> Lowered:
     if entry == SERVED_ENTRY:
         return lower_function(program, _generation_function(program), request)
     if entry == TRAINED_ENTRY:
-        return lower_function(program, _objective(program), request)
+        return lower_function(program, objective_of(program), request)
     if not (found := _ENTRY.fullmatch(unicodedata.normalize("NFC", entry))):
         raise _unknown(program, entry)
     owner, arguments, member = found.groups()
@@ -107,7 +107,7 @@ def _generation_function(program: Program) -> FunctionDefinitionOp:
     return program.function(blocks[0].fields["generate"])
 
 
-def _objective(program: Program) -> FunctionDefinitionOp:
+def objective_of(program: Program) -> FunctionDefinitionOp:
     if not (runs := program.configs("training")):
         raise UsageError("the program has no `training run` block")
     return program.function(runs[0].fields["objective"])
@@ -115,9 +115,7 @@ def _objective(program: Program) -> FunctionDefinitionOp:
 
 def _unknown(program: Program, entry: str) -> PreskError:
     names = [function.header.data.name for function in program.functions("main", "imported")]
-    if close := difflib.get_close_matches(re.sub(r"\{.*\}", "", entry), names, 1):
-        advice = f"did you mean `{close[0]}`?"
-    else:
+    if not (advice := did_you_mean(re.sub(r"\{.*\}", "", entry), names)):
         listed = ", ".join(names[:_SHOWN_NAMES]) + ", …" * (len(names) > _SHOWN_NAMES)
         advice = f"the functions are {listed}" if names else "the file has no functions"
     return error("E7001", f"there is no entry `{entry}`", help=advice)

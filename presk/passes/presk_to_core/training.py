@@ -16,7 +16,7 @@ from presk.dialects.core.structure import GradientOp, YieldOp
 from presk.dialects.core.types import tensor_of
 from presk.dialects.presk.declarations import FunctionDefinitionOp
 from presk.dialects.syntax import DimAttr, TextAttr, origin_of, set_within, span_of
-from presk.passes.presk_to_core.entries import Lowered, Request, open_entry
+from presk.passes.presk_to_core.entries import Lowered, Request, objective_of, open_entry
 from presk.passes.presk_to_core.groups import interior_ops
 from presk.passes.presk_to_core.inline import Inliner
 from presk.passes.presk_to_core.optimizer import AdamW
@@ -51,9 +51,7 @@ def lower_training(program: Program, name: str, request: Request, step: StepOpti
 
 def _objective(program: Program, step: StepOptions) -> FunctionDefinitionOp:
     if step.objective is None:
-        if not (runs := program.configs("training")):
-            raise UsageError("the program has no `training run` block")
-        return program.function(runs[0].fields["objective"])
+        return objective_of(program)
     if (function := program.function_named(step.objective)) is None:
         raise error("E7001", f"there is no function `{step.objective}` to train")
     return function
