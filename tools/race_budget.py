@@ -1,8 +1,9 @@
 """Races presk under a budget against llama.cpp's quantized files, at equal error.
 
-Each file's KL from the `f32` model is measured on texts that neither side was calibrated on. presk
-solves for that KL, and for a fraction of it with `--minimize bytes`; its KL is measured on the same
-texts. Then all take turns as in race.py. Files, realizations and errors are kept in `--folder`.
+Each file's KL from the `f32` model is measured on texts that neither side was calibrated on, in
+contexts at least as long as the prompt. presk solves for that KL, and for a fraction of it with
+`--minimize bytes`; its KL is measured on the same texts. Then all take turns as in race.py. Files,
+realizations and errors are kept in `--folder`.
 
 Needs the `bench` extra. The first run takes about half an hour.
 """
@@ -36,7 +37,8 @@ FILES = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": {"Q8_0": 1 / 4, "Q4_K_M": 1 / 4},
 }
 """With the share of each file's KL that the smallest realization gets."""
-WINDOW, WINDOWS = 256, 4
+WINDOW, POSITIONS = 256, 1024
+"""The least length of a context, and the least number of positions from each text."""
 LICENCE = Path("/usr/share/common-licenses/GPL-3")
 
 Logits = Callable[[np.ndarray], np.ndarray]
@@ -56,8 +58,8 @@ class Contestant:
 class Errors:
     """On Python's reference manual and, where Debian has it, the GPL."""
 
-    def __init__(self, model: str, threads: int) -> None:
-        self._model, self._threads = model, threads
+    def __init__(self, model: str, threads: int, prompt: int) -> None:
+        self._model, self._threads, self._window = model, threads, max(prompt, WINDOW)
 
     @cached_property
     def _windows(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -66,11 +68,12 @@ class Errors:
         opened = resolve(self._model).model
         assert opened is not None
         encode, exact = opened.require_tokenizer().encode, self._presk(None)
-        ids = [encode(" ".join(text.split()))[: WINDOW * WINDOWS] for text in texts]
-        return [(row, exact(row)) for row in np.reshape(ids, (-1, WINDOW))]
+        length = max(POSITIONS // self._window, 1) * self._window
+        ids = [encode(" ".join(text.split()))[:length] for text in texts]
+        return [(row, exact(row)) for row in np.reshape(ids, (-1, self._window))]
 
     def of(self, engine: str, path: Path) -> float:
-        kept = path.with_name(f"{path.name}.kl")
+        kept = path.with_name(f"{path.name}.{self._window}.kl")
         if not kept.exists() or kept.stat().st_mtime < path.stat().st_mtime:
             logits = self._presk(path) if engine == "presk" else self._llama(path)
             losses = [compare([exact], [logits(ids)], True) for ids, exact in self._windows]
@@ -85,7 +88,8 @@ class Errors:
         from llama_cpp import Llama
 
         threads = {"n_threads": self._threads, "n_threads_batch": self._threads}
-        llama = Llama(str(path), logits_all=True, flash_attn=True, verbose=False, **threads)
+        settings = {"n_ctx": self._window, "logits_all": True, "flash_attn": True}
+        llama = Llama(str(path), verbose=False, **settings, **threads)
 
         def logits(ids: np.ndarray) -> np.ndarray:
             llama.reset()
@@ -96,7 +100,7 @@ class Errors:
 
 
 def contestants(model: str, options: argparse.Namespace) -> list[Contestant]:
-    errors, found = Errors(model, options.threads), []
+    errors, found = Errors(model, options.threads, options.prompt), []
     for preset, share in FILES[model].items():
         with new_process() as process:
             file = Path(process.submit(convert, model, preset, options.folder).result())
