@@ -10,7 +10,8 @@ import numpy as np
 from presk.numerics.buffers import Buffer
 from presk.runtime.arena import aligned_zeros, padded
 from presk.runtime.artifact import Artifact
-from presk.runtime.executable import Arrays, Executable, Repeated
+from presk.runtime.calls import Call, Recycler
+from presk.runtime.executable import Arrays, Executable
 from presk.support import step
 from presk.support.dims import Dim
 
@@ -51,7 +52,7 @@ class Slots:
         )
         self.can_rewind = all(_POSITION in buffer.shape for buffer in self._buffers)
         """Whether a slot also holds the state of each prefix. A ring or a scan does not."""
-        self._repeated = lru_cache(maxsize=8)(lambda shape: list[Repeated]())
+        self._recycler, self._call = Recycler(), lru_cache(maxsize=64)(self._prepare)
 
     def run(
         self,
@@ -65,11 +66,12 @@ class Slots:
         tables = {step.SLOTS: slots, step.POSITIONS: positions, step.PICKS: picks}
         arguments = {**inputs, **{name: np.array(rows, np.int32) for name, rows in tables.items()}}
         arguments = {name: value for name, value in arguments.items() if name in self._inputs}
-        prepared = self._repeated((len(slots), len(picks), past))
-        if not prepared:
-            dims = {**self._dims, step.ROWS: len(slots), step.PICKED: len(picks), step.PAST: past}
-            prepared.append(self._bound.repeated(arguments, dims))
-        return prepared[0].run(arguments)
+        call = self._call(tuple(arguments), len(slots), len(picks), past)
+        return call.run(list(arguments.values()))[0]
+
+    def _prepare(self, names: tuple[str, ...], rows: int, picked: int, past: int) -> Call:
+        dims = {**self._dims, step.ROWS: rows, step.PICKED: picked, step.PAST: past}
+        return Call(self._bound, {}, names, dims, self._recycler)
 
     def copy(self, source: int, target: int, length: int) -> None:
         """Gives `target` the first `length` positions of `source`: all, unless it `can_rewind`."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from presk.serve.sampling import Sampling, highest
-from presk.serve.server import Stops
+from presk.serve.shown_text import ShownText
 from presk.serve.source import Chosen
 
 if TYPE_CHECKING:
@@ -47,11 +47,8 @@ class Answer:
     def __init__(
         self, ask: Ask, tokenizer: Tokenizer | None, wake: Callable[[Answer], None]
     ) -> None:
-        from presk.io.tokenizer import TextStream
-
         self.ask, self._wake = ask, wake
-        self._stream = tokenizer and TextStream(tokenizer, ask.prompt)
-        self._stops = Stops(ask.stop_texts)
+        self._shown = tokenizer and ShownText(tokenizer, ask.prompt, ask.stop_texts)
         self.pieces: list[Piece] = []
         self.reused = 0
         self.failure: Exception | None = None
@@ -60,13 +57,12 @@ class Answer:
     def push(self, chosen: Chosen) -> None:
         ask, token, is_first = self.ask, chosen.token, not self.pieces
         is_end, is_last = token in ask.end_tokens, len(self.pieces) + 1 == ask.tokens
-        if self._stream is None:
+        if (shown := self._shown) is None:
             text = "" if is_end else f"{'' if is_first else ' '}{token}"
         else:
-            text = "" if is_end else self._stops.pass_on(self._stream.push(token))
-            if (is_end or is_last) and not self._stops.found:
-                text += self._stops.pass_on(self._stream.finish()) + self._stops.held
-        reason = "stop" if is_end or self._stops.found else "length" if is_last else None
+            text = "" if is_end else shown.push(token)
+            text += shown.finish() if is_end or is_last else ""
+        reason = "stop" if is_end or (shown and shown.is_stopped) else "length" if is_last else None
         logprob, alternatives = None, []
         if ask.alternatives is not None:
             assert chosen.scores is not None

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from presk.models import Target
 from presk.serve.sampling import Sampling
+from presk.serve.shown_text import ShownText
 from presk.serve.source import Settings, Source
 from presk.support.diagnostics import UsageError, error
 
@@ -76,33 +77,13 @@ class Generation:
 
     def _steps(self) -> Iterator[tuple[int | None, str]]:
         """Each token, with the text that can be shown once it has come."""
-        from presk.io.tokenizer import TextStream
-
         assert self._tokenizer is not None
-        stream, stops = TextStream(self._tokenizer, self.prompt), Stops(self._stop_texts)
+        shown = ShownText(self._tokenizer, self.prompt, self._stop_texts)
         for token in self._timed():
-            yield token, "" if token in self._end_tokens else stops.pass_on(stream.push(token))
-            if stops.found:
+            yield token, "" if token in self._end_tokens else shown.push(token)
+            if shown.is_stopped:
                 return
-        yield None, stops.pass_on(stream.finish()) + stops.held
-
-
-class Stops:
-    """Cuts a text before the first stop text, and holds back what may be the start of one."""
-
-    def __init__(self, texts: Sequence[str]) -> None:
-        self._texts, self.held, self.found = texts, "", False
-
-    def pass_on(self, piece: str) -> str:
-        text, self.held = self.held + piece, ""
-        if places := [place for stop in self._texts if (place := text.find(stop)) >= 0]:
-            self.found = True
-            return text[: min(places)]
-        for start in range(len(text) if self._texts else 0):
-            if any(stop.startswith(text[start:]) for stop in self._texts):
-                self.held = text[start:]
-                return text[:start]
-        return text
+        yield None, shown.finish()
 
 
 class Server:

@@ -16,7 +16,7 @@ from presk.analysis.nests import Product, lane_axis, read_behind
 from presk.dialects.core.index_form import Call, Expr, Index, Piece, Position, Read, variables
 from presk.dialects.realize import Schedule
 from presk.numerics.formats import Affine
-from presk.numerics.layouts import STORAGE_BYTES, Layout
+from presk.numerics.layouts import Layout
 from presk.numerics.machine import Number
 from presk.numerics.pipeline import CHAIN, STANDARD
 from presk.passes.realize_to_kernel.conversions import held
@@ -29,6 +29,7 @@ from presk.passes.realize_to_kernel.loops import (
     each_point,
     each_vector,
 )
+from presk.passes.realize_to_kernel.panel_fetches import PanelFetches, Round
 from presk.passes.realize_to_kernel.places import Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import whole_ranges
@@ -40,13 +41,10 @@ _UNROLL = 4
 _BAND_BYTES = 160 << 10
 """Of panels that stay in a core's own cache, beside the next band and the rows."""
 _BLOCKS_PER_PANEL = 4
-_CACHE_LINE = 64
 
 Step = Callable[[dict[str, Int]], Iterable[tuple[Number, Number]]]
 """The two factors of each running sum, at the given summed indices. Those that are made only when
 they are taken need a register for less long."""
-Round = Callable[[Int], None]
-"""Adds to each round of the unrolled loop, given its number."""
 
 
 def _chains(
@@ -347,10 +345,11 @@ class TiledProduct:
 
     def _tall_tiles(self, point: Point, blocks: Int, block: Callable[[Int], list[Point]]) -> None:
         """All blocks of rows meet one band of panels, and then the next."""
-        emit, packed = self._emit, self._streamed(point)
-        band = self._panels
+        emit, product, band = self._emit, self._product, self._panels
+        # Only weights come from memory one panel after another.
+        packed = None if product.runs or product.reduction.support else self._fetches(point)
         if packed is not None:
-            fitting = emit.quotient(Int.of(_BAND_BYTES), packed.strides[packed.layout.blocked])
+            fitting = emit.quotient(Int.of(_BAND_BYTES), packed.panel_bytes)
             # Few blocks cannot hide the wait for a wide first band.
             worthwhile = emit.least(fitting, emit.quotient(blocks, _BLOCKS_PER_PANEL))
             band = emit.most(emit.least(worthwhile, self._panels), 1)
@@ -364,9 +363,7 @@ class TiledProduct:
 
                 def tile(panel: Int) -> None:
                     progress = n * panels + panel
-                    ahead = packed and self._fetch(
-                        point, packed, first + panels, progress, blocks, panels
-                    )
+                    ahead = packed and packed.next_band(first + panels, progress, blocks, panels)
                     self._tile(point, rows, [(first + panel) * self._lanes.width], ahead)
 
                 emit.loop(panels, tile)
@@ -379,64 +376,44 @@ class TiledProduct:
 
     def _broad_tiles(self, point: Point, rows: list[Point], breadth: int) -> None:
         """A few rows against all panels. Past the last panel a tile repeats that one."""
-        emit = self._emit
+        emit, fetches = self._emit, self._fetches(point)
         breadth = min(breadth, self._panels.constant or breadth)
 
         def tile(number: Int) -> None:
             panels = [number * breadth + n for n in range(breadth)]
             if not self._panels.is_multiple(breadth):
                 panels[1:] = [emit.least(each, self._panels - 1) for each in panels[1:]]
-            self._tile(point, rows, [each * self._lanes.width for each in panels], None)
+            columns = [each * self._lanes.width for each in panels]
+            self._tile(point, rows, columns, fetches and fetches.beyond(panels))
 
         emit.loop(emit.covering(self._panels, breadth), tile)
 
-    def _streamed(self, point: Point) -> Place | None:
-        """The right factor, if its panels are weights that come from memory one after another."""
-        product = self._product
-        if self._staged is not None or product.runs or product.reduction.support:
+    def _fetches(self, point: Point) -> PanelFetches | None:
+        """None unless the right factor is packed."""
+        if self._staged is not None or (right := read_behind(self._product.right)) is None:
             return None
-        right = read_behind(product.right)
-        return right and point.around.place(right.source)
-
-    def _fetch(
-        self, point: Point, place: Place, following: Int, tile: Int, blocks: Int, band: Int
-    ) -> Round:
-        """While blocks of rows reuse a band, memory is idle: it fetches from panel `following`."""
-        product, emit, panel = self._product, self._emit, self._lanes.width
-        right = read_behind(product.right)
-        assert right is not None
-        summed = product.reduction.over
-        beyond = self._along(point.moved(dict.fromkeys(summed, NOUGHT)), following * panel)
-        first = place.offset([each.first for each in beyond.coordinates(right.indices)])
-        rounds = emit.quotient(Int.product(map(emit.dim, summed.values())), self._unroll)
-        round_bytes = self._unroll * panel * STORAGE_BYTES[place.format]
-        # Two fetches a round cover all of a narrow panel even under one block, as in a small batch.
-        streams = 2 if round_bytes == 2 * _CACHE_LINE else 1
-        share = round_bytes // streams
-        stride = emit.least(emit.quotient(blocks + (share - 1), blocks), _CACHE_LINE)
-        apart = rounds * share * band
-
-        def fetch(number: Int) -> None:
-            for stream in range(streams):
-                place.prefetch(first + apart * stream + (tile * rounds + number) * stride)
-
-        return fetch
+        corner = point.moved({self._lanes.variable: self._ranges[self._lanes.variable].start})
+        return PanelFetches(corner, self._product, right, self._unroll)
 
     def _tile(
         self, point: Point, rows: list[Point], columns: list[Int], each_round: Round | None
     ) -> None:
-        product, width = self._product, self._lanes.width
-        paired = self._paired(point)
+        product, lanes, paired = self._product, self._lanes, self._paired(point)
+        if paired is None and len(columns) > 1:
+            # A vector at a time, since a broad tile's sums leave no registers for a whole panel.
+            lanes = Lanes(lanes.variable, lanes.width // 2)
+            columns = [column + half for column in columns for half in (0, lanes.width)]
+        width = lanes.width
 
         def panel(at: Point, column: Int) -> Number:
             if self._staged is not None:
-                local = Point(at.around, {**at.at, product.lanes: column}, self._lanes)
-                return self._staged.load(local.coordinates(self._staged_indices()), self._lanes)
+                local = Point(at.around, {**at.at, product.lanes: column}, lanes)
+                return self._staged.load(local.coordinates(self._staged_indices()), lanes)
             if paired is None:
-                return self._along(at, column).value(product.right)
+                return self._along(at, column, lanes).value(product.right)
             assert isinstance(product.right, Read)
-            coordinates = self._along(at, column).coordinates(product.right.indices)
-            words = self._emit.reinterpret(paired.load(coordinates, self._lanes), "i32", width // 2)
+            coordinates = self._along(at, column, lanes).coordinates(product.right.indices)
+            words = self._emit.reinterpret(paired.load(coordinates, lanes), "i32", width // 2)
             even, odd = (words << 16).bitcast("f32"), (words & 0xFFFF0000).bitcast("f32")
             return self._emit.shuffle(range(width), even, odd)
 
@@ -453,7 +430,7 @@ class TiledProduct:
             if paired is not None:
                 order = [n // 2 + n % 2 * width // 2 for n in range(width)]
                 total = self._emit.shuffle(order, total)
-            self._along(row, column).write(self._target, product.piece.write, total)
+            self._along(row, column, lanes).write(self._target, product.piece.write, total)
 
     def _paired(self, point: Point) -> Place | None:
         """Packed `bf16`, which widens in one instruction a vector: even columns first, then odd."""
@@ -464,7 +441,7 @@ class TiledProduct:
         place = point.around.place(self._product.right.source)
         return place if place.format == "bf16" else None
 
-    def _along(self, point: Point, column: Int) -> Point:
+    def _along(self, point: Point, column: Int, lanes: Lanes) -> Point:
         """With lanes from a column of this tile."""
-        first = self._ranges[self._lanes.variable].start + column
-        return Point(point.around, {**point.at, self._lanes.variable: first}, self._lanes)
+        first = self._ranges[lanes.variable].start + column
+        return Point(point.around, {**point.at, lanes.variable: first}, lanes)
