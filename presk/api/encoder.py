@@ -40,6 +40,7 @@ class Encoder:
         self.name, self._model, self._forward = target.encoder.name, target.encoder, target.entry
         self._builder, self._options, self._threads = Builder(target.path), options, threads
         self._tokenizer_path = tokenizer
+        self.context = int(self._model.architecture.constants["CONTEXT"])
         self._entries: dict[str, Entry] = {}
         self._lock = threading.Lock()
         first = self._described(self._forward)

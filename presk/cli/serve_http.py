@@ -13,6 +13,7 @@ from click.core import ParameterSource
 
 from presk.cli.budgets import require_machine_numbers, solved
 from presk.support.diagnostics import UsageError
+from presk.support.step import MOST_BATCH
 
 if TYPE_CHECKING:
     from presk.http.service import Service
@@ -36,7 +37,7 @@ _OPTIONS = (
     ),
     click.option(
         "--max-batch",
-        type=click.IntRange(1, 256),
+        type=click.IntRange(1, MOST_BATCH),
         metavar="N",
         help="The requests that run together (default 16).",
     ),

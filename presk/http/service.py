@@ -138,6 +138,8 @@ class Embedder(Service):
 
         if isinstance(given, str):
             return self._encoder.tokenize([given], refuse_to_cut)[0]
+        if len(given) > self._encoder.context:
+            refuse_to_cut("")
         if not all(0 <= token < 2**31 for token in given):
             raise Refusal(f"input {number} has a token that is out of range", "input")
         return given

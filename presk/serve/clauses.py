@@ -13,8 +13,8 @@ from presk.runtime.cpu import missing_features
 from presk.serve.source import Settings
 from presk.support.diagnostics import UsageError
 from presk.support.signature import Serving
+from presk.support.step import MOST_BATCH
 
-MOST_BATCH = 256
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
 
 

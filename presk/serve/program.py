@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from presk.models import Target
 from presk.runtime.weights import Weights, file_identity
 from presk.serve.clauses import honour
 from presk.serve.generator import Generator
+from presk.serve.own_draws import Draw, own_draw
 from presk.serve.sampling import Sampling
 from presk.serve.source import (
     CachedStep,
@@ -45,10 +46,11 @@ class _FromFunction(Drawing):
         sampling: Sampling,
         filters: Sampling | None,
         is_greedy: bool,
+        draw: Draw | None,
     ) -> None:
         self.step, self.numbers, self._key_name, self._filters = step, numbers, key_name, filters
-        self.is_alone = key_name is not None and not is_greedy
-        self._keys = sampling.keys()
+        self.is_alone = key_name is not None and not is_greedy and draw is None
+        self._keys, self._draw = sampling.keys(), draw
         self._key = next(self._keys)
 
     def inputs(self) -> Mapping[str, Any]:
@@ -58,7 +60,10 @@ class _FromFunction(Drawing):
         if not all(np.isfinite(each).all() for each in results[1:]):
             raise not_finite("scores")
         key, self._key = self._key, next(self._keys)
-        return _chosen(results, self._filters, key)
+        chosen = _chosen(results, self._filters, key)
+        if self._draw is None or self._filters is not None or chosen.scores is None:
+            return chosen
+        return chosen._replace(token=self._draw(key, chosen.scores))
 
 
 def _chosen(results: list[np.ndarray], filters: Sampling | None, key: bytes) -> Chosen:
@@ -188,7 +193,12 @@ class ProgramSource(Source):
             return None
         if (step := self._step(self._with_formats(options))) is None:
             return None
-        return _FromFunction(step, numbers, generator.key, sampling, filters, self.greedy)
+        draw = None if self.greedy or generator.key is None else self._own_draw
+        return _FromFunction(step, numbers, generator.key, sampling, filters, self.greedy, draw)
+
+    @cached_property
+    def _own_draw(self) -> Draw | None:
+        return own_draw(self._builder, self._options, self.settings)
 
     def _prepare(
         self, prompt: list[int], sampling: Sampling

@@ -22,3 +22,6 @@ PAST_STEP = 64
 
 PIECE = 576
 """The most rows that one run takes. It bounds rings, the arena, and how long Ctrl-C waits."""
+
+MOST_BATCH = 256
+"""The most slots that a server keeps."""

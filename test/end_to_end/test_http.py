@@ -324,12 +324,10 @@ def test_an_encoder_gives_its_embeddings(tmp_path):
             assert [each.embedding for each in response.data] == wanted
             assert response.usage.total_tokens == 10
         assert [embed([3, 4]).data[0].embedding] == by_ids
-        for given, fields in (
-            ("a" * 151, {}),
-            ([1] * 151, {}),
-            ([999], {}),
-            ("a", {"dimensions": 8}),
-        ):
+        for given in ("a" * 151, [1] * 151):
+            with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+                embed(given)
+        for given, fields in (([999], {}), ("a", {"dimensions": 8})):
             with pytest.raises(openai.BadRequestError):
                 embed(given, **fields)
         with pytest.raises(openai.BadRequestError, match="is an encoder"):

@@ -92,6 +92,27 @@ def test_requests_together_get_the_command_lines_tokens(cli, tmp_path, form):
     assert other.choices[0].token_ids == wanted(f"1 2 3 {texts[0][:3]} 9 9", 0, 0, 2)
 
 
+@pytest.mark.parametrize(
+    ("drawn", "flags", "runs"),
+    [
+        ("sample(k, ", ["--realize=bf16"], 12),
+        ("let (_, second) = split_key(k)\n  sample(second, ", [], 36),
+    ],
+    ids=["shared", "the key is split"],
+)
+def test_requests_that_sample_share_runs_and_draw_as_they_do_alone(
+    cli, tmp_path, drawn, flags, runs
+):
+    path = program(tmp_path, batching="dynamic(max_batch = 3, timeout = 60s)")
+    path.write_text(path.read_text().replace("sample(k, ", drawn))
+    with served(path, *flags) as server, ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda n: server.complete([n], seed=n, max_tokens=12), range(3)))
+        assert server.service.scheduler.runs_and_rows == (runs, 36)
+    for n, answer in enumerate(answers):
+        said = cli("serve", path, *flags, f"--ids={n}", f"--seed={n}", "--tokens=12", "--json").out
+        assert answer.choices[0].token_ids == json.loads(said)["generated"]
+
+
 def realization(folder, **record):
     record = {"default": "f32", "order": {"kind": "standard"}, "fma": True, **record}
     (folder / "r.json").write_text(json.dumps(record))
