@@ -86,7 +86,7 @@ class Completion(ABC):
     def _prompts(self, given: Any) -> list[list[int]]: ...
 
     @abstractmethod
-    def _content(self, text: str, is_chunk: bool, is_first: bool) -> Json: ...
+    def _content(self, text: str, is_chunk: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, pieces: Sequence[Piece], offset: int) -> Json: ...
@@ -126,9 +126,15 @@ class Completion(ABC):
         usage = self._usage(answers)
         return {**self._head, "object": self._OBJECTS[0], "choices": choices, "usage": usage}
 
+    def openings(self) -> list[Json]:
+        """The chunks that come before any token's."""
+        return []
+
     def chunk(self, index: int, answer: Answer, number: int, offset: int) -> Json:
         """Of the answer's piece `number`, whose text starts at `offset`."""
-        choice = self._choice(index, answer, [answer.pieces[number]], True, number == 0, offset)
+        return self._chunk_of(self._choice(index, answer, [answer.pieces[number]], True, offset))
+
+    def _chunk_of(self, choice: Json) -> Json:
         chunk = {**self._head, "object": self._OBJECTS[1], "choices": [choice]}
         return chunk | ({"usage": None} if self.streams_usage else {})
 
@@ -142,12 +148,11 @@ class Completion(ABC):
         answer: Answer,
         pieces: Sequence[Piece],
         is_chunk: bool,
-        is_first: bool = True,
         offset: int = 0,
     ) -> Json:
         return {
             "index": index,
-            **self._content("".join(piece.text for piece in pieces), is_chunk, is_first),
+            **self._content("".join(piece.text for piece in pieces), is_chunk),
             "logprobs": None if answer.ask.alternatives is None else self._logprobs(pieces, offset),
             "finish_reason": pieces[-1].finish_reason,
             "token_ids": [piece.token for piece in pieces],
@@ -191,7 +196,7 @@ class TextCompletion(Completion):
             message = 'there is no tokenizer, so a prompt is ids, such as "1 2 3"'
             raise Refusal(message, "prompt") from None
 
-    def _content(self, text: str, is_chunk: bool, is_first: bool) -> Json:
+    def _content(self, text: str, is_chunk: bool) -> Json:
         return {"text": text}
 
     def _logprobs(self, pieces: Sequence[Piece], offset: int) -> Json:
@@ -234,10 +239,16 @@ class ChatCompletion(Completion):
         self._require_short(sum(len(each["content"]) + _CHARACTERS_A_TOKEN for each in messages))
         return [self._server.encode_chat(messages)]
 
-    def _content(self, text: str, is_chunk: bool, is_first: bool) -> Json:
+    def openings(self) -> list[Json]:
+        """OpenAI's client needs the choices to start in order, and reads each start twice."""
+        empty = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+        empty |= {"finish_reason": None, "token_ids": []}
+        return [self._chunk_of({"index": index, **empty}) for index in range(len(self.asks))]
+
+    def _content(self, text: str, is_chunk: bool) -> Json:
         if not is_chunk:
             return {"message": {"role": "assistant", "content": text, "refusal": None}}
-        return {"delta": ({"role": "assistant"} if is_first else {}) | {"content": text}}
+        return {"delta": {"content": text}}
 
     def _logprobs(self, pieces: Sequence[Piece], offset: int) -> Json:
         def entry(likelihood: Likelihood) -> Json:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 _HARMLESS = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("parallel_tool_calls", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    "include_obfuscation",
+    *("include_obfuscation", "prompt_cache_breakpoint"),
 )
 """These change no answer."""
 _NEUTRAL: Mapping[str, tuple[Any, ...]] = {

@@ -124,6 +124,8 @@ async def _stream(
             await reply.start(
                 200, {"content-type": "text/event-stream", "cache-control": "no-cache"}
             )
+            for opening in completion.openings():
+                await reply.write(_event(opening))
         for index, each in enumerate(answers):
             while sent[index] < len(each.pieces):
                 await reply.write(

@@ -64,20 +64,21 @@ def write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
 def write_safetensors(
     path: str, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]
 ) -> None:
-    """Floats and bytes, straight from the arrays: the library would first copy them all."""
+    """Straight from the arrays: the library would first copy them all."""
     names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # keeps each aligned
     header: dict[str, object] = {"__metadata__": dict(metadata)}
     end = 0
     for name in names:
         array = arrays[name]
         dtype, place = f"{array.dtype.kind.upper()}{8 * array.itemsize}", [end, end + array.nbytes]
+        dtype = {"bfloat16": "BF16", "bool": "BOOL"}.get(array.dtype.name, dtype)
         header[name], end = {"dtype": dtype, "shape": array.shape, "data_offsets": place}, place[1]
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with atomic_file(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            file.write(np.ascontiguousarray(arrays[name]).reshape(-1).data)
+            file.write(np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data)
 
 
 def _read_npy(file: IO[bytes], size: int, place: str) -> np.ndarray:

@@ -59,7 +59,9 @@ class Checkpoint:
 
 
 def _paths(repository: Repository) -> list[Path]:
-    if not repository.on_disk(_INDEX) and (single := repository.fetch(_SINGLE)):
+    """As in transformers, the single file comes before an index that a folder has too."""
+    find = repository.on_disk if repository.on_disk(_INDEX) else repository.fetch
+    if single := find(_SINGLE):
         return [single]
     if (index := repository.fetch(_INDEX)) is None:
         raise UsageError(

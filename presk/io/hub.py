@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from presk.support.diagnostics import UsageError
 MAX_JSON_BYTES = 64 << 20
 
 _PART = r"\w[\w.-]{0,95}"
+_BUSY = (429, 500, 502, 503, 504)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class HubError(UsageError):
@@ -70,27 +72,40 @@ class Repository:
             return None
 
     def _download(self, file: str) -> Path | None:
-        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+        from huggingface_hub import errors, hf_hub_download
 
         # All files come from the commit of the first, whatever has been pushed since.
         commit = self._commit()
         try:
-            # Unlike a download this is tried once, so having no network is reported at once.
-            # The download records that a file is absent, and the hub is not asked again.
-            with suppress(errors.RemoteEntryNotFoundError):
-                size = get_hf_file_metadata(hf_hub_url(self.name, file, revision=commit)).size
-                amount = f" ({size / 1e6:,.0f} MB)" if size and size >= 1e6 else ""
-                print(f"presk: downloading {file} of {self.name}{amount}", file=sys.stderr)
+            self._announce(file, commit)
             return Path(
                 hf_hub_download(self.name, file, revision=commit, cache_dir=_download_root())
             )
         except Exception as failure:
             # A mirror's 404 need not say whether the file or the model is absent.
+            is_gone = isinstance(
+                failure, errors.RevisionNotFoundError | errors.RepositoryNotFoundError
+            )
             if isinstance(failure, errors.RemoteEntryNotFoundError) or (
-                commit and _status(failure) == 404
+                commit and _status(failure) == 404 and not is_gone
             ):
                 return None
             raise HubError(f"cannot download {file} of {self.name}: {_cause(failure)}") from None
+
+    def _announce(self, file: str, commit: str | None) -> None:
+        """Unlike a download this is tried once, so having no network is reported at once."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        try:
+            size = get_hf_file_metadata(hf_hub_url(self.name, file, revision=commit)).size
+        except errors.RemoteEntryNotFoundError:
+            return  # the download records that, and the hub is not asked again
+        except errors.HfHubHTTPError as failure:
+            if _status(failure) not in _BUSY:
+                raise
+            size = None  # the download waits and tries again
+        amount = f" ({size / 1e6:,.0f} MB)" if size and size >= 1e6 else ""
+        print(f"presk: downloading {file} of {self.name}{amount}", file=sys.stderr)
 
 
 def _status(failure: Exception) -> int | None:
@@ -109,12 +124,14 @@ def _cause(failure: Exception) -> str:
         return (
             "there is no such folder, and the hub has no such model (a private one needs HF_TOKEN)"
         )
+    if isinstance(failure, errors.RevisionNotFoundError):
+        return "the hub no longer has the revision that is on disk; `hf download` gets the newest"
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE is set, and the file is not in the download cache"
     if status := _status(failure):
         return f"the hub answered with status {status}"
-    if isinstance(failure, OSError) and failure.filename:
-        return f"{failure.filename}: {failure.strerror}"
+    if isinstance(failure, OSError) and (failure.filename or failure.errno in _NO_ROOM):
+        return f"{failure.filename or _download_root()}: {failure.strerror}"
     return f"no connection to {constants.ENDPOINT}; check the network, or name a folder"
 
 

@@ -114,6 +114,9 @@ def launched_ranks() -> Ranks:
     if started not in (None, mpi.COMM_WORLD.size):
         message = f"mpiexec started {started} processes, and mpi4py sees {mpi.COMM_WORLD.size}"
         raise UsageError(f"{message}: the two must be of the same MPI library")
+    if mpi.COMM_WORLD.size == 1 and os.environ.get("PMIX_RANK", "0") != "0":
+        message = "a launcher started several processes, and mpi4py sees one"
+        raise UsageError(f"{message}: its MPI library must speak PMIx")
     return _Mpi(mpi) if mpi.COMM_WORLD.size > 1 else Ranks()
 
 

@@ -97,6 +97,18 @@ def test_a_chat_has_characters_that_span_tokens(server, command_line):
     assert (message.role, message.content) == ("assistant", text)
 
 
+def test_the_clients_helper_joins_several_streamed_choices(server):
+    part = {"type": "text", "text": "Hello", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    asked = {"model": server.name, "messages": [{"role": "user", "content": [part]}], "n": 3}
+    asked |= {"logprobs": True, "max_tokens": 4}
+    with server.client.chat.completions.stream(**asked) as stream:
+        streamed = stream.until_done().current_completion_snapshot.choices
+    whole = server.client.chat.completions.create(**asked).choices
+    for found, expected in zip(streamed, whole, strict=True):
+        assert found.message.content == expected.message.content
+        assert found.logprobs.content == expected.logprobs.content
+
+
 def test_a_conversation_reuses_its_earlier_turns(server):
     def ask(messages):
         return server.client.chat.completions.create(

@@ -139,6 +139,34 @@ def test_no_network_gives_one_message(tmp_path):
     assert "cannot download config.json of owner/model: no connection to" in done.stderr
 
 
+def test_a_busy_hub_is_asked_again_and_a_lost_revision_is_named(folder, tmp_path):
+    busy = [503]
+
+    class Hub(SimpleHTTPRequestHandler):
+        def send_head(self):
+            is_config = self.path.endswith("/config.json")
+            self.send_response(busy.pop() if busy else 200 if is_config else 404)
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("ETag", "2" * 40)
+            self.send_header("Content-Length", (folder / "config.json").stat().st_size)
+            if not is_config:
+                self.send_header("X-Error-Code", "RevisionNotFound")
+            self.end_headers()
+            return (folder / "config.json").open("rb")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        done = serve_from_hub(hub.server_port, tmp_path / "home")
+        hub.shutdown()
+    assert done.returncode == 2 and "no longer has the revision" in done.stderr, done.stderr
+
+
+def test_the_single_file_comes_before_a_stale_index(folder, original):
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert presk.load(folder)([[1, 2]]).tobytes() == presk.load(original)([[1, 2]]).tobytes()
+
+
 @pytest.mark.slow
 def test_shards_are_downloaded_once(cli, tmp_path):
     folder, requests = random_model(tmp_path / "model", "llama", shard_size="200KB"), []

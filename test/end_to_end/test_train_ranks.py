@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,9 @@ from training_runs import (
     write_data,
     write_net,
 )
+
+from presk.support.diagnostics import UsageError
+from presk.train import ranks
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpiexec"), reason="needs MPI")
 
@@ -106,3 +110,11 @@ def test_a_failure_ends_the_job_with_one_message(edits, flags, message):
     write_net(PARALLEL, *edits)
     code, _, err = finish(start("net.psk", *flags.split(), before=MPIEXEC))
     assert code in (1, 2) and err.count(message) == 1
+
+
+def test_a_rank_that_its_mpi_library_takes_for_alone_is_refused(monkeypatch):
+    alone = SimpleNamespace(COMM_WORLD=SimpleNamespace(size=1))
+    monkeypatch.setattr(ranks, "_import_mpi", lambda: alone)
+    monkeypatch.setenv("PMIX_RANK", "1")
+    with pytest.raises(UsageError, match="sees one"):
+        ranks.launched_ranks()

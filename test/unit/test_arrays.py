@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save, save_file
 
-from presk.io.arrays import UNNAMED, read_arrays, write_arrays
+from presk.io.arrays import UNNAMED, read_arrays, write_arrays, write_safetensors
 from presk.support.diagnostics import PreskError
 
 MATRIX = np.arange(6.0).reshape(2, 3)
@@ -112,3 +112,13 @@ def test_a_file_cut_anywhere_is_truncated(tmp_path, name):
 
 def test_a_missing_file_or_a_folder_cannot_be_opened(tmp_path):
     assert code_of(tmp_path / "a.npy") == code_of(tmp_path) == "E9002"
+
+
+def test_the_library_reads_what_is_written_without_it(tmp_path):
+    kinds = "f8", "f4", "f2", ml_dtypes.bfloat16, "u1", "i8", "?"
+    arrays = {f"é{n}": np.arange(6).reshape(2, 3).T.astype(kind) for n, kind in enumerate(kinds)}
+    arrays |= {"scalar": np.array(1.5), "empty": np.zeros((0, 2), "f4")}
+    write_safetensors(path := str(tmp_path / "a.safetensors"), arrays, {"format": "pt"})
+    for name, found in read_arrays(path).items():
+        np.testing.assert_array_equal(found, arrays.pop(name), strict=True)
+    assert not arrays
