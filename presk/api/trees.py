@@ -51,7 +51,7 @@ def tensors_of(specs: Sequence[Spec]) -> Callable[[Sequence[Any]], Sequence[Any]
         for part, given in zip(parts, arguments):
             if part is None:
                 flat.append(given)
-            elif callable(part):
+            elif not isinstance(part, list):
                 flat += part(given)
             elif type(given) is dict and len(given) == len(part):
                 flat += [given[path] for path in part]

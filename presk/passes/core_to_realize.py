@@ -173,7 +173,8 @@ class _Nests:
 
     def last_reader(self, value: SSAValue, block: Block) -> TensorOp | None:
         homes = {home for use in value.uses for home in self._homes.get(use.operation, ())}
-        return next((op for op in reversed(block.ops) if op in homes), None)
+        ops = (op for op in reversed(block.ops) if isinstance(op, TensorOp))
+        return next((op for op in ops if op in homes), None)
 
     def body(self, root: TensorOp) -> Block:
         block, copies = Block(), dict[SSAValue, SSAValue]()

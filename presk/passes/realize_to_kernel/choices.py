@@ -29,8 +29,9 @@ def choose_by_rows(point: Point, piece: Piece, ranges: Ranges, target: Place, wi
     emit, along = point.around.emit, piece.write[-1].variable or ""
 
     def is_there(value: Expr) -> bool:
-        is_copy = isinstance(value, Read) and value.indices == piece.write
-        return is_copy and point.around.place(value.source).pointer is target.pointer
+        if not isinstance(value, Read) or value.indices != piece.write:
+            return False
+        return point.around.place(value.source).pointer is target.pointer
 
     def row(value: Expr, depth: int, at: Point) -> None:
         if depth < _DEPTH and (choice := _choice(value, along)):
