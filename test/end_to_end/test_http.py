@@ -337,8 +337,9 @@ def test_an_encoder_gives_its_embeddings(tmp_path):
             assert response.usage.total_tokens == 10
         assert [embed([3, 4]).data[0].embedding] == by_ids
         for given in ("a" * 151, [1] * 151):
-            with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+            with pytest.raises(openai.BadRequestError) as refused:
                 embed(given)
+            assert refused.value.code == "context_length_exceeded"
         for given, fields in (([999], {}), ("a", {"dimensions": 8})):
             with pytest.raises(openai.BadRequestError):
                 embed(given, **fields)
