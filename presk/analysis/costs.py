@@ -6,7 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from presk.analysis.blocking import Blocking, Geometry, events, length_of, longest_share
+from presk.analysis.blocking import Blocking, Geometry, length_of
+from presk.analysis.layout_model import events, longest_share
 from presk.analysis.nests import Nest, Product, read_behind
 from presk.dialects.core.index_form import Call, walk
 from presk.dialects.core.structure import FoldOp, FunctionOp, yielded
@@ -82,7 +83,6 @@ def product_events(
             how = Blocking(
                 tiles, schedule.rows, schedule.sweep, schedule.width, schedule.depth, *order
             )
-            how = replace(how, direct=shape.ends_in_registers and len(group.nests) == 1)
         else:
             shape, right = replace(shape, columns=(product.lanes,)), read_behind(product.right)
             maker = right and argument_behind(right.source) and maker_of(right.source)
@@ -91,7 +91,9 @@ def product_events(
             depth = schedule.depth or max(shape.count(shape.summed), CHAIN)
             copies = bool(schedule.depth) and product.has_columns_for_rows
             vectors = 2 * (max(schedule.sweep, 1) if tall == 1 else 1)
-            how = Blocking(tiles, tall, vectors, schedule.width // 2, depth, False, copies, packed)
+            how = Blocking(
+                tiles, tall, vectors, schedule.width // 2, depth, False, copies, packed, True
+            )
         for name, count in events(shape, how, profile).items():
             total[name] = count if name in ("launch", "spawn") else total.get(name, 0) + count
     return total or None

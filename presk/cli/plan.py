@@ -113,7 +113,7 @@ def autotune(program: str, out: str, **flags: Any) -> None:
     """Time the layouts of each nest, and keep the fastest. Exits 1 if any changes a bit."""
     from presk.io.records import write_object
     from presk.tune.machine.planner import record
-    from presk.tune.machine.sweeps import seeded_arguments, sweep
+    from presk.tune.machine.sweeps import Sweep, seeded_arguments
 
     subject, rows = _rows(program, flags)
     os.makedirs(out, exist_ok=True)
@@ -124,17 +124,15 @@ def autotune(program: str, out: str, **flags: Any) -> None:
         if sys.stderr.isatty():
             print(f"presk autotune: {text}", end="\r", file=sys.stderr)
 
-    points = sweep(subject.compilation, rows, arguments, flags["threads"], note)
+    points = Sweep.of(subject.compilation, rows, note).run(arguments, flags["threads"])
     lines: list[Sequence[str]] = [("nest", "layouts", "default", "planned", "best", "layout")]
     best, changed = {}, []
     for row in rows:
-        times = {x.layout: point.measured for x, point in zip(row.ranked, points[row.site])}
-        changed += [
-            (row.site, x.layout)
-            for x, point in zip(row.ranked, points[row.site])
-            if not point.same_bits
-        ]
-        best[row.site] = fastest = min(times, key=times.__getitem__)
+        own = dict(zip((each.layout for each in row.ranked), points[row.site]))
+        times = {layout: point.retimed or point.measured for layout, point in own.items()}
+        changed += [(row.site, layout) for layout, point in own.items() if not point.same_bits]
+        finalists = (layout for layout, point in own.items() if point.retimed is not None)
+        best[row.site] = fastest = min(finalists, key=times.__getitem__)
         shown = (_time(times[x]) for x in (row.default.layout, row.ranked[0].layout, fastest))
         lines.append((row.site, str(len(times)), *shown, str(fastest)))
     _table(*lines)
@@ -149,8 +147,8 @@ def autotune(program: str, out: str, **flags: Any) -> None:
     write_object(os.path.join(out, _PLAN), record(subject.options.realize, best, flags["profile"]))
 
 
-def _sweep(given: Any) -> dict[str, list[tuple[float, float]]]:
-    """Each layout's predicted and measured seconds, the planner's choice first."""
+def _sweep(given: Any) -> dict[str, list[tuple[float, float, float | None]]]:
+    """Each layout's predicted, measured and retimed seconds, the planner's choice first."""
     from presk.support.records import at, record_of, require_version, typed
 
     def seconds(given: Any) -> float:
@@ -158,9 +156,12 @@ def _sweep(given: Any) -> dict[str, list[tuple[float, float]]]:
             raise ValueError("expected a positive number of seconds")
         return float(given)
 
-    def point(given: Any) -> tuple[float, float]:
-        own = record_of(given, ("predicted", "measured"), ("layout", "same_bits", "terms"))
-        return at("predicted", seconds, own["predicted"]), at("measured", seconds, own["measured"])
+    def point(given: Any) -> tuple[float, float, float | None]:
+        others = "layout", "same_bits", "terms", "retimed"
+        own = record_of(given, ("predicted", "measured"), others)
+        predicted, measured = (at(key, seconds, own[key]) for key in ("predicted", "measured"))
+        again = own.get("retimed")
+        return predicted, measured, None if again is None else at("retimed", seconds, again)
 
     require_version(given, _VERSION)
     nests = typed(record_of(given, ("nests",), ("version",))["nests"], dict, "an object")
@@ -184,9 +185,10 @@ def rank(folders: tuple[str, ...]) -> None:
         for site, points in parse_record(read_object(path, "a sweep"), path, _sweep).items():
             if len(points) < 2:
                 continue
-            predicted, measured = zip(*points)
+            predicted, measured, again = zip(*points)
             correlations.append(found := spearman(predicted, measured))
-            regrets.append(measured[0] / min(measured))
+            finals = list(filter(None, again)) if again[0] else measured
+            regrets.append(finals[0] / min(finals))
             shown = "-" if found is None else f"{found:.2f}", f"{regrets[-1]:.2f}"
             lines.append((site, str(len(points)), *shown, folder if folders[1:] else ""))
     if not regrets:

@@ -10,10 +10,11 @@ import pytest
 
 import presk
 from presk.driver.compilation import Compilation
+from presk.driver.executors import load
 from presk.driver.options import Options
 from presk.io.plans import read_profile
-from presk.numerics.plans import parse_layout
 from presk.numerics.profiles import COSTS
+from presk.numerics.realization import with_layouts
 from presk.tune.machine import sweeps
 from presk.tune.machine.calibrate import fit_costs
 from presk.tune.machine.einsums import Einsum, random_einsum
@@ -42,10 +43,15 @@ def plan_file(folder, layout, **more):
     return path
 
 
-def check_layouts(case, draw, realize="f32", **fixed):
-    """Against NumPy, and bit for bit against the nest with no register tile at all."""
-    base = Compilation("e.psk", Options("f", realize=realize), case.source("f"))
-    arguments = dict(zip("xy", case.operands()))
+def check_layouts(case, draw, realize="f32", open="", fused=False, **fixed):
+    """Against NumPy, and bit for bit against the nest with no register tile at all.
+
+    The lengths `open` are known only at run time.
+    """
+    source = case.source("f", open)
+    source = source.replace("= ein", "= -ein") if fused else source
+    base = Compilation("e.psk", Options("f", realize=realize), source)
+    arguments, dims = dict(zip("xy", case.operands())), {v.upper(): case.lengths[v] for v in open}
     layout = {
         "form": "copied",
         "tile": [draw.randint(1, 5), draw.choice([4, 8, 24])],
@@ -55,31 +61,43 @@ def check_layouts(case, draw, realize="f32", **fixed):
         **{key: draw.random() < 0.5 for key in ("pack", "swap")},
         **fixed,
     }
-    trial = sweeps.Trial(base, {"f/%2": parse_layout(layout)}, arguments, 1)
-    assert trial.groups[0].nests[0].schedule.data.across
-    (nest,) = groups_of(base)[0].nests
+    planned = base.with_options(realize=with_layouts(realize, {"f/%2": layout}))
+    assert groups_of(planned)[0].nests[0].schedule.data.across
+    nest = groups_of(base)[0].nests[0]
     nest.schedule = type(nest.schedule)(type(nest.schedule.data)(nest.schedule.data.tiled, 1))
-    (plain,), (planned,) = sweeps.load(base.artifact, 1).run(arguments, {}), trial.run({})
-    assert planned.tobytes() == plain.tobytes(), (case, layout)
-    np.testing.assert_allclose(planned, np.einsum(case.subscripts, *arguments.values()), atol=1e-4)
+    (plain,), (found,) = (load(x.artifact, 1).run(arguments, dims) for x in (base, planned))
+    assert found.tobytes() == plain.tobytes(), (case, layout, open)
+    expected = np.einsum(case.subscripts, *arguments.values())
+    np.testing.assert_allclose(-found if fused else found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 40))]
+    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 120))]
 )
 def test_a_copied_product_has_the_bits_of_the_plain_loops(seed):
     draw = random.Random(seed)
-    check_layouts(random_einsum(draw, seed % 2 == 1, 19), draw, "f64" if seed % 5 == 4 else "f32")
+    case = random_einsum(draw, seed % 2 == 1, 19 if seed < 40 else 70)
+    while case.flops > 4e6:
+        case = random_einsum(draw, seed % 2 == 1, 70)
+    open = "".join(v for v in case.lengths if seed % 3 == 0 and draw.random() < 0.5)
+    check_layouts(case, draw, "f64" if seed % 5 == 4 else "f32", open, seed % 7 == 2)
 
 
-def test_chains_cross_the_runs_of_several_summed_axes():
-    case = Einsum("akc,kbc->ba", {"a": 11, "b": 13, "k": 23, "c": 13})
-    check_layouts(case, random.Random(1))
-
-
-def test_a_short_sum_goes_from_registers_to_the_result():
-    case = Einsum("kac,kb->cab", {"a": 7, "b": 61, "k": 5, "c": 3})
-    check_layouts(case, random.Random(2), tile=[4, 16], block=[21, 61], swap=False)
+@pytest.mark.parametrize(
+    ("subscripts", "lengths", "layout"),
+    [
+        # Chains cross the runs of several summed axes, which a table lists or a copy follows.
+        ("akc,kbc->ba", {"a": 11, "b": 13, "k": 23, "c": 13}, {"pack": False}),
+        ("kac,kbc->ba", {"a": 11, "b": 13, "k": 23, "c": 13}, {"pack": True}),
+        # Whole register tiles go straight to the result, across two axes and after two chains.
+        ("ka,kbc->abc", {"a": 7, "b": 5, "k": 131, "c": 7}, {"tile": [4, 16], "block": [7, 35]}),
+        # The batch lies innermost, or a summed axis that is not the last.
+        ("akb,kcb->acb", {"a": 7, "b": 43, "k": 9, "c": 10}, {"pack": True}),
+        ("kla,lbk->ab", {"a": 7, "b": 13, "k": 11, "l": 5}, {}),
+    ],
+)
+def test_each_way_of_copying(subscripts, lengths, layout):
+    check_layouts(Einsum(subscripts, lengths), random.Random(1), swap=False, **layout)
 
 
 @pytest.mark.parametrize("backend", ["native", "kernel"])
@@ -170,7 +188,8 @@ def test_the_fit_recovers_the_costs_of_a_made_up_machine():
     true = {name: cost * draw.uniform(0.5, 3) for name, cost in COSTS.items()}
     counts = [{n: draw.exponential() ** 3 / c for n, c in COSTS.items()} for _ in range(400)]
     seconds = [sum(true[name] * n for name, n in each.items()) for each in counts]
-    assert fit_costs(counts, seconds) == pytest.approx(true, rel=0.05)
+    shapes = [list(zip(counts, seconds))[n::50] for n in range(50)]
+    assert fit_costs(shapes) == pytest.approx(true, rel=0.05)
 
 
 @pytest.mark.slow

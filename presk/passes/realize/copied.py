@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
-from presk.analysis.blocking import SQUARE, Axes, Blocking, Geometry, events
+from presk.analysis.blocking import Axes, Blocking, Geometry, square_side
+from presk.analysis.layout_model import events
 from presk.analysis.nests import Nest, Product
 from presk.dialects.core.index_form import Call
 from presk.dialects.realize import Schedule
 from presk.numerics.cpus import Cpu
 from presk.numerics.pipeline import CHAIN
 from presk.numerics.plans import COPIED, NestLayout
-from presk.numerics.profiles import Profile
+from presk.numerics.profiles import DEFAULT, Profile
 
-_RUN = 24
-"""A task takes at least this many neighbouring elements of each tensor."""
-_MANY_TERMS = 1024
-"""With these, how the result is written does not matter."""
+_RUN = 32
+"""A task takes at least this many neighbouring elements of the larger tensors."""
 _FEW_TERMS = 16
 """With fewer, writing the result takes longer than computing it."""
-_SIZES = (24, 64, 192, 480)
+_CLEARLY = 0.9
+"""The model knows only warm caches, and a product in panels fetches ahead for cold ones."""
+_SIDES = 12, 640
+"""The least and the most rows or columns of a task."""
+_DEPTHS = tuple(CHAIN * n for n in (1, 2, 4, 8, 32))
 _TASK_PRODUCTS, _TASK_RESULTS = 1 << 18, 1 << 14
 """Small matrices share a task until it has one of these."""
 
@@ -40,10 +44,11 @@ def sides(nest: Nest) -> dict[bool, Side]:
     piece, found = nest.pieces[0], dict[bool, Side]()
     if not nest.is_product or not isinstance(piece.value, Call):
         return {}
+    open = [v for v, extent in nest.domain.items() if extent.constant is None]
     for product in filter(None, (Product.along(piece, v) for v in nest.domain)):
         if product.can_be_copied(nest) and nest.domain[product.lanes].constant != 1:
             swap = product.right is piece.value.arguments[0]
-            found.setdefault(swap, Side(product, Geometry.of(nest, product)))
+            found.setdefault(swap, Side(product, Geometry.of(nest, product).with_guesses(open)))
     return found
 
 
@@ -59,7 +64,7 @@ def is_regular(nest: Nest, product: Product, panel: int) -> bool:
         and shape.count(shape.summed) >= _FEW_TERMS
         and (shape.right[-1:] == lanes or is_transposed)
         and (shape.left[-1:] == last or product.has_columns_for_rows)
-        and (len(shape.summed) < 2 or shape.lengths[last[0]] % SQUARE == 0)
+        and (len(shape.summed) < 2 or shape.lengths[last[0]] % square_side(shape.item) == 0)
         and (len(shape.columns) == 1 or columns >= 4 * panel)
         and product.takes_chains(nest.op.pipeline.data)
     )
@@ -68,9 +73,10 @@ def is_regular(nest: Nest, product: Product, panel: int) -> bool:
 def _cut(shape: Geometry, axes: Axes, wanted: int, step: int) -> dict[str, int]:
     """About `wanted` points of these axes, the inner ones first. Tiles come out about equal."""
     tiles = dict.fromkeys(axes, 1)
-    is_deep = shape.count(shape.summed) >= _MANY_TERMS
-    for order in (shape.left, shape.right, () if is_deep else shape.result):
-        lacking = _RUN
+    orders = shape.left, shape.right, shape.result
+    largest = max(map(shape.count, orders))
+    for order in orders:
+        lacking = min(-(-2 * _RUN * shape.count(order) // largest), _RUN)
         for axis in reversed(order):
             if axis in tiles:
                 tiles[axis] = max(tiles[axis], min(shape.lengths[axis], lacking))
@@ -92,46 +98,50 @@ def blocking(shape: Geometry, layout: NestLayout, cpu: Cpu) -> Blocking:
     together = min(_TASK_PRODUCTS // shape.count(shape.summed), _TASK_RESULTS) // results
     tiles |= _cut(shape, shape.batch, max(together, 1), 1)
     columns_first = layout.order == "JI"
-    how = Blocking(
+    return Blocking(
         tiles, tall, wide // lanes, lanes, layout.kblock, columns_first, bool(layout.pack)
     )
-    return replace(how, direct=shape.ends_in_registers)
 
 
 def _register_tiles(shape: Geometry, cpu: Cpu) -> list[tuple[int, int]]:
     lanes, rows = cpu.vector_bytes // shape.item, shape.count(shape.rows)
     held, most = 2 * cpu.rows, -(-shape.count(shape.columns) // lanes)
     found = []
-    for vectors in (2, 3, 1, *[4] * (rows < 3)):
+    for vectors in (2, 3, 1, *[4, min(8 // rows, most)] * (rows < 3)):
         if vectors <= most:
             tallest = min(held // vectors, 8 if vectors == 1 else held)
             found.append((-(-rows // -(-rows // tallest)), vectors * lanes))
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _blocks(count: int) -> list[int]:
-    halves = [-(-count // 2)] * (SQUARE < count < 2 * _SIZES[0])
-    cuts = [size for size in _SIZES if size < count * 3 / 4]
-    return [*(halves or cuts), *[count] * (count < 2 * _SIZES[-1])]
+    """Halves, quarters and so on, which threads share evenly."""
+    sizes = [-(-count // (1 << n)) for n in range(count.bit_length())]
+    return [n for n in sizes if min(_SIDES[0], count // 2) <= n <= _SIDES[1]]
+
+
+def _depths(terms: int) -> list[int]:
+    """Up to the first that takes all terms."""
+    return list(_DEPTHS[: 1 + sum(depth < terms for depth in _DEPTHS)])
+
+
+def _choices(shape: Geometry, cpu: Cpu, given: NestLayout) -> dict[str, Sequence]:
+    sides = (_blocks(shape.count(axes)) for axes in (shape.rows, shape.columns))
+    choices: dict[str, Sequence] = {
+        "tile": _register_tiles(shape, cpu),
+        "block": list(itertools.product(*sides)),
+        "kblock": _depths(shape.count(shape.summed)),
+        "pack": (False, True),
+        "order": ("JI", "IJ"),
+    }
+    fixed = (key for key in choices if getattr(given, key) != getattr(NestLayout, key))
+    return choices | {key: [getattr(given, key)] for key in fixed}
 
 
 def space(found: dict[bool, Side], cpu: Cpu, given: NestLayout) -> Iterator[NestLayout]:
     """The layouts that agree with `given` and leave nothing open."""
-    for swap, side in found.items():
-        if given.swap not in (None, swap):
-            continue
-        shape = side.shape
-        blocks = itertools.product(*(_blocks(shape.count(x)) for x in (shape.rows, shape.columns)))
-        choices: dict[str, Sequence] = {
-            "block": list(blocks),
-            "tile": _register_tiles(shape, cpu),
-            "kblock": (CHAIN, 2 * CHAIN)[: 1 + (shape.count(shape.summed) > CHAIN)],
-            "order": ("JI", "IJ"),
-            "pack": (True, False)[: 1 + (len(shape.summed) < 2)],
-        }
-        for key in choices:
-            if getattr(given, key) != getattr(NestLayout, key):
-                choices[key] = [getattr(given, key)]
+    for swap in (swap for swap in found if given.swap in (None, swap)):
+        choices = _choices(found[swap].shape, cpu, given)
         for point in itertools.product(*choices.values()):
             yield NestLayout(COPIED, swap=swap, **dict(zip(choices, point)))
 
@@ -142,14 +152,32 @@ def seconds(found: dict[bool, Side], cpu: Cpu, layout: NestLayout, profile: Prof
 
 
 def choose(found: dict[bool, Side], cpu: Cpu, given: NestLayout, profile: Profile) -> NestLayout:
-    """The cheapest of `space`. The depth is chosen last, since it changes the least."""
+    """One of the cheapest of `space`. It changes one key at a time, for as long as that helps."""
 
+    @cache
     def cost(layout: NestLayout) -> float:
         return seconds(found, cpu, layout, profile)
 
-    usual = replace(given, kblock=given.kblock or CHAIN)
-    best = min(space(found, cpu, usual), key=cost)
-    return min(space(found, cpu, replace(given, block=best.block, swap=best.swap)), key=cost)
+    def descend(swap: bool) -> NestLayout:
+        choices, before = _choices(found[swap].shape, cpu, given), None
+        best = NestLayout(COPIED, swap=swap, **{key: own[0] for key, own in choices.items()})
+        best = replace(best, block=choices["block"][len(choices["block"]) // 3])
+        while best != before:
+            before = best
+            for key, own in choices.items():
+                best = min((best, *(replace(best, **{key: x}) for x in own)), key=cost)
+        return best
+
+    return min((descend(swap) for swap in found if given.swap in (None, swap)), key=cost)
+
+
+def beats_panels(nest: Nest, product: Product, tiles: Mapping[str, int], cpu: Cpu) -> bool:
+    """Whether copies are clearly faster than a product that takes chains, with these tiles."""
+    shape, found = replace(Geometry.of(nest, product), columns=(product.lanes,)), sides(nest)
+    lanes, copies = cpu.vector_bytes // shape.item, product.has_columns_for_rows
+    how = Blocking(tiles, cpu.rows, 2, lanes, copies_left=copies, in_panels=True)
+    own = seconds(found, cpu, choose(found, cpu, NestLayout(), DEFAULT), DEFAULT)
+    return own < _CLEARLY * DEFAULT.seconds(events(shape, how, DEFAULT))
 
 
 def schedule_of(shape: Geometry, how: Blocking) -> Schedule:

@@ -158,12 +158,12 @@ class Layouts:
         found = filter(None, (Product.along(nest.pieces[0], v) for v in nest.domain))
         return any(self._packable(product, panel) for product in found)
 
-    def _wants_copies(self, nests: list[Nest], panel: int) -> bool:
-        """For a lone product of fixed lengths, with no weights to pack, that is not regular."""
+    def _wants_copies(self, nests: list[Nest], panel: int, layout: NestLayout) -> bool:
+        """For a lone product with no weights to pack, unless panels suit it about as well."""
         nest, *others = [nest for nest in nests if nest.kind == "contract"] or [None]
         if nest is None or others or not copied.sides(nest):
             return False
-        lengths = (extent.constant or 0 for extent in nest.pieces[0].extents.values())
+        lengths = map(length_of, nest.pieces[0].extents.values())
         if math.prod(lengths) < _WORTH_COPYING or not set(nest.domain) <= set(_tiled(nest)):
             return False
         if self.packs(nest):
@@ -171,7 +171,13 @@ class Layouts:
         product = self._product(nest, panel)
         if product and product.streams(nest.op.pipeline.data) and product.may_have_few_rows():
             return False
-        return product is not None and not copied.is_regular(nest, product, panel)
+        if product is None or not copied.is_regular(nest, product, panel):
+            return product is not None
+        cuts = block_tiles({nest: product}, self._cpu.rows, panel)
+        if cuts is None or nests[1:] or layout.block:
+            return False
+        tiles = {_tiled(nest)[axis]: size for axis, size in cuts.items() if size}
+        return copied.beats_panels(nest, product, tiles, self._cpu)
 
     def _copy(self, group: GroupOp, nests: list[Nest], layout: NestLayout) -> None:
         (leader,), cpu = (nest for nest in nests if nest.kind == "contract"), self._cpu
@@ -201,7 +207,7 @@ class Layouts:
         leader = next((nest for nest in nests if nest.grouped_weights), leader)
         vector = cpu.vector_bytes // STORAGE_BYTES[leader.op.pipeline.data.carrier]
         panel = 2 * vector
-        if layout.form or self._wants_copies(nests, panel):
+        if layout.form or self._wants_copies(nests, panel, layout):
             self._copy(group, nests, layout)
             return
         products = {n: p for n in nests if n.kind == "contract" and (p := self._product(n, panel))}

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from xdsl.ir import Block, SSAValue
 
+from presk.analysis.blocking import Geometry
 from presk.analysis.nests import Nest, Product, factor_sources
 from presk.analysis.overwriting import patches, reads_in_step
 from presk.dialects.core.index_form import Index, Piece, Position, Read, variables
@@ -302,11 +303,17 @@ class GroupKernel:
             or schedule.depth % CHAIN
         ):
             raise UsageError(f'{op.root.name} cannot have the columns "{schedule.across}"')
-        copied = CopiedProduct(point, product, schedule, self._ranges(point, nest, first), most)
-        self._places[op.result] = copied.lower(nest.written, None if self._nests[1:] else kept)
-        if kept is not None:
+        ranges, tensor, target = self._ranges(point, nest, first), tensor_of(op.result), kept
+        if target is None or self._nests[1:]:
+            spans = [self._tile_length(nest, *x) for x in zip(nest.written, stored_shape(tensor))]
+            origin, lengths = [start for start, _ in spans], [length for _, length in spans]
+            target = self._scratch(point.around.format, lengths, ROW_MAJOR, origin)
+        self._places[op.result], shape = target, Geometry.of(nest, product)
+        CopiedProduct(point, product, shape, schedule, ranges, most, target).lower()
+        if kept is not None and kept is not target:
             with self._emit.fence():
-                copied.write_out(Read(op.result, first.write), kept)
+                copy = replace(first, value=Read(op.result, first.write), reduction=None)
+                lower_piece(point, copy, ranges, tensor, kept, schedule.width)
 
     def _description(self, name: str) -> Launch:
         products = [nest for nest in self._nests if nest.kind == "contract"]

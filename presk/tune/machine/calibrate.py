@@ -6,7 +6,7 @@ import math
 import platform
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,15 +28,22 @@ from presk.support.diagnostics import UsageError
 from presk.tune.machine import peaks
 from presk.tune.machine.einsums import Einsum, random_einsums
 from presk.tune.machine.planner import groups_of
-from presk.tune.machine.sweeps import Trial, measure, spearman
+from presk.tune.machine.sweeps import Trial, compiled, measure, spearman
 
 _SECONDS = 75
 """After these no further shape is begun."""
-_SHAPES, _LAYOUTS = 32, 5
+_SHAPES, _LAYOUTS = 48, 8
+_PRICED = 200
+"""Layouts of a shape, among which those to time are drawn."""
 _SEED = 1 << 40
-_PRIOR = 0.3
+_PRIOR = 0.03
 """How hard each cost is drawn to its default, in samples: some events are rare."""
+_LEVEL = 0.8
+"""The weight of a shape's common error, beside the errors between its layouts."""
+_TYPICAL = 0.04
+"""A relative error beyond this counts by its size, not its square."""
 _LINE = 64
+_LEVELS = {"l2": "l2", "l3": "run", "mem": "memory"}
 
 
 def _caches() -> tuple[tuple[int, ...], str]:
@@ -57,34 +64,43 @@ def _caches() -> tuple[tuple[int, ...], str]:
 def _shapes(count: int) -> Iterator[Einsum]:
     """Small ones show the cost of a launch."""
     yield from (Einsum("ik,kj->ij", dict.fromkeys("ijk", n)) for n in (40, 384))
-    yield from random_einsums(_SEED, count - 2)
+    for n, case in enumerate(random_einsums(_SEED, count - 2)):
+        yield case.rounded() if n % 4 == 3 else case
 
 
-def _trials(case: Einsum, count: int, threads: int, draw: random.Random) -> list[Trial]:
-    compilation = Compilation("calibration.psk", Options("f"), case.source("f"))
-    (group,) = groups_of(compilation)
+def _compilations(case: Einsum, count: int, draw: random.Random) -> list[Compilation]:
+    """With no plan, and then with other layouts."""
+    base = Compilation("calibration.psk", Options("f"), case.source("f"))
+    (group,), cpu = groups_of(base), resolve_cpu()
     sides = copied.sides(Nest(group.nests[0]))
-    space = list(copied.space(sides, resolve_cpu(), NestLayout()))
-    space.sort(key=lambda layout: copied.seconds(sides, resolve_cpu(), layout, DEFAULT))
-    # The cheap ones count twice, since it is among them that a planner chooses.
-    space += space[: len(space) // 3]
-    arguments, site = dict(zip("xy", case.operands())), name_of(group)
-    plans = [{}, *({site: x} for x in draw.sample(space, min(count - 1, len(space))))]
-    return [Trial(compilation, each, arguments, threads) for each in plans]
+    space = list(copied.space(sides, cpu, NestLayout()))
+    space = draw.sample(space, min(len(space), _PRICED))
+    space.sort(key=lambda layout: copied.seconds(sides, cpu, layout, DEFAULT))
+    # Most are cheap ones, since it is among them that a planner chooses.
+    places = {int(len(space) * draw.random() ** 3) for _ in range(count - 1)}
+    return [base, *(compiled(base, {name_of(group): space[n]}) for n in sorted(places))]
 
 
-def fit_costs(counts: Sequence[dict[str, float]], seconds: Sequence[float]) -> dict[str, float]:
-    """Least squares on relative error, with no negative cost, by coordinate descent."""
-    usual = np.array(list(COSTS.values()))
-    matrix = np.array([[each[name] for name in COSTS] for each in counts]) * usual
-    matrix /= np.array(seconds)[:, None]
-    centre = 1 / np.median(matrix.sum(1))
-    scales = np.full(len(usual), centre)
-    for _ in range(300):
-        for n, column in enumerate(matrix.T):
-            rest = 1 - matrix @ scales + column * scales[n]
-            prior = _PRIOR / centre**2 / len(usual)
-            scales[n] = max((column @ rest + prior * centre) / (column @ column + prior), 0)
+def fit_costs(shapes: Sequence[Sequence[tuple[Mapping[str, float], float]]]) -> dict[str, float]:
+    """From the counts and the seconds of each shape's layouts.
+
+    Least squares on relative error, with no negative cost. What counts most is the differences
+    between the fast layouts of one shape, and a stray time counts little.
+    """
+    usual, times = np.array(list(COSTS.values())), [np.array([t for _, t in x]) for x in shapes]
+    shares = [np.array([[n[name] / t for name in COSTS] for n, t in x]) * usual for x in shapes]
+    centre = 1 / np.median(np.vstack(shares).sum(1))
+    scales, weights = np.full(len(usual), centre), [own.min() / own for own in times]
+    for _ in range(3):
+        means = np.array([np.average(x, 0, w * w) for x, w in zip(shares, weights)])
+        gaps = np.vstack([(x - m) * w[:, None] for x, m, w in zip(shares, means, weights)])
+        prior = _PRIOR / centre**2 / len(usual)
+        squares = gaps.T @ gaps + _LEVEL**2 * means.T @ means + prior * np.eye(len(usual))
+        wanted = _LEVEL**2 * means.sum(0) + prior * centre
+        for n in list(range(len(usual))) * 300:
+            scales[n] = max(scales[n] + (wanted[n] - squares[n] @ scales) / squares[n, n], 0)
+        errors = (np.abs((own := x @ scales) / np.median(own) - 1) for x in shares)
+        weights = [t.min() / t / np.maximum(e / _TYPICAL, 1) ** 0.5 for t, e in zip(times, errors)]
     return dict(zip(COSTS, (scales * usual).tolist()))
 
 
@@ -116,18 +132,19 @@ def calibrate(
         peaks.bytes_per_second(threads, (32 if small else 512) << 20),
     )
     profile, draw = Profile(*peak, workers=threads, caches=caches), random.Random(0)
-    counts, seconds, launches = [], [], []
+    shapes, launches = list[list[tuple[dict[str, float], float]]](), []
     for case in _shapes(3 if small else _SHAPES):
-        if counts and time.monotonic() - started > _SECONDS:
+        if shapes and time.monotonic() - started > _SECONDS:
             break
         note(f"timing {case}")
-        measure(trials := _trials(case, 2 if small else _LAYOUTS, threads, draw), 3)
-        launches.append((*work_and_traffic(trials[0].groups[0]), trials[0].seconds[0]))
-        for trial in trials:
-            if (counted := product_events(trial.groups[0], profile)) is not None:
-                counts.append(counted)
-                seconds.append(float(trial.seconds[0]))
-    costs = fit_costs(counts, seconds)
+        own = _compilations(case, 2 if small else _LAYOUTS, draw)
+        arguments, groups = dict(zip("xy", case.operands())), [groups_of(x)[0] for x in own]
+        times = measure([Trial(x.artifact, arguments, threads) for x in own], 4)[:, 0].tolist()
+        launches.append((*work_and_traffic(groups[0]), times[0]))
+        counted = zip((product_events(group, profile) for group in groups), times)
+        shapes.append([(events, t) for events, t in counted if events is not None])
+    counts, seconds = zip(*(sample for shape in shapes for sample in shape))
+    costs = fit_costs(shapes)
     profile = replace(profile, costs=costs, latency=costs["launch"] + costs["spawn"])
     profile, predicted = fit_roofline(profile, launches), list(map(profile.seconds, counts))
     roofs = [profile.roofline(work, traffic) for work, traffic, _ in launches]
@@ -152,7 +169,7 @@ def calibrate(
         "layout": {
             "costs": costs,
             **{"lambda": costs["launch"], "spawn": costs["spawn"]},
-            **{f"beta_{name[:3]}": rate(_LINE, name) for name in ("l2", "l3", "memory")},
+            **{f"beta_{level}": rate(_LINE, name) for level, name in _LEVELS.items()},
             "pi": {f"f32+lanes{lanes}+w{threads}": rate(2 * lanes, "multiply")},
             "rho": {f"f32+lanes{lanes}+w{threads}": rate(1, "load")},
             "combine": {"pnorm": 1},

@@ -31,16 +31,23 @@ class Einsum:
     def shape(self, labels: str) -> list[int]:
         return [self.lengths[label] for label in labels]
 
-    def source(self, name: str) -> str:
+    def source(self, name: str, open: str = "") -> str:
+        """The lengths of the axes `open` are the dimensions of their names in capitals."""
+        lengths = self.lengths | {v: v.upper() for v in open}
         x, y, result = (
-            f"ℝ[{', '.join(f'{v}: {self.lengths[v]}' for v in labels)}]" for labels in self.tensors
+            f"ℝ[{', '.join(f'{v}: {lengths[v]}' for v in labels)}]" for labels in self.tensors
         )
-        axes = ", ".join(self.tensors[2])
-        return f"fn {name}(x : {x}, y : {y}) -> {result} = ein[{axes}](x * y)\n"
+        axes, dims = ", ".join(self.tensors[2]), "".join(f"dim {v.upper()}\n" for v in open)
+        return f"{dims}fn {name}(x : {x}, y : {y}) -> {result} = ein[{axes}](x * y)\n"
 
     def operands(self) -> list[np.ndarray]:
         draw = np.random.default_rng(0)
         return [draw.random(self.shape(labels), np.float32) - 0.5 for labels in self.tensors[:2]]
+
+    def rounded(self) -> Einsum:
+        """With lengths that are powers of two, whose strides crowd a cache's sets."""
+        lengths = {v: 1 << round(math.log2(n)) for v, n in self.lengths.items()}
+        return Einsum(self.subscripts, lengths)
 
     def __str__(self) -> str:
         return f"{self.subscripts} {' '.join(f'{v}={n}' for v, n in self.lengths.items())}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -18,49 +18,47 @@ from presk.driver.parameters import packed_for_one_run
 from presk.numerics.plans import NestLayout
 from presk.numerics.realization import with_layouts
 from presk.passes.realize.planned import name_of
+from presk.runtime.artifact import Artifact
 from presk.support.seeded import draw_inputs
 from presk.tune.machine import peaks
 from presk.tune.machine.planner import Row, groups_of
 
-_TURNS, _TURN_SECONDS = 5, 0.004
+_TURNS, _TURN_SECONDS = 6, 0.0015
+_FINAL_TURNS = 24
+"""Of the winners and the planner's choice."""
 _cycles_per_second = cache(peaks.cycles_per_second)
+
+
+def compiled(base: Compilation, layouts: Mapping[str, NestLayout]) -> Compilation:
+    records = {site: own for site, each in layouts.items() if (own := each.to_record())}
+    compilation = base.with_options(realize=with_layouts(base.options.realize, records))
+    compilation.core = base.core  # layouts act later
+    return compilation
 
 
 class Trial:
     """An entry under some layouts, ready to run."""
 
     def __init__(
-        self,
-        base: Compilation,
-        layouts: Mapping[str, NestLayout],
-        arguments: Mapping[str, Any],
-        threads: int | None,
+        self, artifact: Artifact, arguments: Mapping[str, Any], threads: int | None
     ) -> None:
-        records = {site: own for site, each in layouts.items() if (own := each.to_record())}
-        compilation = base.with_options(realize=with_layouts(base.options.realize, records))
-        compilation.core = base.core  # layouts act later
-        self.groups, artifact = groups_of(compilation), compilation.artifact
         self._executable = load(artifact, threads)
         self._arguments = packed_for_one_run(artifact, arguments, {})
-        self._runs: list[np.ndarray] = []
+        self._launches = len(artifact.launches)
 
-    def run(self, into: Mapping[str, np.ndarray], seconds: float = 0) -> list[np.ndarray]:
-        """Once untimed, and then for `seconds`."""
-        bound, executable = self._executable.bind(self._arguments, into), self._executable
-        executable.counters, end = None, time.perf_counter() + seconds
-        results = bound.run({}, {})
-        for count in range(1000 if seconds else 0):
-            if count > 1 and time.perf_counter() > end:
-                break
-            executable.counters = np.zeros((len(self.groups), 2), np.int64)
+    def run(self, into: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        self._executable.counters = None
+        return self._executable.bind(self._arguments, into).run({}, {})
+
+    def cycles(self, into: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """Of each launch, in each run of one turn. An untimed run warms the caches."""
+        bound, end = self._executable.bind(self._arguments, into), time.perf_counter()
+        end, runs = end + _TURN_SECONDS, list[np.ndarray]()
+        while len(runs) < 2 or time.perf_counter() < end:
+            self._executable.counters = counters = np.zeros((self._launches, 2), np.int64)
             bound.run({}, {})
-            self._runs.append(executable.counters[:, 0])
-        return results
-
-    @property
-    def seconds(self) -> np.ndarray:
-        """Of each launch in one run. A low quantile, since other programs only ever add time."""
-        return np.quantile(self._runs, 0.2, axis=0) / _cycles_per_second()
+            runs.append(counters[:, 0])
+        return runs[1:]
 
 
 def seeded_arguments(
@@ -78,18 +76,28 @@ def seeded_arguments(
     return values
 
 
-def measure(trials: Sequence[Trial], turns: int = _TURNS) -> list[str]:
-    """They take turns, so that a change in the machine's load meets all. Gives their checksums."""
-    into = {str(n): result for n, result in enumerate(trials[0].run({}))}
-    sums = []
+def measure(trials: Sequence[Trial], turns: int = _TURNS) -> np.ndarray:
+    """Seconds by trial and launch: the least, since other programs only ever add time.
+
+    They take turns, so that a change in the machine's load meets all.
+    """
+    into, runs = _results(trials[0]), [list[np.ndarray]() for _ in trials]
+    for _ in range(turns):
+        for trial, own in zip(trials, runs):
+            own += trial.cycles(into)
+    return np.array([np.min(own, axis=0) for own in runs]) / _cycles_per_second()
+
+
+def _results(trial: Trial) -> dict[str, np.ndarray]:
+    return {str(n): result for n, result in enumerate(trial.run({}))}
+
+
+def _checksums(trials: Sequence[Trial]) -> Iterator[str]:
+    into = _results(trials[0])
     for trial in trials:
         for result in into.values():
             result.fill(0)
-        sums.append(_checksum(trial.run(into)))
-    for _ in range(turns):
-        for trial in trials:
-            trial.run(into, _TURN_SECONDS)
-    return sums
+        yield _checksum(trial.run(into))
 
 
 def _checksum(results: Sequence[np.ndarray]) -> str:
@@ -108,39 +116,47 @@ class Point:
     measured: float
     same_bits: bool
     terms: dict[str, float]
+    retimed: float | None = None
+    """Of the planner's choice and of the fastest, timed again: the least of many is too low."""
 
 
-def sweep(
-    compilation: Compilation,
-    rows: Sequence[Row],
-    arguments: Mapping[str, Any],
-    threads: int | None,
-    note: Callable[[str], None] = lambda _: None,
-) -> dict[str, list[Point]]:
-    """By site, in the planner's order. Trial n gives every nest its nth layout at once."""
-    count, trials = (
-        max(len(row.ranked) for row in rows),
-        [Trial(compilation, {}, arguments, threads)],
-    )
-    for n in range(count):
-        note(f"compiling layouts: {n + 1} of {count}")
-        layouts = {row.site: row.ranked[n].layout for row in rows if n < len(row.ranked)}
-        trials.append(Trial(compilation, layouts, arguments, threads))
-    expected, *sums = measure(trials)
-    sites = np.array([name_of(group) for group in trials[0].groups])
-    return {
-        row.site: [
-            Point(
-                each.layout.to_record(),
-                each.seconds,
-                float(trial.seconds[sites == row.site].sum()),
-                own == expected,
-                each.terms,
-            )
-            for each, trial, own in zip(row.ranked, trials[1:], sums)
-        ]
-        for row in rows
-    }
+@dataclass(frozen=True)
+class Sweep:
+    """Artifact n gives every nest its nth layout at once, after one that has no plan."""
+
+    rows: Sequence[Row]
+    artifacts: list[Artifact]
+    sites: list[str]
+    """Of each launch."""
+
+    @staticmethod
+    def of(
+        compilation: Compilation, rows: Sequence[Row], note: Callable[[str], None] = lambda _: None
+    ) -> Sweep:
+        count, usual = max(len(row.ranked) for row in rows), compiled(compilation, {})
+        artifacts = [usual.artifact]
+        for n in range(count):
+            note(f"compiling layouts: {n + 1} of {count}")
+            layouts = {row.site: row.ranked[n].layout for row in rows if n < len(row.ranked)}
+            artifacts.append(compiled(compilation, layouts).artifact)
+        return Sweep(rows, artifacts, [name_of(group) for group in groups_of(usual)])
+
+    def run(self, arguments: Mapping[str, Any], threads: int | None) -> dict[str, list[Point]]:
+        """By site, in the planner's order."""
+        usual, *trials = (Trial(each, arguments, threads) for each in self.artifacts)
+        (expected, *sums), found = _checksums([usual, *trials]), dict[str, list[Point]]()
+        seconds, sites = measure(trials), np.array(self.sites)
+        times = {r.site: seconds[: len(r.ranked), sites == r.site].sum(1) for r in self.rows}
+        finalists = sorted({0, *(int(own.argmin()) for own in times.values())})
+        again = dict(zip(finalists, measure([trials[n] for n in finalists], _FINAL_TURNS)))
+        for row in self.rows:
+            own, found[row.site] = times[row.site], []
+            for n, each in enumerate(row.ranked):
+                is_final = n in (0, own.argmin())
+                retimed = float(again[n][sites == row.site].sum()) if is_final else None
+                facts = each.seconds, float(own[n]), sums[n] == expected, each.terms, retimed
+                found[row.site].append(Point(each.layout.to_record(), *facts))
+        return found
 
 
 def spearman(first: Sequence[float], second: Sequence[float]) -> float | None:
