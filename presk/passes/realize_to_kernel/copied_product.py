@@ -18,7 +18,7 @@ from presk.dialects.realize import Schedule
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
 from presk.numerics.machine import Number
 from presk.numerics.pipeline import CHAIN
-from presk.passes.realize_to_kernel.copies import Copy, Matrix, Results
+from presk.passes.realize_to_kernel.copies import SLACK, Copy, Matrix, Results
 from presk.passes.realize_to_kernel.flat import Flat, factor_strides
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import Range, Ranges
@@ -44,7 +44,7 @@ class _InPlace:
         self._steps = {v: step // unit for v, step in steps.items()}
         reach = sum(n * (moving[v].count.constant or math.inf) for v, n in self._steps.items())
         if reach < 1 << 31 and not any(step % unit for step in steps.values()):
-            self._table = point.around.scratch("i32", [Dim.of(depth)], ROW_MAJOR)
+            self._table = point.around.scratch("i32", [Dim.of(depth + SLACK // 4)], ROW_MAJOR)
 
     def fill(self, terms: Range) -> None:
         emit, table = self._emit, self._table

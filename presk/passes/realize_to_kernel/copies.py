@@ -17,16 +17,21 @@ from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.transposes import transposed
 from presk.support.dims import Dim
 
+SLACK = 4096
+"""Bytes after a worker's scratch. A core fetches past the end, and would take another's lines."""
+_SPARE_ROWS = 4
+"""Likewise, for a core that goes down a column."""
+
 
 class Matrix:
     """Scratch. A long row takes an odd number of cache lines, so that a column uses every set."""
 
     def __init__(self, point: Point, rows: int, columns: int, is_read_whole: bool = False) -> None:
         around = point.around
-        line = LINE // STORAGE_BYTES[around.format]
+        line = LINE // (item := STORAGE_BYTES[around.format])
         self.stride = columns if is_read_whole else (-(-columns // line) | 1) * line
-        # A vector may reach past the last row.
-        shape = [Dim.of(rows + -(-line // self.stride)), Dim.of(self.stride)]
+        spare = max(-(-SLACK // item // self.stride), _SPARE_ROWS)
+        shape = [Dim.of(rows + spare), Dim.of(self.stride)]
         self.place = around.scratch(around.format, shape, ROW_MAJOR)
 
     def load(self, row: Int, column: Int, width: int) -> Number:
