@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
 from presk.analysis.blocking import Axes, Blocking, Geometry, square_side
 from presk.analysis.layout_model import events
@@ -24,6 +24,7 @@ _FEW_TERMS = 16
 """With fewer, writing the result takes longer than computing it."""
 _CLEARLY = 0.9
 """The model knows only warm caches, and a product in panels fetches ahead for cold ones."""
+_SAMPLE = 200
 _SIDES = 12, 640
 """The least and the most rows or columns of a task."""
 _DEPTHS = tuple(CHAIN * n for n in (1, 2, 4, 8, 32))
@@ -128,8 +129,8 @@ def _depths(terms: int) -> list[int]:
 def _choices(shape: Geometry, cpu: Cpu, given: NestLayout) -> dict[str, Sequence]:
     sides = (_blocks(shape.count(axes)) for axes in (shape.rows, shape.columns))
     choices: dict[str, Sequence] = {
-        "tile": _register_tiles(shape, cpu),
         "block": list(itertools.product(*sides)),
+        "tile": _register_tiles(shape, cpu),
         "kblock": _depths(shape.count(shape.summed)),
         "pack": (False, True),
         "order": ("JI", "IJ"),
@@ -151,24 +152,45 @@ def seconds(found: dict[bool, Side], cpu: Cpu, layout: NestLayout, profile: Prof
     return profile.seconds(events(shape, blocking(shape, layout, cpu), profile))
 
 
-def choose(found: dict[bool, Side], cpu: Cpu, given: NestLayout, profile: Profile) -> NestLayout:
-    """One of the cheapest of `space`. It changes one key at a time, for as long as that helps."""
+def _descend(
+    found: dict[bool, Side], cpu: Cpu, given: NestLayout, profile: Profile
+) -> dict[NestLayout, float]:
+    """The seconds of the layouts on the way, changing one key at a time for as long as it helps."""
+    priced = dict[NestLayout, float]()
 
-    @cache
     def cost(layout: NestLayout) -> float:
-        return seconds(found, cpu, layout, profile)
+        if layout not in priced:
+            priced[layout] = seconds(found, cpu, layout, profile)
+        return priced[layout]
 
-    def descend(swap: bool) -> NestLayout:
+    for swap in (swap for swap in found if given.swap in (None, swap)):
         choices, before = _choices(found[swap].shape, cpu, given), None
         best = NestLayout(COPIED, swap=swap, **{key: own[0] for key, own in choices.items()})
-        best = replace(best, block=choices["block"][len(choices["block"]) // 3])
+        best = replace(best, kblock=choices["kblock"][:2][-1])
         while best != before:
             before = best
             for key, own in choices.items():
                 best = min((best, *(replace(best, **{key: x}) for x in own)), key=cost)
-        return best
+    return priced
 
-    return min((descend(swap) for swap in found if given.swap in (None, swap)), key=cost)
+
+def choose(found: dict[bool, Side], cpu: Cpu, given: NestLayout, profile: Profile) -> NestLayout:
+    """One of the cheapest of `space`."""
+    priced = _descend(found, cpu, given, profile)
+    return min(priced, key=priced.__getitem__)
+
+
+def survey(
+    found: dict[bool, Side], cpu: Cpu, profile: Profile
+) -> tuple[list[NestLayout], list[NestLayout]]:
+    """The layouts that a search meets, and a sample of all. In each the cheapest come first."""
+    every, priced = (
+        list(space(found, cpu, NestLayout())),
+        _descend(found, cpu, NestLayout(), profile),
+    )
+    drawn = random.Random(0).sample(every, min(len(every), _SAMPLE))
+    priced |= {layout: seconds(found, cpu, layout, profile) for layout in drawn}
+    return sorted(priced, key=priced.__getitem__), sorted(drawn, key=priced.__getitem__)
 
 
 def beats_panels(nest: Nest, product: Product, tiles: Mapping[str, int], cpu: Cpu) -> bool:

@@ -18,7 +18,6 @@ from presk.analysis.nests import Nest
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
 from presk.io.records import write_object
-from presk.numerics.plans import NestLayout
 from presk.numerics.profiles import COSTS, DEFAULT, VERSION, Profile
 from presk.passes.realize import copied
 from presk.passes.realize.planned import name_of
@@ -33,8 +32,6 @@ from presk.tune.machine.sweeps import Trial, compiled, measure, spearman
 _SECONDS = 75
 """After these no further shape is begun."""
 _SHAPES, _LAYOUTS = 48, 8
-_PRICED = 200
-"""Layouts of a shape, among which those to time are drawn."""
 _SEED = 1 << 40
 _PRIOR = 0.03
 """How hard each cost is drawn to its default, in samples: some events are rare."""
@@ -71,11 +68,8 @@ def _shapes(count: int) -> Iterator[Einsum]:
 def _compilations(case: Einsum, count: int, draw: random.Random) -> list[Compilation]:
     """With no plan, and then with other layouts."""
     base = Compilation("calibration.psk", Options("f"), case.source("f"))
-    (group,), cpu = groups_of(base), resolve_cpu()
-    sides = copied.sides(Nest(group.nests[0]))
-    space = list(copied.space(sides, cpu, NestLayout()))
-    space = draw.sample(space, min(len(space), _PRICED))
-    space.sort(key=lambda layout: copied.seconds(sides, cpu, layout, DEFAULT))
+    (group,) = groups_of(base)
+    _, space = copied.survey(copied.sides(Nest(group.nests[0])), resolve_cpu(), DEFAULT)
     # Most are cheap ones, since it is among them that a planner chooses.
     places = {int(len(space) * draw.random() ** 3) for _ in range(count - 1)}
     return [base, *(compiled(base, {name_of(group): space[n]}) for n in sorted(places))]

@@ -75,11 +75,8 @@ def _space(
     blocks = [NestLayout(block=(r, n * panel)) for r, n in itertools.product(_ROWS, _PANELS)]
     if not is_lone or layouts.packs(leader) or not (sides := copied.sides(leader)):
         return blocks
-    ranked = sorted(
-        copied.space(sides, cpu, NestLayout()),
-        key=lambda layout: copied.seconds(sides, cpu, layout, profile),
-    )
-    best, others = ranked[: size // 4], ranked[size // 4 :]
+    met, others = copied.survey(sides, cpu, profile)
+    best = met[: size // 4]
     return best + others[::-1][:: max(-(-len(others) // (size - len(best))), 1)]
 
 
