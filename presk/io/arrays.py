@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import tokenize
@@ -14,6 +13,7 @@ from typing import IO
 
 import numpy as np
 
+from presk.numerics.storage import safetensors_pieces
 from presk.support.diagnostics import error
 from presk.support.files import atomic_file, open_data
 from presk.support.memory import require_memory
@@ -64,21 +64,8 @@ def write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:
 def write_safetensors(
     path: str, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]
 ) -> None:
-    """Straight from the arrays: the library would first copy them all."""
-    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # keeps each aligned
-    header: dict[str, object] = {"__metadata__": dict(metadata)}
-    end = 0
-    for name in names:
-        array = arrays[name]
-        dtype, place = f"{array.dtype.kind.upper()}{8 * array.itemsize}", [end, end + array.nbytes]
-        dtype = {"bfloat16": "BF16", "bool": "BOOL"}.get(array.dtype.name, dtype)
-        header[name], end = {"dtype": dtype, "shape": array.shape, "data_offsets": place}, place[1]
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
     with atomic_file(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.write(np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data)
+        file.writelines(safetensors_pieces(arrays, metadata))
 
 
 def _read_npy(file: IO[bytes], size: int, place: str) -> np.ndarray:

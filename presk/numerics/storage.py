@@ -5,6 +5,9 @@ A `bf16` array is its bits as `uint16`: importing `ml_dtypes` takes longer than 
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterator, Mapping
+
 import numpy as np
 
 BF16 = np.dtype("<u2")
@@ -24,3 +27,22 @@ def convert(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         if dtype != BF16:
             return np.asarray(array, dtype)
         return np.asarray(np.asarray(array, "<f4").view("<u4") >> 16, BF16)
+
+
+def safetensors_pieces(
+    arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]
+) -> Iterator[bytes | memoryview]:
+    """A file's bytes, straight from the arrays: the library would copy them all."""
+    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # keeps each aligned
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name in names:
+        array = arrays[name]
+        dtype, place = f"{array.dtype.kind.upper()}{8 * array.itemsize}", [end, end + array.nbytes]
+        dtype = {"bfloat16": "BF16", "bool": "BOOL"}.get(array.dtype.name, dtype)
+        header[name], end = {"dtype": dtype, "shape": array.shape, "data_offsets": place}, place[1]
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        yield np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data

@@ -22,14 +22,15 @@ from presk.numerics.grouped import Runs
 from presk.numerics.quantizers import Codes
 from presk.numerics.realization import GroupedQuantizer, Realization
 from presk.numerics.rewrites import CodesFile
-from presk.numerics.storage import FLOATS, convert
+from presk.numerics.storage import FLOATS, convert, safetensors_pieces
 from presk.runtime.cache import DiskCache, key_of
 from presk.support.diagnostics import UsageError, error
-from presk.support.files import open_data, write_atomically
+from presk.support.files import atomic_file, open_data
 
 VERSION = 1
 _CODES = "$codes"
 _SAMPLED = 64
+_PIECE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -58,22 +59,35 @@ def _runs_of(codes: np.ndarray, runs: Runs) -> Iterator[tuple[np.ndarray, int]]:
         start += count
 
 
+def _pieces(
+    whole: np.ndarray, runs: Runs, stored: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Some codes at a time, with their bytes in each of their planes."""
+    for codes, bits in _runs_of(whole, runs):
+        planes, stored = np.split(stored, [bits * -(-len(codes) // 8)])
+        for start in range(0, len(codes), _PIECE):
+            part = slice(start // 8, (start + _PIECE) // 8)
+            yield codes[start : start + _PIECE], planes.reshape(bits, -1)[:, part]
+
+
 def _planes(rounded: Rounded) -> np.ndarray:
-    planes = []
-    for codes, bits in _runs_of(np.ascontiguousarray(rounded.codes.codes), rounded.runs):
-        raised = codes + np.uint8(1 << bits - 1)
-        planes += [np.packbits(raised & np.uint8(1 << bit)) for bit in range(bits)]
-    return np.concatenate(planes)
+    whole, runs = np.ascontiguousarray(rounded.codes.codes), rounded.runs
+    size = sum(bits * -(-len(codes) // 8) for codes, bits in _runs_of(whole, runs))
+    stored = np.empty(size, np.uint8)
+    for codes, planes in _pieces(whole, runs, stored):
+        raised = codes + np.uint8(1 << len(planes) - 1)
+        for bit, plane in enumerate(planes):
+            plane[...] = np.packbits(raised & np.uint8(1 << bit))
+    return stored
 
 
 def _read(file: Any, name: str, shape: tuple[int, ...], runs: Runs) -> Codes:
-    whole, rest = np.zeros(shape, np.int8), file.get_tensor(name + _CODES)
-    for codes, bits in _runs_of(whole, runs):
-        planes, rest = np.split(rest, [bits * -(-len(codes) // 8)])
-        for plane in planes.reshape(bits, -1)[::-1]:
+    whole = np.zeros(shape, np.int8)
+    for codes, planes in _pieces(whole, runs, file.get_tensor(name + _CODES)):
+        for plane in planes[::-1]:
             codes += codes
             codes += np.unpackbits(plane, count=len(codes))
-        codes -= np.uint8(1 << bits - 1)
+        codes -= np.uint8(1 << len(planes) - 1)
     return Codes(whole, file.get_tensor(name + SCALES))
 
 
@@ -83,8 +97,6 @@ def write_codes(
     replaced: Mapping[str, Any],
 ) -> CodesFile:
     """`replaced` are the weights that `tensors` stand in for."""
-    from safetensors.numpy import save
-
     arrays, coded = dict[str, np.ndarray](), {}
     for name, tensor in tensors.items():
         if isinstance(tensor, Rounded):
@@ -94,9 +106,12 @@ def write_codes(
             arrays[name] = tensor
     samples = {name: _sample(leaf) for name, leaf in replaced.items()}
     facts = json.dumps({"version": VERSION, "coded": coded, "replaces": samples}, sort_keys=True)
-    data = save({n: np.ascontiguousarray(array) for n, array in arrays.items()}, {"presk": facts})
-    write_atomically(path, data)
-    return CodesFile(os.path.abspath(path), hashlib.sha256(data).hexdigest())
+    digest = hashlib.sha256()
+    with atomic_file(path, durable=False) as file:
+        for piece in safetensors_pieces(dict(sorted(arrays.items())), {"presk": facts}):
+            digest.update(piece)
+            file.write(piece)
+    return CodesFile(os.path.abspath(path), digest.hexdigest())
 
 
 def with_codes(leaves: Mapping[str, Any], realization: Realization) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -62,7 +63,9 @@ class Weights:
         release: Callable[[], None] = lambda: None,
     ) -> None:
         self._leaves, self._identity, self._release = leaves, identity, release
-        self._packed: dict[str, memoryview] = {}
+        self._packed = WeakValueDictionary[str, np.ndarray]()
+        """By layout, for as long as something uses it or it is the latest."""
+        self._latest: np.ndarray | None = None
         self._coded: tuple[str, Weights] | None = None
 
     @property
@@ -80,10 +83,17 @@ class Weights:
     def leaf(self, name: str) -> Leaf:
         return self._leaves[name]
 
-    def floats(self, name: str, layer: int | None = None) -> np.ndarray:
-        """A leaf, or one layer of it, in `float32`."""
+    def floats(self, name: str, layer: int | None, part: tuple[Any, ...]) -> np.ndarray:
+        """A part of a leaf, or of one layer of it, in `float32`."""
         leaf = self._leaves[name]
-        return _whole(leaf if layer is None else leaf[layer], FLOATS["f32"])
+        values = convert(np.asarray(leaf if layer is None else leaf[layer])[part], FLOATS["f32"])
+        self._release()
+        return values
+
+    def size(self, realize: str) -> int:
+        """The bytes of the leaves in their `formats`."""
+        shapes = self.shapes()
+        return sum(math.prod(shapes[n]) * _DTYPES[f].itemsize for n, f in self.formats(realize))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: shape_of(leaf) for name, leaf in self._leaves.items()}
@@ -144,12 +154,14 @@ class Weights:
             deque(self._pieces(buffers, dims, counts), maxlen=0)
         layouts = [(b.name, b.format, b.values, b.lengths(dims), b.layout) for b in buffers]
         key = key_of(_PACKING_VERSION, self._identity, layouts)
-        if key not in self._packed:
-            self._packed[key] = self._load(key, buffers, dims)
+        if (packed := self._packed.get(key)) is None:
+            self._latest = None
+            packed = self._packed[key] = np.frombuffer(self._load(key, buffers, dims), np.uint8)
+        self._latest = packed
         arrays, offset = {}, 0
         for buffer in buffers:
             shape, dtype = buffer.stored_shape(dims), _DTYPES[buffer.format]
-            arrays[buffer.name] = np.ndarray(shape, dtype, self._packed[key], offset)
+            arrays[buffer.name] = np.ndarray(shape, dtype, packed, offset)
             offset += _aligned(buffer.size(dims))
         return arrays
 

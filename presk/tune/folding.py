@@ -7,6 +7,9 @@ from functools import cache
 
 import numpy as np
 
+_ROWS = 32
+"""Of a covariance, that are changed together within the processor's cache."""
+
 
 @cache
 def hadamard(size: int) -> np.ndarray:
@@ -42,5 +45,11 @@ class Change:
 
     def covariance(self, covariance: np.ndarray) -> np.ndarray:
         """That of the new input, from that of x."""
-        half = rotated(covariance * self.gain[:, None], self.rotate)
-        return rotated(np.multiply(half.T, self.gain[:, None], order="C"), self.rotate)
+        changed, size = np.empty_like(covariance), self.rotate
+        step = max(size, _ROWS)
+        for start in range(0, len(covariance), step):
+            rows = slice(start, start + step)
+            half = rotated(covariance[rows] * self.gain[rows, None], size)
+            half *= self.gain
+            changed[rows] = (half.reshape(-1, size) @ hadamard(size)).reshape(half.shape)
+        return changed

@@ -32,7 +32,7 @@ class Judge:
     def measure(self, realize: str, samples: Sequence[Sample], progress: Progress) -> Measurement:
         runner = self._subject.runner(realize)
         # Nothing can show its own error.
-        reference = "f64" if parse_realization(realize).is_uniform else self._reference
+        reference = "f64" if parse_realization(realize).is_uniform else self.reference
         losses = []
         for number, sample in enumerate(samples):
             progress(f"{number} of {len(samples)}")
@@ -40,10 +40,11 @@ class Judge:
         return Measurement(Losses(losses), samples, reference, runner.weight_bytes)
 
     @cached_property
-    def _reference(self) -> str:
-        single = partial(self._results, "f32")
-        losses = Losses([self._loss(single, s, self._exact("f64", s)) for s in self._probes])
+    def reference(self) -> str:
+        """The float that stands for ℝ. Each has its own packed weights, so they take turns."""
+        exact, single = [self._exact("f64", s) for s in self._probes], partial(self._results, "f32")
         self._references.pop("f64", None)
+        losses = Losses([self._loss(single, *pair) for pair in zip(self._probes, exact)])
         is_exact = all(losses.measured(m) < _NEGLIGIBLE * limit for m, limit in self._limits)
         return "f32" if is_exact else "f64"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from itertools import groupby, islice
 from typing import Any
@@ -20,9 +20,10 @@ from presk.runtime.weights import Weights
 from presk.tune.calibration import digest
 from presk.tune.folding import Change, hadamard
 from presk.tune.memo import Memo
-from presk.tune.rounding import factor, round_matrix
+from presk.tune.rounding import COLUMNS, factor, round_matrix
 from presk.tune.statistics import Batch, Group, Reader, collect
 from presk.tune.subject import Sample
+from presk.tune.triangles import Triangle
 
 Progress = Callable[[str], None]
 
@@ -48,7 +49,7 @@ class Item:
 @dataclass(frozen=True)
 class _Layer:
     change: Change
-    feedback: np.ndarray
+    feedback: Triangle
 
 
 @dataclass(frozen=True)
@@ -99,10 +100,19 @@ def prepare(
     return Plan(inputs, weights, group, rotate, progress)
 
 
-def _matrix(weights: Weights, reader: Reader | _Reader, layer: int) -> np.ndarray:
+def _columns(
+    weights: Weights, reader: Reader | _Reader, layer: int, outputs: slice | np.ndarray
+) -> np.ndarray:
     """[depth, outputs]"""
-    matrix = weights.floats(reader.name, layer if reader.is_stack else None)
+    part = (outputs,) if reader.over else (slice(None), outputs)
+    matrix = weights.floats(reader.name, layer if reader.is_stack else None, part)
     return matrix.T if reader.over else matrix
+
+
+def _pieces(weights: Weights, reader: Reader | _Reader, layer: int) -> Iterator[np.ndarray]:
+    """A matrix, some columns at a time: a head in `float32` may take gigabytes."""
+    for start in range(0, weights.shapes()[reader.name][-1 - reader.over], COLUMNS):
+        yield _columns(weights, reader, layer, slice(start, start + COLUMNS))
 
 
 def _factored(group: Group, weights: Weights, logits: bool, size: int, rotate: int) -> _Input:
@@ -111,15 +121,17 @@ def _factored(group: Group, weights: Weights, logits: bool, size: int, rotate: i
     layers, losses = [], [np.empty_like(reader.sensitivity) for reader in group.readers]
     while group.moments:
         number, (mean, covariance) = len(layers), group.moments.pop(0).result()
-        matrices = [_matrix(weights, reader, number) for reader in group.readers]
+        pieces = (piece for reader in group.readers for piece in _pieces(weights, reader, number))
         _regularize(covariance, group)
-        change = _balance(mean, covariance, matrices, rotate, is_centred)
-        feedback, costs = factor(change.covariance(covariance))
+        change = _balance(mean, covariance, pieces, rotate, is_centred)
+        covariance = change.covariance(covariance)
+        feedback, costs = factor(covariance)
+        del covariance
         # A group's weights share a scale, and so the size of their errors.
         costs = costs.reshape(-1, size).mean(1).repeat(size).astype(np.float32)
-        for reader, matrix, loss in zip(group.readers, matrices, losses):
-            folded = change.weights(matrix)
-            variance = costs @ np.square(folded, out=folded)
+        for reader, loss in zip(group.readers, losses):
+            folded = map(change.weights, _pieces(weights, reader, number))
+            variance = np.concatenate([costs @ np.square(each, out=each) for each in folded])
             loss[number] = reader.sensitivity[number] / max(group.positions, 1) * variance / 2
         layers.append(_Layer(change, feedback))
     readers = [_Reader(r.name, r.over, r.is_stack, r.lookup is not None) for r in group.readers]
@@ -132,7 +144,8 @@ def _to_arrays(inputs: list[_Input]) -> list[np.ndarray]:
     for each in inputs:
         arrays += each.losses
         for layer in each.layers:
-            arrays += [layer.change.mean, layer.change.gain, layer.change.centre, layer.feedback]
+            change = layer.change
+            arrays += [change.mean, change.gain, change.centre, layer.feedback.data]
     return arrays
 
 
@@ -142,7 +155,7 @@ def _from_arrays(arrays: list[np.ndarray], rotate: int) -> list[_Input]:
         losses, layers = list(islice(rest, len(readers))), []
         for _ in range(count):
             mean, gain, centre, feedback = islice(rest, 4)
-            layers.append(_Layer(Change(mean, gain, rotate, centre), feedback))
+            layers.append(_Layer(Change(mean, gain, rotate, centre), Triangle(len(mean), feedback)))
         inputs.append(_Input([_Reader(*each) for each in readers], losses, layers, is_centred))
     return inputs
 
@@ -154,10 +167,11 @@ class Plan:
         self._inputs, self._weights = inputs, weights
         self._group, self._rotate, self._progress = group, rotate, progress
         self._layers = {reader.name: x.layers for x in inputs for reader in x.readers}
-        self._rounded: dict[tuple[str, int], tuple[np.ndarray, Codes]] = {}
+        self._rounded: dict[str, tuple[np.ndarray, Codes]] = {}
+        """Each parameter's latest widths, [layers, outputs], and its codes at those."""
         self._biases: dict[str, list[np.ndarray]] = {}
         self.items = [
-            Item(r.name, len(x.layers[0].feedback), len(loss), loss, r.over == 1 and not r.is_stack)
+            Item(r.name, x.layers[0].feedback.size, len(loss), loss, r.over == 1 and not r.is_stack)
             for x in inputs
             for r, loss in zip(x.readers, x.losses)
         ]
@@ -185,7 +199,6 @@ class Plan:
             rewrites.append(rewrite | ({"centre": True} if group.is_centred else {}))
             tensors |= self._folded(group, readers)
             for reader in readers:
-                self._progress(f"rounding {reader.name}")
                 tensors[reader.name] = rounded = self._round(reader, bits[reader.name])
                 runs = [list(run) for run in rounded.runs]
                 quant[reader.name] = {
@@ -209,8 +222,10 @@ class Plan:
         }
         for reader in readers:
             if reader.name not in self._biases:
-                matrices = (_matrix(self._weights, reader, n) for n in range(len(changes)))
-                self._biases[reader.name] = list(map(Change.bias, changes, matrices))
+                self._biases[reader.name] = [
+                    np.concatenate(list(map(change.bias, _pieces(self._weights, reader, number))))
+                    for number, change in enumerate(changes)
+                ]
             by_layer[reader.name + BIAS] = self._biases[reader.name]
         if group.is_centred and first.is_looked_up:
             by_layer[first.name + CENTRE] = [changes[0].centre]
@@ -230,32 +245,32 @@ class Plan:
         else:
             (width,) = set(first.tolist())
             widths = np.full((layers, outputs), width)
-        each = [self._round_layer(reader, number, row) for number, row in enumerate(widths)]
-        parts = ([part.T if reader.over else part for part in parts] for parts in zip(*each))
-        codes = Codes(*(np.stack(part) if reader.is_stack else part[0] for part in parts))
+        if reader.name not in self._rounded:
+            groups = list(shape)
+            groups[reader.over - 2] //= self._group
+            empty = Codes(np.empty(shape, np.int8), np.empty(groups, np.float16))
+            self._rounded[reader.name] = np.zeros(widths.shape), empty
+        for number, row in enumerate(widths):
+            self._progress(f"rounding {reader.name}" + f", layer {number + 1}" * reader.is_stack)
+            self._round_layer(reader, number, row)
         runs = tuple((len(list(run)), width) for width, run in groupby(first.tolist()))
-        return Rounded(codes, runs)
+        return Rounded(self._rounded[reader.name][1], runs)
 
-    def _round_layer(self, reader: _Reader, number: int, widths: np.ndarray) -> Codes:
+    def _round_layer(self, reader: _Reader, number: int, widths: np.ndarray) -> None:
         """Only the outputs whose width has changed since the last call are rounded again."""
-        layer, key = self._layers[reader.name][number], (reader.name, number)
-        if key not in self._rounded:
-            depth, outputs = len(layer.feedback), len(widths)
-            scales = np.empty((depth // self._group, outputs), np.float16)
-            self._rounded[key] = (
-                np.zeros(outputs),
-                Codes(np.empty((depth, outputs), np.int8), scales),
-            )
-        before, done = self._rounded[key]
-        if (stale := widths != before).any():
-            folded = layer.change.weights(_matrix(self._weights, reader, number))
-            for width in np.unique(widths[stale]).tolist():
-                chosen = stale & (widths == width)
-                columns = slice(None) if chosen.all() else np.flatnonzero(chosen)
-                rounded = round_matrix(folded[:, columns], width, self._group, layer.feedback)
-                done.codes[:, columns], done.scales[:, columns] = rounded
-                before[columns] = width
-        return done
+        layer, (before, whole) = self._layers[reader.name][number], self._rounded[reader.name]
+        own = (part[number] if reader.is_stack else part for part in whole)
+        codes, scales = (part.T if reader.over else part for part in own)
+        stale = widths != before[number]
+        for width in np.unique(widths[stale]).tolist():
+            chosen = np.flatnonzero(stale & (widths == width))
+            for some in np.array_split(chosen, -(-len(chosen) // COLUMNS)):
+                is_run = some[-1] - some[0] < len(some)
+                columns = slice(some[0], some[-1] + 1) if is_run else some
+                folded = layer.change.weights(_columns(self._weights, reader, number, columns))
+                rounded = round_matrix(folded, width, self._group, layer.feedback)
+                codes[:, columns], scales[:, columns] = rounded
+                before[number, columns] = width
 
 
 def _regularize(covariance: np.ndarray, group: Group) -> None:
@@ -270,12 +285,20 @@ def _regularize(covariance: np.ndarray, group: Group) -> None:
 
 
 def _balance(
-    mean: np.ndarray, covariance: np.ndarray, matrices: list[np.ndarray], rotate: int, centred: bool
+    mean: np.ndarray,
+    covariance: np.ndarray,
+    pieces: Iterator[np.ndarray],
+    rotate: int,
+    centred: bool,
 ) -> Change:
     """Gains that make a channel of the input as large as its weights."""
-    centre = matrices[0].mean(1) if centred else np.zeros(len(mean), np.float32)
-    squares = sum(np.einsum("kn,kn->k", w, w, dtype=np.float64) for w in matrices)
-    power = np.maximum(squares / sum(w.shape[1] for w in matrices) - centre**2, 0)
+    sums, squares, outputs = np.zeros(len(mean)), np.zeros(len(mean)), 0
+    for piece in pieces:
+        sums += piece.sum(1, np.float64) if centred else 0
+        squares += np.einsum("kn,kn->k", piece, piece, dtype=np.float64)
+        outputs += piece.shape[1]
+    centre = (sums / outputs).astype(np.float32)
+    power = np.maximum(squares / outputs - centre**2, 0)
     gain = ((power + (1e-6 * power.mean() or 1.0)) / covariance.diagonal()) ** 0.25
     # With R, which is not normalized, this leaves the weights their size: their scales are `f16`.
     gain = np.clip(gain / np.median(gain), _LEAST_GAIN, 1 / _LEAST_GAIN) / np.sqrt(rotate)

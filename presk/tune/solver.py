@@ -15,6 +15,7 @@ from functools import cached_property
 from pathlib import Path
 
 from presk.support.diagnostics import PreskError
+from presk.support.memory import require_memory
 from presk.tune import calibration, menus
 from presk.tune.budget import Budget, OverBudget
 from presk.tune.certificate import claim
@@ -23,6 +24,8 @@ from presk.tune.knapsack import Items, Picks, cheapest, cost_of, loss_of
 from presk.tune.menus import Record, Widths
 from presk.tune.subject import Progress, Sample, Subject
 
+_BYTES_OF_CANDIDATES = 2
+"""For each weight: its code, and that code once more in a file and in a panel."""
 _AIM = 0.88
 """The share of the budget to aim at, so that other data will most likely fit too."""
 _NEAR = (0.78, 0.97)
@@ -78,6 +81,9 @@ class Solver:
         self.progress, self._hash = progress, None
         if budget.bounds_logits:
             subject.require_logits()
+        if (weights := subject.weights) is not None:
+            count = sum(map(math.prod, weights.shapes().values()))
+            require_memory(weights.size("f32") + _BYTES_OF_CANDIDATES * count, "solving")
         if (path := budget.calibration) is None:
             self._data = subject.own_data(budget.seed, progress)
         else:
@@ -90,6 +96,8 @@ class Solver:
     def solve(self) -> Record:
         """The record, with its certificate."""
         limits, refused = self._budget.limits, []
+        # Before statistics and codes take their share of the memory.
+        self.progress(f"the reference is {self._judge.reference}")
         for candidate in self._candidates():
             measured = self._measure(candidate, self._data.held_out, "testing")
             if measured is None:

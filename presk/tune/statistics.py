@@ -17,12 +17,14 @@ from presk.driver.options import Options
 from presk.driver.parameters import packed_for_one_run
 from presk.runtime.weights import Weights
 from presk.support.diagnostics import error
+from presk.support.memory import require_memory
 from presk.tune.probe import NUDGE, SIGNS, make_probe
+from presk.tune.triangles import Triangle
 
 Batch = tuple[Mapping[str, Any], Mapping[str, int]]
 """The arguments that are no weights, and the dimensions."""
 
-_HELD_ROWS = 1024
+_HELD_ROWS = 256
 """Rows are added to a covariance some batches at a time, since each time passes over all of it."""
 
 
@@ -33,7 +35,7 @@ class Moments:
         self._origin: np.ndarray | None = None
         """Rows are taken about the first mean, or a large mean would cancel the covariance."""
         self._weight, self._sum = 0.0, np.zeros(depth)
-        self._products = np.zeros((depth, depth), np.float32)
+        self._products = Triangle(depth)
         self._held: list[np.ndarray] = []
 
     def add(self, rows: np.ndarray, weights: np.ndarray) -> None:
@@ -51,17 +53,21 @@ class Moments:
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
         self._flush()
+        covariance = np.zeros((len(self._sum),) * 2)
         if self._origin is None:
-            return self._sum, self._products.astype(np.float64)
+            return self._sum, covariance
         offset = self._sum / self._weight
-        covariance = np.multiply.outer(offset, -offset)
-        covariance += self._products / np.float32(self._weight)
+        for rows, products in self._products.strips:
+            strip = np.multiply.outer(offset[rows], -offset[: rows.stop])
+            strip += products / np.float32(self._weight)
+            covariance[rows, : rows.stop], covariance[: rows.stop, rows] = strip, strip.T
         return self._origin + offset, covariance
 
     def _flush(self) -> None:
         if self._held:
             rows, self._held = np.concatenate(self._held), []
-            self._products += rows.T @ rows
+            for channels, products in self._products.strips:
+                products += rows[:, channels].T @ rows[:, : channels.stop]
 
 
 @dataclass(frozen=True)
@@ -133,6 +139,7 @@ def collect(
     found = [matrices for matrices in found if matrices[0].depth % multiple == 0]
     if not found:
         return []
+    require_memory(weights.size("f32") + _size_of_moments(found), "collecting statistics")
     groups, axes = list(map(_empty_group, found)), [list(map(_Axes.of, each)) for each in found]
     make_probe(module, found, logits)
     progress("compiling the gradient")
@@ -153,7 +160,14 @@ def collect(
         for group, orders, x in zip(groups, axes, results):
             _add(group, orders, x, cotangents)
             group.positions += positions
+        del results, cotangents
     return groups
+
+
+def _size_of_moments(found: Sequence[Sequence[Matrix]]) -> int:
+    """With the whole copies, in `f64`, that factoring the largest of them takes."""
+    halves = sum(first.layers * Triangle.elements(first.depth) for first, *_ in found)
+    return 4 * halves + 4 * 8 * max(first.depth for first, *_ in found) ** 2
 
 
 def _empty_group(matrices: list[Matrix]) -> Group:

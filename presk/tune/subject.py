@@ -177,7 +177,7 @@ class EntrySubject(Subject):
         """The code, and the weights as it wants them."""
         if (weights := self.weights) is not None:
             # The cache has no use for the packed weights of every candidate.
-            weights = weights if options.realize in ("f32", "f64") else weights.uncached()
+            weights = weights if options.realize == "f32" else weights.uncached()
             options = replace(options, weights=weights.formats(options.realize))
         artifact = self._builder.build(options).artifact
         packed = {} if weights is None else weights.packed(artifact, self.dims)

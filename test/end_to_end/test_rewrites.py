@@ -216,6 +216,17 @@ def test_an_overflow_is_traced_to_its_source(path, leaves, plan, tmp_path):
     assert "h * down" in SOURCE.splitlines()[origin.span.line - 1]
 
 
+def test_a_wide_matrix_is_taken_in_pieces_to_the_same_effect(path, leaves, plan, monkeypatch):
+    monkeypatch.setattr("presk.tune.plan.COLUMNS", 20)
+    batches = [({"ids": ids}, {"T": 256}) for ids in IDS[1:]]
+    pieced = prepare(path, Options("forward"), Weights(leaves), batches, logits=True, group=32)
+    for ours, theirs in zip(pieced.items, plan.items):
+        np.testing.assert_allclose(ours.loss, theirs.loss, rtol=1e-4)
+    record = pieced.realize({TABLE: np.repeat([8, 7, 8], 32), GATE: 8, UP: 8}, f"{path}.codes")
+    found, exact = (log_softmax(logits(path, leaves, each)) for each in (record, PLAIN))
+    assert (np.exp(exact) * (exact - found)).sum(-1).mean() < 0.01
+
+
 def test_what_was_rounded_before_changes_nothing(plan, tmp_path):
     def digest(bits):
         return plan.realize(bits, tmp_path / "codes")["codes"]["sha256"]

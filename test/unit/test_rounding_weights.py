@@ -11,6 +11,7 @@ from presk.runtime.codes import Rounded, with_codes, write_codes
 from presk.support.diagnostics import PreskError, UsageError
 from presk.tune.rounding import NOISE, factor, round_matrix
 from presk.tune.statistics import Moments
+from presk.tune.triangles import Triangle
 
 PLAIN = {"default": "f32", "order": {"kind": "standard"}}
 
@@ -24,9 +25,11 @@ def correlated(rows, depth):
 
 
 def test_the_factors_multiply_to_the_covariance():
-    covariance = np.cov(correlated(500, 96).T)
-    lower, costs = factor(covariance)
-    assert np.array_equal(np.triu(lower), np.eye(96))
+    covariance, lower = np.cov(correlated(900, 288).T), np.zeros((288, 288))
+    half, costs = factor(covariance)
+    for start in range(0, 288, 32):
+        lower[start : start + 32, : start + 32] = half.rows(slice(start, start + 32))
+    assert np.array_equal(np.triu(lower), np.eye(288)) and half.data.size < 0.75 * lower.size
     np.testing.assert_allclose(lower.T * costs @ lower, covariance, atol=1e-4)
 
 
@@ -44,12 +47,12 @@ def test_search_beats_nearest_and_feedback_beats_both_on_unseen_rows(bits):
 
 def test_zeros_and_tiny_weights_round_to_finite_values():
     w = np.stack([np.zeros(64), np.full(64, 1e-30), np.full(64, -0.5)], 1).astype(np.float32)
-    values = Codes(*round_matrix(w, 4, 32, np.eye(64, dtype=np.float32))).values()
+    values = Codes(*round_matrix(w, 4, 32, Triangle.of(np.eye(64)))).values()
     np.testing.assert_allclose(values, w, atol=1e-20)
 
 
 def test_moments_survive_a_large_mean():
-    rows, weights, moments = correlated(3000, 8) + 1e4, np.abs(normal(3000)), Moments(8)
+    rows, weights, moments = correlated(3000, 150) + 1e4, np.abs(normal(3000)), Moments(150)
     moments.add(rows[:5], np.zeros(5, np.float32))
     for some, their in zip(np.split(rows, 10), np.split(weights, 10)):
         moments.add(some, their)
@@ -71,6 +74,11 @@ def saved(tmp_path):
 
 def loaded(w, record):
     return with_codes({"w": w}, parse_realization(json.dumps(record)))["w"]
+
+
+@pytest.fixture(autouse=True)
+def _small_pieces(monkeypatch):
+    monkeypatch.setattr("presk.runtime.codes._PIECE", 56)
 
 
 def test_codes_come_back_from_as_many_bits_as_they_have(saved, tmp_path):
