@@ -18,6 +18,7 @@ PASSES = {
     "presk-to-core": "presk.passes.presk_to_core:PreskToCorePass",
     "core-differentiate": "presk.passes.core.differentiate:DifferentiatePass",
     "core-optimize": "presk.passes.core.optimize:OptimizePass",
+    "core-last-position": "presk.passes.core.last_position:LastPositionPass",
     "core-rewrite": "presk.passes.core.rewrite:RewritePass",
     "core-decompose": "presk.passes.core.decompose:DecomposePass",
     "core-simplify": "presk.passes.core.simplify:SimplifyPass",

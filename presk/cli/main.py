@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import click
 
-from presk.cli import streams
+from presk.cli import interrupts, streams
 from presk.support import plugins
 from presk.support.diagnostics import PreskError, UsageError
 
@@ -43,7 +43,7 @@ COMMANDS = {
 }
 """Each command is imported only when it is asked for."""
 
-INTERRUPTED, CLOSED_PIPE = 130, 141
+CLOSED_PIPE = 141
 
 
 class _Commands(click.Group):
@@ -81,6 +81,8 @@ def run(command: click.Command, name: str, argv: Sequence[str] | None = None) ->
     prefix = name
     if command is presk and arguments and arguments[0] in COMMANDS:
         prefix = f"{name} {arguments[0]}"
+    if argv is None:
+        interrupts.watch(prefix)
     try:
         try:
             return _invoke(command, name, arguments)
@@ -107,7 +109,7 @@ def report(prefix: str, failure: BaseException) -> int:
     if isinstance(failure, BrokenPipeError) or isinstance(failure.__cause__, BrokenPipeError):
         return CLOSED_PIPE
     if isinstance(failure, KeyboardInterrupt | click.Abort):
-        return _complain(prefix, "interrupted", INTERRUPTED)
+        return _complain(prefix, "interrupted", interrupts.INTERRUPTED)
     if isinstance(failure, plugins.PluginError) and failure.__cause__ and _wants_traceback():
         import traceback
 

@@ -39,6 +39,9 @@ class Options:
     remat: str = "store"
     cached: bool = False
     """Compile the step over new positions (see `presk.runtime.sequence`), not the entry itself."""
+    last_position: bool = False
+    """Compute the logits only where a token is chosen. Unless it gives `scores`, the entry's result
+    is cut to the last position of its second axis."""
     realize: str = "f32"
     """A float, or the text of a realization's record: what `read_realization` returns."""
     weights: tuple[tuple[str, str], ...] = ()

@@ -143,6 +143,8 @@ def _own_passes(stage: str, options: Options) -> list[ModulePass]:
         derivatives = [_pass("core-differentiate", remat=options.remat), *early]
         if options.cached:
             return [*derivatives, *decomposition, *_passes("core-derive-cache", "core-simplify")]
+        if options.last_position:
+            derivatives.append(_pass("core-last-position", axis=None if options.scores else 1))
         return [*derivatives, _pass("core-carry-support"), *(decomposition if in_parts else ())]
     if stage == "realize":
         realization = parse_realization(options.realize)

@@ -13,7 +13,8 @@ from typing import IO
 
 import numpy as np
 
-from presk.numerics.storage import safetensors_pieces
+from presk.io.mapped import STORED_FLOATS, MappedFile
+from presk.numerics.storage import FLOATS, safetensors_pieces
 from presk.support.diagnostics import error
 from presk.support.files import atomic_file, open_data
 from presk.support.memory import require_memory
@@ -41,6 +42,28 @@ def read_arrays(path: str) -> dict[str, np.ndarray]:
         if suffix_of(path) == ".npz":
             return _read_npz(file, path)
         return _read_safetensors(file, size, path)
+
+
+def map_floats(path: str) -> tuple[dict[str, np.ndarray], MappedFile] | None:
+    """The arrays, in any of `FLOATS`. None if only `read_arrays` can give them, or refuse them."""
+    from safetensors import SafetensorError, safe_open
+
+    with open_data(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        if suffix_of(path) == ".npy":
+            shape, fortran_order, dtype = _npy_header(file, size, path)
+            is_whole = 0 < math.prod(shape) * dtype.itemsize <= size - file.tell()
+            if fortran_order or dtype.kind != "f" or dtype not in FLOATS.values() or not is_whole:
+                return None
+            return {UNNAMED: (mapped := MappedFile(path)).array(shape, dtype, file.tell())}, mapped
+    try:
+        with safe_open(path, "numpy"):
+            places = dict((mapped := MappedFile(path)).tensors())
+        return {
+            n: mapped.array(p.shape, STORED_FLOATS[p.dtype], p.offset) for n, p in places.items()
+        }, mapped
+    except (SafetensorError, KeyError, ValueError):
+        return None
 
 
 def write_arrays(path: str, arrays: Mapping[str, np.ndarray]) -> None:

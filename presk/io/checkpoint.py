@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import json
-import mmap
 from pathlib import Path
 
 import numpy as np
 
 from presk.io.hub import Repository, read_json
-from presk.numerics.storage import FLOATS
+from presk.io.mapped import STORED_FLOATS, MappedFile, Place
 from presk.support.diagnostics import UsageError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = {format.upper(): dtype for format, dtype in FLOATS.items()}
 
 
 class Checkpoint:
@@ -21,8 +19,8 @@ class Checkpoint:
 
     def __init__(self, repository: Repository) -> None:
         self.paths = _paths(repository)
-        self._mappings: list[mmap.mmap] = []
-        self._places: dict[str, tuple[Path, mmap.mmap, int, str, tuple[int, ...]]] = {}
+        self._files: list[MappedFile] = []
+        self._places: dict[str, tuple[MappedFile, Place]] = {}
         for path in self.paths:
             self._open(path)
 
@@ -31,31 +29,24 @@ class Checkpoint:
         return list(self._places)
 
     def tensor(self, name: str) -> np.ndarray:
-        path, mapping, offset, dtype, shape = self._places[name]
-        if dtype not in _FLOATS:
-            known = ", ".join(_FLOATS)
+        file, (offset, dtype, shape) = self._places[name]
+        if dtype not in STORED_FLOATS:
+            path, known = file.path, ", ".join(STORED_FLOATS)
             raise UsageError(f"{path}: the tensor `{name}` is stored as {dtype}; presk has {known}")
-        return np.ndarray(shape, _FLOATS[dtype], mapping, offset)
+        return file.array(shape, STORED_FLOATS[dtype], offset)
 
     def release(self) -> None:
-        """Gives back the pages that were read, so that they do not count as this process's."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            for mapping in self._mappings:
-                mapping.madvise(mmap.MADV_DONTNEED)
+        for file in self._files:
+            file.release()
 
     def _open(self, path: Path) -> None:
         _validate(path)
-        with open(path, "rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._mappings.append(mapping)
-        start = 8 + int.from_bytes(mapping[:8], "little")
-        header = json.loads(mapping[8:start])
-        header.pop("__metadata__", None)
-        for name, tensor in header.items():
+        self._files.append(file := MappedFile(path))
+        for name, place in file.tensors():
             if name in self._places:
-                raise UsageError(f"the tensor `{name}` is in {self._places[name][0]} and in {path}")
-            offset = start + tensor["data_offsets"][0]
-            self._places[name] = (path, mapping, offset, tensor["dtype"], tuple(tensor["shape"]))
+                other = self._places[name][0].path
+                raise UsageError(f"the tensor `{name}` is in {other} and in {path}")
+            self._places[name] = file, place
 
 
 def _paths(repository: Repository) -> list[Path]:

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from presk.io.arrays import UNNAMED, read_arrays, suffix_of
+from presk.io.arrays import UNNAMED, map_floats, read_arrays, suffix_of
+from presk.io.mapped import MappedFile
 from presk.io.pskd.header import Header, read_header, width
 from presk.io.pskd.samples import read_samples
 from presk.io.pskd.types import Leaf, Params, leaves_of
 from presk.io.values import Atom, convert, is_tree, naming_error, paths
+from presk.numerics.storage import FLOATS
 from presk.support.diagnostics import error
 from presk.support.dims import Rational
 from presk.support.shapes import bind_shapes
@@ -29,7 +31,38 @@ RESULT = "result"
 def read_weights(path: str, spec: Spec, dims: Mapping[str, int]) -> Bound:
     """The value of the formal `spec` in a `.psk.d`, `.safetensors`, `.npz` or `.npy` file."""
     if suffix_of(path):
-        return bind_arrays(path, _by_name(path, spec), dims)
+        return bind_arrays(path, _by_name(path, read_arrays(path), spec), dims)
+    header, layout, dims = _layout(path, spec, dims)
+    arrays = (batch[0, ...] for batch in read_samples(header, 0, 1, layout))
+    return bind_arrays(path, list(zip(leaves(spec), arrays)), dims)
+
+
+def map_weights(path: str, spec: Spec, dims: Mapping[str, int]) -> tuple[Bound, MappedFile] | None:
+    """The same with nothing read, in any of `FLOATS`. None unless all are stored as such."""
+    if not all(isinstance(atom, TensorSpec) and atom.kind == "real" for _, atom in paths(spec)):
+        return None
+    if suffix_of(path):
+        if (mapped := map_floats(path)) is None:
+            return None
+        arrays, file = _by_name(path, mapped[0], spec), mapped[1]
+    else:
+        header, layout, dims = _layout(path, spec, dims)
+        header.check_length(layout)
+        formats = [str(format) for format in header.formats(layout)]
+        if any(leaf.kind != "real" for leaf in layout) or not set(formats) <= FLOATS.keys():
+            return None
+        arrays, file, offset = [], MappedFile(path), header.offset
+        for tensor, leaf, format in zip(leaves(spec), layout, formats):
+            arrays.append((tensor, array := file.array(leaf.shape, FLOATS[format], offset)))
+            offset += array.nbytes
+    shapes = [(atom, array.shape) for atom, array in arrays if isinstance(atom, TensorSpec)]
+    bound = bind_shapes(shapes, dims, "E9005", f"{path}: ")
+    return ({atom.name: array for atom, array in arrays}, bound), file
+
+
+def _layout(
+    path: str, spec: Spec, dims: Mapping[str, int]
+) -> tuple[Header, Sequence[Leaf], Mapping[str, int]]:
     header, tensors = read_header(path), leaves(spec)
     if not header.count:
         raise error("E9003", f"{path} holds no sample")
@@ -41,8 +74,7 @@ def read_weights(path: str, spec: Spec, dims: Mapping[str, int]) -> Bound:
     elif len(layout := leaves_of(header.type)) != len(tensors):
         message = f"{path} holds {len(layout)} tensors, and the entry takes {len(tensors)} there"
         raise error("E9005", message)
-    arrays = (batch[0, ...] for batch in read_samples(header, 0, 1, layout))
-    return bind_arrays(path, list(zip(tensors, arrays)), dims)
+    return header, layout, dims
 
 
 def bind_arrays(
@@ -53,8 +85,7 @@ def bind_arrays(
     return values, bind_shapes(shapes, dims, "E9005", f"{path}: ")
 
 
-def _by_name(path: str, spec: Spec) -> list[tuple[Atom, np.ndarray]]:
-    arrays = read_arrays(path)
+def _by_name(path: str, arrays: dict[str, np.ndarray], spec: Spec) -> list[tuple[Atom, np.ndarray]]:
     wanted = {leaf_path or atom.name: atom for leaf_path, atom in paths(spec)}
     if UNNAMED in arrays and len(wanted) != 1:
         raise error("E9005", f"{path} holds one tensor, and the entry takes {len(wanted)} there")

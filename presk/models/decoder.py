@@ -9,7 +9,8 @@ from presk.driver.compilation import Compilation
 from presk.driver.engine import decoder_pass
 from presk.driver.options import Options
 from presk.models.target import Target, resolve
-from presk.runtime.weights import Weights, file_identity
+from presk.models.weights_file import open_weights
+from presk.runtime.weights import Weights
 from presk.support import keys, seeded
 from presk.support.diagnostics import UsageError
 from presk.support.signature import Formal
@@ -30,7 +31,7 @@ def open_decoder(
         path = serving.weights + ".psk.d" * (not serving.weights.endswith(_WEIGHT_SUFFIXES))
     weights = None
     if path is not None:
-        weights, dims = _read_file(path, signature.formals[0], dims)
+        weights, dims = open_weights(path, signature.formals[0].spec, dims)
     compilation = compilation.with_options(entry=signature.entry, dims=tuple(dims.items()))
     _, signature, dims = decoder_pass(compilation.options).lower(compilation.presk)
     tree = signature.formals[0]
@@ -46,11 +47,4 @@ def open_decoder(
 def named_weights(name: str, tree: Formal, dims: Mapping[str, int]) -> Weights:
     """`name` is a file or a model."""
     target = resolve("decoder.psk", name)
-    return target.model.weights(tree) if target.model else _read_file(name, tree, dims)[0]
-
-
-def _read_file(path: str, tree: Formal, dims: Mapping[str, int]) -> tuple[Weights, dict[str, int]]:
-    from presk.io.weights import read_weights
-
-    arrays, bound = read_weights(path, tree.spec, dims)
-    return Weights(arrays, (file_identity(path), tree.spec, sorted(bound.items()))), bound
+    return target.model.weights(tree) if target.model else open_weights(name, tree.spec, dims)[0]

@@ -62,12 +62,10 @@ class Target:
         """The parameter tree `formal`, from the model or from the file."""
         if self.model is not None:
             return self.model.weights(formal)
-        from presk.io.weights import read_weights
-        from presk.runtime.weights import Weights, file_identity
+        from presk.models.weights_file import open_weights
 
         assert self.weights_file is not None
-        arrays, _ = read_weights(self.weights_file, formal.spec, {})
-        return Weights(arrays, (file_identity(self.weights_file), formal.spec))
+        return open_weights(self.weights_file, formal.spec, {})[0]
 
     def source(self) -> str:
         """The text of `path`; a family's has the model's constants written in."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from ctypes import addressof, c_char
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -50,7 +50,9 @@ class Plan:
     offsets: np.ndarray
     arena_size: int
     is_shared: bool = True
-    """Whether any launch has tasks for a second worker. The first run shows it."""
+    """Whether any launch has tasks for a second worker. A brief run shows it."""
+    is_brief: bool = False
+    """Whether a run has been so quick that Ctrl-C can wait for the next."""
 
 
 class Executable:
@@ -160,7 +162,12 @@ class Executable:
                 table[self._own_slots] = plan.offsets + self._arena.ctypes.data
                 self._placed = table, addressof(c_char.from_buffer(table.data))
             counters = 0 if self.counters is None else self.counters.ctypes.data
-            plan.is_shared = pool.run(self._library, self._placed[1], counters, plan.is_shared)
+            if plan.is_brief:
+                plan.is_shared = pool.run(self._library, self._placed[1], counters, plan.is_shared)
+            else:
+                plan.is_brief = pool.watch(
+                    partial(pool.run, self._library, self._placed[1], counters)
+                )
 
 
 class Bound:

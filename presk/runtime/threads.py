@@ -5,20 +5,26 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from presk.runtime.arena import aligned_zeros
+from presk.support import cgroups
 from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
     from presk.runtime.jit import Library
 
 MAX_THREADS = 1024
+_BRIEF_SECONDS = 0.2
+"""Ctrl-C can wait so long."""
 
 # Words of the pool, as presk/targets/llvm/pool.ll lays it out.
-_WORKERS, _COUNTERS, _RUNNING, _STOP = range(4)
+_WORKERS, _COUNTERS, _RUNNING, _STOP, _CANCELLED = range(5)
 _SHARED = 18
 _FIELD_BYTES, _SHARED_FIELDS = 128, 3
 
@@ -32,16 +38,7 @@ def default_threads() -> int:
             raise UsageError(f"PRESK_THREADS is `{text}`; it must be from 1 to {MAX_THREADS}")
         return int(text)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(allowed or 1, _container_cores(), MAX_THREADS)
-
-
-def _container_cores() -> int:
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            quota, period = map(int, file.read().split())
-    except (OSError, ValueError):  # no quota
-        return MAX_THREADS
-    return max(-(-quota // period), 1)
+    return min(allowed or 1, *cgroups.core_limits(), MAX_THREADS)
 
 
 class Pool:
@@ -87,12 +84,51 @@ class Pool:
             self._words[_RUNNING] = 0
         return bool(self._words[_SHARED])
 
+    def watch(self, run: Callable[[], object]) -> bool:
+        """Calls `run` so that Ctrl-C cuts it short, and tells whether it was brief.
+
+        Python takes signals only in its main thread, and not in machine code. So another runs that.
+        """
+        started, done = time.monotonic(), threading.Event()
+        claim = threading.Lock()
+
+        def work() -> None:
+            if claim.acquire(blocking=False):
+                try:
+                    run()
+                finally:
+                    done.set()
+
+        try:
+            if threading.current_thread() is not threading.main_thread() or not _started(work):
+                work()
+            while not done.wait(_BRIEF_SECONDS):  # a signal may go to another thread
+                pass
+        except BaseException:
+            self._words[_CANCELLED] = 1
+            # The tasks in hand still use the caller's memory.
+            while not done.is_set() and not claim.acquire(blocking=False):
+                with suppress(BaseException):
+                    done.wait()
+            raise
+        finally:
+            self._words[_CANCELLED] = 0
+        return time.monotonic() - started < _BRIEF_SECONDS
+
     def stop(self) -> None:
         self._words[_STOP] = 1
         for alarm in self._alarms:
             alarm.set()
         for thread in self._threads:
             thread.join()
+
+
+def _started(work: Callable[[], None]) -> bool:
+    try:
+        threading.Thread(None, work, "presk", daemon=True).start()
+    except RuntimeError:  # the system allows no more threads, or Python is shutting down
+        return False
+    return True
 
 
 _pools: dict[int, Pool] = {}

@@ -7,7 +7,7 @@ import math
 import mmap
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -76,9 +76,13 @@ class Weights:
         """The same weights, of which nothing is kept on disk."""
         return Weights(self._leaves, None, self._release)
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Each leaf as one array of `float32` or `float64`."""
-        return {name: _whole(leaf, _exact_dtype(leaf)) for name, leaf in self._leaves.items()}
+    def arrays(self, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
+        """Each leaf, or each of `names`, as one array of `float32` or `float64`."""
+        leaves = self._leaves if names is None else {name: self._leaves[name] for name in names}
+        size = sum(math.prod(shape_of(x)) * _exact_dtype(x).itemsize for x in leaves.values())
+        require_memory(size, "widening the weights")
+        wide = {name: _whole(leaf, _exact_dtype(leaf)) for name, leaf in leaves.items()}
+        return {name: np.require(array, requirements="A") for name, array in wide.items()}
 
     def leaf(self, name: str) -> Leaf:
         return self._leaves[name]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ class LogitsSource(Source):
         self._injected = signature.injected(self._numbers)
         with reading_weights():
             self._weights = target.weights(signature.formals[0])
-        self._loaded: dict[bool, CachedStep | NotCausalError] = {}
+        self._loaded: dict[tuple[bool, bool], CachedStep | NotCausalError] = {}
         self._lock = threading.Lock()
 
     def steps(self, prompt: list[int], sampling: Sampling) -> Iterator[Chosen]:
@@ -106,14 +107,14 @@ class LogitsSource(Source):
                 return sequence.feed({name: np.array(ids, np.int32)[:, None]})[0][0, 0]
 
             return feed
-        self._load(cached=False)
-        return _recomputing(self.forward)
+        self._load(cached=False, last=True)
+        return _recomputing(partial(self.forward, last=True))
 
-    def forward(self, ids: np.ndarray) -> np.ndarray:
-        """[batch, seq] ids to [batch, seq, vocab] logits."""
+    def forward(self, ids: np.ndarray, last: bool = False) -> np.ndarray:
+        """[batch, seq] ids to [batch, seq, vocab] logits; with `last`, to [batch, 1, vocab]."""
         dims = self._dims(ids)
         self._signature.check_dims(dims)
-        loaded = self._load(cached=False)
+        loaded = self._load(cached=False, last=last)
         assert isinstance(loaded, CachedStep)
         return loaded.executable.run({**loaded.fixed, self._ids.name: ids}, dims)[0]
 
@@ -140,18 +141,19 @@ class LogitsSource(Source):
 
         return choose
 
-    def _load(self, cached: bool) -> CachedStep | NotCausalError:
+    def _load(self, cached: bool, last: bool = False) -> CachedStep | NotCausalError:
         with self._lock:
-            if cached not in self._loaded:
+            if (cached, last) not in self._loaded:
                 try:
-                    self._loaded[cached] = self._compile(cached)
+                    self._loaded[cached, last] = self._compile(cached, last)
                 except NotCausalError as refusal:
-                    self._loaded[cached] = refusal
+                    self._loaded[cached, last] = refusal
                     self.settings.note(f"recomputing the context for each token: {refusal}")
-            return self._loaded[cached]
+            return self._loaded[cached, last]
 
-    def _compile(self, cached: bool) -> CachedStep:
-        options = replace(self._options, weights=self._weights.formats(self._options.realize))
+    def _compile(self, cached: bool, last: bool) -> CachedStep:
+        formats = self._weights.formats(self._options.realize)
+        options = replace(self._options, weights=formats, last_position=last)
         if cached:
             options = replace(options, cached=True, dims=(*options.dims, (self._batch, 1)))
         executable = self.load(options)

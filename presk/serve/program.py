@@ -12,7 +12,7 @@ import numpy as np
 from presk.driver.options import Options
 from presk.driver.parameters import already_dequantized, dequantized_values, packed_for_one_run
 from presk.models import Target
-from presk.runtime.weights import Weights, file_identity
+from presk.runtime.weights import Weights
 from presk.serve.clauses import honour
 from presk.serve.generator import Generator
 from presk.serve.own_draws import Draw, own_draw
@@ -136,12 +136,10 @@ class ProgramSource(Source):
             fixed = self.describe(replace(self._options, dims=tuple(self._dims.items())))
             self._weights = self.target.model.weights(fixed.signature.formals[0])
             return self._weights
-        from presk.io.weights import read_weights
+        from presk.models.weights_file import open_weights
 
         with reading_weights():
-            arrays, self._dims = read_weights(self.weights, self._generator.tree, self._dims)
-        identity = file_identity(self.weights), self._generator.tree, sorted(self._dims.items())
-        self._weights = Weights(arrays, identity)
+            self._weights, self._dims = open_weights(self.weights, self._generator.tree, self._dims)
         return self._weights
 
     def _bind(self, prompt: list[int], is_prompt: bool = True) -> None:
@@ -168,9 +166,8 @@ class ProgramSource(Source):
         generator.signature.check_dims(self._dims)
         # Once only: afterwards the realization no longer says how they are quantized.
         if generator.positional_leaves and not self._by_position:
-            arrays = self.open_weights().arrays()
             # A short context takes a part of these, which must have the scales of the whole.
-            arrays = {leaf.name: arrays[leaf.name] for leaf in generator.positional_leaves}
+            arrays = self.open_weights().arrays(leaf.name for leaf in generator.positional_leaves)
             realize = self._options.realize
             self._by_position = dequantized_values(realize, generator.signature, arrays)
             self._options = replace(self._options, realize=already_dequantized(realize, arrays))
@@ -372,7 +369,7 @@ class ProgramSource(Source):
         return run
 
     def _recomputed(self, options: Options, numbers: dict[str, Any]) -> Run:
-        executable, packed = self._loaded(options)
+        executable, packed = self._loaded(replace(options, last_position=True))
         bound = executable.bind({**packed, **numbers})
 
         def run(context: list[int], key: Mapping[str, bytes]) -> list[np.ndarray]:

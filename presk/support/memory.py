@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
-from contextlib import suppress
+import resource
 
+from presk.support import cgroups
 from presk.support.diagnostics import error
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @functools.cache
 def machine_memory() -> int:
-    """The bytes of physical memory, or a container's limit if that is lower."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError), open(path) as file:
-            sizes.append(int(file.read()))
-    return min(sizes)
+    """The bytes of physical memory, or a lower limit: that of a cgroup, or of `ulimit -v`."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroups.memory_limits()]
+    addresses = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return min(sizes + [addresses] * (addresses != resource.RLIM_INFINITY))
 
 
 def require_memory(needed: int, purpose: str) -> None:

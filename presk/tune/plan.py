@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
+from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -93,11 +94,15 @@ def prepare(
     multiple, inputs = max(group, rotate), []
     groups = collect(path, options, weights, batches, logits, multiple, threads, progress)
     for number, each in enumerate(groups, 1):
-        progress(f"factoring covariances, {number} of {len(groups)}")
-        inputs.append(_factored(each, weights, logits, group, rotate))
+        tell = partial(_tell_layer, progress, f"factoring covariances, {number} of {len(groups)}")
+        inputs.append(_factored(each, weights, logits, group, rotate, tell))
     if memo is not None:
         memo.put(_to_arrays(inputs), name)
     return Plan(inputs, weights, group, rotate, progress)
+
+
+def _tell_layer(progress: Progress, step: str, layer: int) -> None:
+    progress(step + f", layer {layer + 1}" * (layer > 0))
 
 
 def _columns(
@@ -115,12 +120,20 @@ def _pieces(weights: Weights, reader: Reader | _Reader, layer: int) -> Iterator[
         yield _columns(weights, reader, layer, slice(start, start + COLUMNS))
 
 
-def _factored(group: Group, weights: Weights, logits: bool, size: int, rotate: int) -> _Input:
+def _factored(
+    group: Group,
+    weights: Weights,
+    logits: bool,
+    size: int,
+    rotate: int,
+    tell: Callable[[int], None],
+) -> _Input:
     """`size` weights share a scale."""
     is_centred = logits and len(group.readers) == 1 and group.readers[0].is_head
     layers, losses = [], [np.empty_like(reader.sensitivity) for reader in group.readers]
     while group.moments:
         number, (mean, covariance) = len(layers), group.moments.pop(0).result()
+        tell(number)
         pieces = (piece for reader in group.readers for piece in _pieces(weights, reader, number))
         _regularize(covariance, group)
         change = _balance(mean, covariance, pieces, rotate, is_centred)
@@ -251,7 +264,7 @@ class Plan:
             empty = Codes(np.empty(shape, np.int8), np.empty(groups, np.float16))
             self._rounded[reader.name] = np.zeros(widths.shape), empty
         for number, row in enumerate(widths):
-            self._progress(f"rounding {reader.name}" + f", layer {number + 1}" * reader.is_stack)
+            _tell_layer(self._progress, f"rounding {reader.name}", number)
             self._round_layer(reader, number, row)
         runs = tuple((len(list(run)), width) for width, run in groupby(first.tolist()))
         return Rounded(self._rounded[reader.name][1], runs)

@@ -1,6 +1,7 @@
 ; The thread pool. presk/runtime/threads.py allocates it; each field has its own 128 bytes.
 ;
-;     0  workers (the caller is worker 0); 8 the profile's counters, or null; 16 running; 24 stop
+;     0  workers (the caller is worker 0); 8 the profile's counters, or null; 16 running; 24 stop;
+;    32  cancelled: every task that has not begun is skipped
 ;   128  the kernel; 136 its arguments; 144 set when a launch is shared out
 ;   256  tasks that are not finished
 ;   384  for each worker, its share of the tasks: first | end << 32
@@ -30,6 +31,18 @@ define internal ptr @presk_share(ptr %pool, i64 %worker) nounwind {
   %shares = getelementptr i8, ptr %pool, i64 384
   %share = getelementptr i8, ptr %shares, i64 %offset
   ret ptr %share
+}
+
+define internal void @presk_task(ptr %pool, ptr %kernel, ptr %arguments, i64 %task, i64 %worker) nounwind {
+  %cancelled.at = getelementptr i8, ptr %pool, i64 32
+  %cancelled = load atomic i64, ptr %cancelled.at acquire, align 8
+  %wanted = icmp eq i64 %cancelled, 0
+  br i1 %wanted, label %run, label %skip
+run:
+  tail call void %kernel(ptr %arguments, i64 %task, i64 %worker)
+  ret void
+skip:
+  ret void
 }
 
 ; Runs tasks until no share has any.
@@ -64,7 +77,7 @@ run:
   %arguments = load ptr, ptr %arguments.at
   %last = sub i64 %end, 1
   %task = select i1 %own, i64 %first, i64 %last
-  call void %kernel(ptr %arguments, i64 %task, i64 %worker)
+  call void @presk_task(ptr %pool, ptr %kernel, ptr %arguments, i64 %task, i64 %worker)
   %done.more = add i64 %done, 1
   br label %look
 next:
@@ -141,7 +154,7 @@ alone:
   %more = icmp slt i64 %task, %tasks
   br i1 %more, label %run, label %done
 run:
-  call void %kernel(ptr %arguments, i64 %task, i64 0)
+  call void @presk_task(ptr %pool, ptr %kernel, ptr %arguments, i64 %task, i64 0)
   %following = add i64 %task, 1
   br label %alone
 done:
