@@ -18,3 +18,4 @@ config.environment["PYTHONPATH"] = str(root)
 config.environment["PYTHONUTF8"] = "1"
 # The expected vector widths and tiles must not depend on the machine that runs the tests.
 config.environment["PRESK_CPU"] = "portable"
+config.environment["PYTHONPATH"] = str(root)
