@@ -16,12 +16,15 @@ from presk.frontend.report import Fault
 from presk.frontend.scope import Scope, natural
 from presk.frontend.state import Operand, State, Undetermined
 from presk.frontend.types import Axis, Closure, Params, Tensor, Tree, Type, Unknown
+from presk.frontend.waiting import WaitingList
 from presk.support.dims import Dim
 from presk.support.source import Place
 from presk.support.wording import counted, did_you_mean
 
 if TYPE_CHECKING:
     from presk.frontend.bodies import Bodies
+
+_SUGGESTED_NAMES = 200
 
 
 @dataclass
@@ -44,7 +47,6 @@ class _Waiting:
     name: str
     context: Context
     obstacle: Undetermined | Fault | None = None
-    seen: list[Type] | None = None
 
 
 class Checker(State):
@@ -57,7 +59,7 @@ class Checker(State):
         self.bindings: list[tuple[str, Value]] = []
         self.defaults_in_progress: set[ast.Expr] = set()
         self._shadowed: list[tuple[str, Value | None]] = []
-        self._waiting: list[_Waiting] = []
+        self._waiting = WaitingList[_Waiting](self.unifier)
         self._known_to_wait: set[ast.Lambda] = set()
         self._lambdas = 0
 
@@ -231,20 +233,20 @@ class Checker(State):
         if expr in self._known_to_wait or not self._attempt(waiting):
             self._known_to_wait.add(expr)
             context = self.context
-            names = dict(context.names)
+            names = _visible_to(expr, context.names)
             waiting.context = Context(
                 context.scope, names, context.module, context.tree, context.renaming
             )
-            self._waiting.append(waiting)
+            self._wait(waiting)
         return value
 
     def _attempt(self, function: _Waiting) -> bool:
         """Types the body of a `λ`; if a type is missing, leaves no trace and returns False."""
         closure = function.value.type
         assert isinstance(closure, Closure)
-        outer, mark, lambdas = self.body, self.unifier.mark(), self._lambdas
+        outer, mark, lambdas = self.body, self._waiting.mark(), self._lambdas
         logs = (self.faults, self.goals, self.bindings, self.leaf_dims, self.windows)
-        sizes, waiting = [len(log) for log in logs], list(self._waiting)
+        sizes = [len(log) for log in logs]
         self.body = Body(function.name)
         try:
             with self.within(function.context), self._local_names():
@@ -257,11 +259,10 @@ class Checker(State):
         except (Undetermined, Fault) as obstacle:
             if isinstance(obstacle, Fault) and not self._may_be_mended(obstacle, closure):
                 raise
-            self.unifier.undo(mark)
+            self._waiting.undo(mark)
             for log, size in zip(logs, sizes):
                 del log[size:]
-            self._waiting, self._lambdas, function.obstacle = waiting, lambdas, obstacle
-            function.seen = self._watched(function)
+            self._lambdas, function.obstacle = lambdas, obstacle
             return False
         finally:
             self.body = outer
@@ -273,17 +274,16 @@ class Checker(State):
         is_open = any(prefix is not types.RIGID for prefix in prefixes)
         return is_open and fault.diagnostic.code in ("E2003", "E2008")
 
-    def _watched(self, function: _Waiting) -> list[Type]:
+    def _wait(self, function: _Waiting) -> None:
         obstacle = function.obstacle
         unknown = [obstacle.unknown] if isinstance(obstacle, Undetermined) else []
-        return [self.unifier.resolve(type) for type in (function.value.type, *unknown)]
+        self._waiting.add(function, [*map(self.unifier.resolve, (function.value.type, *unknown))])
 
     def resume_lambdas(self) -> None:
         """Tries again each waiting `λ` of which more is known now."""
-        while ready := next((w for w in self._waiting if w.seen != self._watched(w)), None):
-            self._waiting.remove(ready)
+        while ready := self._waiting.take_ready():
             if not self._attempt(ready):
-                self._waiting.append(ready)
+                self._wait(ready)
 
     def finish_lambdas(self) -> None:
         self.resume_lambdas()
@@ -295,6 +295,13 @@ class Checker(State):
 def module_as_value(at: Place) -> Fault:
     help = "call one of its functions, or pass it to a formal of its type"
     return Fault("E5001", "a module is no value", at, help=help)
+
+
+def _visible_to(expr: ast.Lambda, names: dict[str, Value]) -> dict[str, Value]:
+    """A copy; of many names only those that it spells. The others serve only for suggestions."""
+    if len(names) <= _SUGGESTED_NAMES:
+        return dict(names)
+    return {name: names[name] for name in ast.names_within(expr) if name in names}
 
 
 def _names_in(pattern: ast.Pattern) -> list[ast.Name]:

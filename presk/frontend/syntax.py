@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 
 from presk.support.source import Place
 
@@ -134,6 +135,18 @@ Expr = (
     Literal | Path | Chain | Negation | Power | Call | Selection | Member | Tuple | Ascription | Ein
     | Lambda | Let
 )  # fmt: skip
+
+
+def names_within(node: Node) -> Iterator[str]:
+    parts: list[object] = [node]
+    while parts:
+        match parts.pop():
+            case Name(text=text):
+                yield text
+            case Node() as inner:
+                parts += (getattr(inner, each.name) for each in fields(inner) if each.name != "at")
+            case [*items]:
+                parts += items
 
 
 def single_name(expr: Expr | Type | None) -> str | None:

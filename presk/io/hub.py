@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from presk.io.text import lines_of, read_limited_text
 from presk.support.diagnostics import UsageError
 
 MAX_JSON_BYTES = 64 << 20
@@ -160,25 +161,15 @@ def read_json_list(path: Path) -> list[Any]:
     return document
 
 
-def read_text(path: Path) -> str:
+def read_text(path: str | os.PathLike[str]) -> str:
     """With any line ends as `\\n`."""
-    try:
-        return re.sub(r"\r\n?", "\n", _bytes_of(path).decode("utf-8-sig"))
-    except UnicodeError as failure:
-        raise UsageError(f"{path} is not UTF-8: {failure}") from None
-
-
-def _bytes_of(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise UsageError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
-        return path.read_bytes()
-    except OSError as failure:
-        raise UsageError(f"cannot read {path}: {failure.strerror}") from None
+    text = read_limited_text(path, MAX_JSON_BYTES, "a model's text files")
+    return "\n".join(lines_of(text)) if "\r" in text else text
 
 
 def _parse(path: Path) -> Any:
+    text = read_text(path)
     try:
-        return json.loads(_bytes_of(path))
+        return json.loads(text)
     except (ValueError, RecursionError) as failure:
         raise UsageError(f"{path} is not valid JSON: {failure}") from None

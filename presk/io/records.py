@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import os
 from typing import Any
 
-from presk.io.text import read_text
-from presk.support.diagnostics import PreskError, UsageError
+from presk.io.text import read_limited_text
+from presk.support.diagnostics import UsageError
 from presk.support.files import write_atomically
 
 MAX_BYTES = 16 << 20
@@ -15,12 +14,7 @@ MAX_BYTES = 16 << 20
 
 def read_object(path: str, what: str) -> str:
     """The text of a file that starts as a JSON object does. `what` is as `an envelope`."""
-    if os.path.isfile(path) and os.path.getsize(path) > MAX_BYTES:
-        raise UsageError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for {what}")
-    try:
-        text = read_text(path)
-    except PreskError as failure:
-        raise UsageError(str(failure).removeprefix("[E9004] ")) from None
+    text = read_limited_text(path, MAX_BYTES, what)
     if not text.lstrip().startswith("{"):
         found = f"it starts with `{text.split()[0][:20]}`" if text.strip() else "it is empty"
         raise UsageError(f"{path}: {what} is a JSON object, but {found}")

@@ -6,11 +6,10 @@ import codecs
 import io
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from presk.support.diagnostics import PreskError, UsageError, error
 from presk.support.files import PathName, open_data
-from presk.support.memory import require_memory
+from presk.support.memory import machine_memory, require_memory
 
 BOM = "\ufeff"
 
@@ -23,11 +22,36 @@ _MEMORY_PER_BYTE = 16
 
 def read_text(path: PathName, keep_bom: bool = False) -> str:
     """UTF-8, or the UTF-16 or UTF-32 that a byte-order mark announces. Line ends are kept."""
+    data, size = _read_bytes(path, machine_memory() // _MEMORY_PER_BYTE)
+    require_memory(_MEMORY_PER_BYTE * size, f"reading {os.fspath(path)}")
+    return _decoded(path, data, keep_bom)
+
+
+def read_limited_text(path: PathName, limit: int, what: str = "such a file") -> str:
+    """The same, of at most `limit` bytes. Every failure is a `UsageError`."""
+    data, size = _read_bytes(path, limit)
+    if size > limit:
+        raise UsageError(f"{os.fspath(path)} is over the limit of {limit >> 20} MiB for {what}")
     try:
-        require_memory(_MEMORY_PER_BYTE * os.path.getsize(path), f"reading {os.fspath(path)}")
-        data = Path(path).read_bytes()
+        return _decoded(path, data)
+    except PreskError as failure:
+        raise UsageError(failure.diagnostics[0].message) from None
+
+
+def _read_bytes(path: PathName, limit: int) -> tuple[bytes, int]:
+    """With the file's size. Past `limit` nothing more is read: a pipe may have no end."""
+    try:
+        with open(path, "rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) > limit:
+                return b"", size
+            data = file.read(size + 1)
+            data += file.read(limit + 1 - len(data)) if len(data) > size else b""
     except OSError as failure:
         raise UsageError(f"cannot read {os.fspath(path)}: {failure.strerror}") from None
+    return data, len(data)
+
+
+def _decoded(path: PathName, data: bytes, keep_bom: bool = False) -> str:
     encoding = _encoding_of(data)
     try:
         text = data.decode(encoding)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -14,7 +13,7 @@ from typing import Any
 
 import tokenizers
 
-from presk.io.hub import MAX_JSON_BYTES
+from presk.io.hub import read_text
 from presk.io.vocabularies import BYTE_OF, of_bytes, of_characters
 from presk.support.diagnostics import UsageError
 
@@ -55,21 +54,13 @@ class Tokenizer:
     @staticmethod
     def from_file(path: str | os.PathLike[str]) -> Tokenizer:
         """Reads a `tokenizer.json`, or the characters that `presk data chars` lists."""
-        try:
-            with open(path, "rb") as file:
-                data = file.read(MAX_JSON_BYTES + 1)
-        except OSError as failure:
-            raise UsageError(f"cannot read {os.fspath(path)}: {failure.strerror}") from None
-        if len(data) > MAX_JSON_BYTES:
-            raise UsageError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
-        if re.match(rb'\s*\[\s*"', data.removeprefix(codecs.BOM_UTF8)):
+        text = read_text(path)
+        if re.match(r'\s*\[\s*"', text):
             from presk.io.corpus import read_vocabulary
 
             characters = list(read_vocabulary(os.fspath(path)))
             text = json.dumps(of_characters(characters))
             return Tokenizer(text, os.fspath(path), frozenset(characters))
-        with _refusing(f"{os.fspath(path)} is not a tokenizer.json"):
-            text = data.decode("utf-8-sig")
         return Tokenizer(text, os.fspath(path))
 
     def with_added(self, tokens: Sequence[Mapping[str, Any]]) -> Tokenizer:

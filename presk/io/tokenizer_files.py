@@ -130,9 +130,11 @@ class TokenizerFiles:
         # The file comes first, but a machine that is offline can do with the config's.
         with suppress(*[HubError] * isinstance(template, str)):
             if path := self._files.fetch(_TEMPLATE):
-                return read_text(path)
+                template = read_text(path)
         if not isinstance(template, str):
             raise UsageError(f"{self._files.name} has no chat template; it only continues text")
+        if not template.strip():
+            raise UsageError(f"the chat template of {self._files.name} is empty")
         return template
 
 

@@ -66,7 +66,10 @@ def of_bytes(normalizer: Description) -> Description:
 
 def of_merges(words: Path, merges: Path, adds_space: bool, is_qwen: bool) -> Description:
     """Of `vocab.json` and `merges.txt`."""
-    pairs = [line for line in _lines(merges) if line and not line.startswith("#version")]
+    lines = [line.strip(" \t") for line in _lines(merges)]
+    if not any(lines):
+        raise UsageError(f"{merges} is empty")
+    pairs = [line for line in lines if line and not line.startswith("#version")]
     if fault := next((pair for pair in pairs if pair.count(" ") != 1), None):
         raise UsageError(f"{merges} must hold two tokens on a line, not `{fault[:40]}`")
     model = {"type": "BPE", "vocab": read_json(words), "merges": pairs}

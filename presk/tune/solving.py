@@ -122,6 +122,11 @@ def _scratch_files(cache: DiskCache) -> Iterator[Callable[[], Path]]:
 
     try:
         yield another
+    except UsageError as failure:
+        if not any(str(path) in str(failure) for path in paths):
+            raise
+        advice = "a solve keeps its candidates there, and PRESK_CACHE names another folder"
+        raise UsageError(f"{failure}; {advice}") from None
     finally:
         for path in paths:
             path.unlink(missing_ok=True)

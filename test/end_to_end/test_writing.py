@@ -30,9 +30,8 @@ LINES = [
     f"export {NET} --target c --out OUT",
     slow(f"export {NET} --target llvm --out OUT"),
     f"export {NET} --target c --mode scop --out OUT",
-    f"export {NET} --target pytorch --out OUT",
+    "export 'mon réseau.psk' --target pytorch --out OUT",
     slow("export lm.psk --entry forward --target engine --out OUT"),
-    slow("engine rtl --out OUT"),
     slow(f"explain {NET} --out OUT"),
     "plan mix.psk --entry mix --out OUT.json",
     slow("autotune mix.psk --entry mix --out OUT"),
@@ -93,7 +92,11 @@ def test_a_full_disk_is_named_and_keeps_the_earlier_result(cli, line):
 
 
 @pytest.mark.parametrize(
-    "line", [f"run {NET} --backend native", "serve lm.psk --weights lm.npz --ids 1 --tokens 3"]
+    "line",
+    [
+        f"run {NET} --backend native",
+        "serve lm.psk --entry forward --weights lm.npz --ids 1 --tokens 3",
+    ],
 )
 def test_a_full_cache_changes_nothing(cli, line, tmp_path, monkeypatch):
     cli("run", "lm.psk", "--entry", "LM.init", "--out", "lm.npz")

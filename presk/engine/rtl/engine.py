@@ -70,7 +70,8 @@ def engine_verilog(build: Build) -> str:
         encoding="utf-8",
     )
     if written.returncode:
-        raise UsageError(f"Amaranth's Yosys failed: {written.stderr.strip()[-500:]}")
+        cause = written.stderr.strip().rpartition("\n")[2]
+        raise UsageError(f"Amaranth's Yosys failed: {cause}")
     return resources.files("presk.engine.rtl").joinpath("ram.v").read_text("utf-8") + written.stdout
 
 
