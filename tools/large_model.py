@@ -14,15 +14,16 @@ import math
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+Size = tuple[int, int, int, int, int]
+"""Width, hidden width, layers, heads of keys, vocabulary."""
+
 SIZES = {
-    # Width, hidden width, layers, heads of keys, vocabulary.
     "11M": (384, 1024, 5, 2, 4096),
     "110M": (896, 2432, 10, 2, 12288),
     "1.1B": (2048, 5632, 22, 4, 32000),
@@ -30,8 +31,8 @@ SIZES = {
 HEAD_WIDTH, SEQUENCE, LAYERS_PER_SHARD = 64, 32, 6
 
 
-def shards_of(size: str) -> list[dict[str, tuple[int, ...]]]:
-    width, hidden, layers, shared, vocab = SIZES[size]
+def shards_of(size: Size) -> list[dict[str, tuple[int, ...]]]:
+    width, hidden, layers, shared, vocab = size
     layer = {
         "input_layernorm": (width,),
         "post_attention_layernorm": (width,),
@@ -56,8 +57,8 @@ def drawn(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     return values.astype(ml_dtypes.bfloat16)
 
 
-def write_model(folder: Path, size: str) -> None:
-    width, hidden, layers, shared, vocab = SIZES[size]
+def write_model(folder: Path, size: Size) -> None:
+    width, hidden, layers, shared, vocab = size
     shards, random, files = shards_of(size), np.random.default_rng(0), {}
     folder.mkdir(parents=True, exist_ok=True)
     for number, shapes in enumerate(shards, 1):
@@ -74,23 +75,23 @@ def write_model(folder: Path, size: str) -> None:
         "num_attention_heads": width // HEAD_WIDTH,
         "num_key_value_heads": shared,
         "vocab_size": vocab,
+        "max_position_embeddings": 8192,
         "tie_word_embeddings": False,
     }
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def measure(name: str, arguments: list[str], folder: Path) -> None:
+def measure(arguments: list[str], folder: Path) -> tuple[float, int, str]:
+    """The CPU seconds of `presk`, its peak bytes and its output."""
     environment = os.environ | {"PRESK_CACHE": str(folder / "cache")}
-    start, command = time.perf_counter(), [sys.executable, "-m", "presk", *arguments]
+    command = [sys.executable, "-m", "presk", *arguments]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"{name} failed")
-    cost = f"{usage.ru_utime + usage.ru_stime:.1f} CPU s, {time.perf_counter() - start:.1f} s"
-    print(f"{name}: {cost}, peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB", flush=True)
-    print(f"  {output.strip()}", flush=True)
+        sys.exit(f"presk {arguments[0]} failed")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, output.strip()
 
 
 def main() -> None:
@@ -106,12 +107,14 @@ def main() -> None:
     if not os.path.exists(f"{model}/config.json"):
         # In a process of its own: a child's peak memory starts from its parent's.
         if (child := os.fork()) == 0:
-            write_model(Path(model), flags.size)
+            write_model(Path(model), SIZES[flags.size])
             os._exit(0)
         os.waitpid(child, 0)
     shape = flags.tokens // SEQUENCE, SEQUENCE
     np.save(ids, np.random.default_rng(1).integers(SIZES[flags.size][-1], size=shape))
-    count = sum(math.prod(each) for shard in shards_of(flags.size) for each in shard.values())
+    count = sum(
+        math.prod(each) for shard in shards_of(SIZES[flags.size]) for each in shard.values()
+    )
     print(f"{count:,} parameters", flush=True)
 
     serve = ["serve", model, "--ids", "1 2 3 4", "--tokens", "16", "--temperature", "0"]
@@ -123,7 +126,9 @@ def main() -> None:
     }
     for step in flags.steps.split(","):
         for again, arguments in enumerate(steps[step]):
-            measure(step + " again" * again, arguments, folder)
+            seconds, peak, output = measure(arguments, folder)
+            cost = f"{seconds:.1f} CPU s, peak {peak / 1e9:.2f} GB"
+            print(f"{step}{' again' * again}: {cost}\n  {output}", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from presk.driver.pipelines import LowerPass
 from presk.support import plugins
 from presk.support.diagnostics import PreskError, UsageError
 from presk.support.files import write_atomically
+from presk.support.source import read_ir
 
 
 class Optimizer(xDSLOptMain):
@@ -99,7 +100,7 @@ class Optimizer(xDSLOptMain):
         else:
             return stream, extension
         with stream:
-            return BytesIO(stream.read().removeprefix(BOM_UTF8)), extension
+            return BytesIO(read_ir(stream, self.get_input_name()).removeprefix(BOM_UTF8)), extension
 
     def _read_source(self, _stream: IO[bytes]) -> ModuleOp:
         with self._as_diagnostic():

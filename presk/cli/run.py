@@ -196,6 +196,7 @@ class _Run:
         self._values: Values = {}
         self._dims: dict[str, int] = {}
         self._weights: Weights | None = None
+        self._is_native = program.backend == "native"
         warn(self._entry.warnings)
         if flags.texts:
             from presk.api.encoder import arguments, padded
@@ -235,7 +236,10 @@ class _Run:
 
         if self._flags.out is not None:
             check_destination(self._flags.out, self.signature.result)
-        given = supply(self._target, self.signature, self._dims, self._values)
+        flags = self._flags
+        shows_inputs = (flags.verbose or flags.as_json) and not (flags.result_only or flags.codes)
+        packs = self._is_native and not shows_inputs
+        given = supply(self._target, self.signature, self._dims, self._values, packs)
         self._weights, self._dims = given.weights, given.dims
         self._values |= given.values
         supplied = given.names | self._values.keys()

@@ -16,6 +16,7 @@ from presk.cli.opt import run_tool
 from presk.driver.insertion import full_context
 from presk.support.diagnostics import UsageError
 from presk.support.files import write_atomically
+from presk.support.source import read_ir
 
 
 def parse_module(text: bytes, name: str) -> ModuleOp:
@@ -57,9 +58,10 @@ def _read(path: str, stage: str, dialects: set[str]) -> ModuleOp:
     if path.endswith(".psk"):
         raise UsageError(f"{path} is Presk source; {advice}")
     if path == "-":
-        module = parse_module(sys.stdin.buffer.read(), "stdin")
+        module = parse_module(read_ir(sys.stdin.buffer, "stdin"), "stdin")
     else:
-        module = parse_module(Path(path).read_bytes(), path)
+        with open(path, "rb") as file:
+            module = parse_module(read_ir(file, path), path)
     if {op.dialect_name() for op in module.ops} != dialects:
         raise UsageError(f"the input is not in the {stage} dialect; {advice}")
     return module

@@ -14,7 +14,7 @@ from presk.http.fields import Fields, Refusal
 from presk.serve.answer import Answer, Ask, Likelihood, Piece
 from presk.serve.sampling import Sampling
 from presk.serve.scheduler import Scheduler
-from presk.serve.server import DEFAULT_TOKENS, Server, check_tokens
+from presk.serve.server import DEFAULT_TOKENS, PastContextError, Server, check_tokens
 from presk.support.decimals import token_ids
 from presk.support.diagnostics import PreskError
 
@@ -39,7 +39,8 @@ def blaming(param: str) -> Iterator[None]:
     try:
         yield
     except PreskError as failure:
-        raise Refusal(message_of(failure), param) from None
+        code = "context_length_exceeded" if isinstance(failure, PastContextError) else None
+        raise Refusal(message_of(failure), param, code=code) from None
 
 
 class Completion(ABC):

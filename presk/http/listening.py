@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from presk.http.service import Service
 
+MOST_HEADER_BYTES = 64 << 10
 _BACKLOG = 2048
 
 
@@ -45,6 +46,9 @@ def server_of(service: Service, key: str | None) -> uvicorn.Server:
         App(service, key),
         interface="asgi3",
         loop="asyncio",
+        # Left to choose, uvicorn would take httptools, which has no limit on headers.
+        http="h11",
+        h11_max_incomplete_event_size=MOST_HEADER_BYTES,
         lifespan="off",
         ws="none",
         backlog=_BACKLOG,

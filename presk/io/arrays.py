@@ -28,6 +28,8 @@ _SAFETENSORS_TYPES = (
     *("I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8"),
 )
 _READ_BYTES = 1 << 24
+_MAX_NPY_HEADER = 10_000
+"""NumPy's own limit, which it checks only after reading the header."""
 
 
 def suffix_of(path: str) -> str | None:
@@ -119,10 +121,13 @@ def _npy_header(file: IO[bytes], size: int, place: str) -> tuple[tuple[int, ...]
     if not start or not start.startswith(np.lib.format.MAGIC_PREFIX[: len(start)]):
         raise error("E9002", f"{place} is not a .npy file")
     old = start[6:7] == b"\x01"
-    if len(start) < 12 or int.from_bytes(start[8 : 10 if old else 12], "little") + 10 > size:
+    length = int.from_bytes(start[8 : 10 if old else 12], "little")
+    if len(start) < 12 or length + 10 > size:
         raise error("E9003", f"{place} is cut short: it ends in its header")
     if start[6] not in (1, 2, 3):
         raise error("E9002", f"{place} has the unknown .npy version {start[6]}")
+    if length > _MAX_NPY_HEADER:
+        raise error("E9002", f"{place} has a bad header: it is over {_MAX_NPY_HEADER:,} bytes")
     file.seek(8)
     read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import os
+import re
 from collections.abc import Iterator
 
 from presk.support.diagnostics import PreskError, UsageError, error
@@ -18,6 +19,7 @@ _WIDE_MARKS = (
     *((codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")),
 )
 _MEMORY_PER_BYTE = 16
+_LAST_WORD_END = re.compile(r"(?s).*\w(?= \w)")
 
 
 def read_text(path: PathName, keep_bom: bool = False) -> str:
@@ -74,6 +76,16 @@ def read_pieces(path: PathName, characters: int) -> Iterator[str]:
         except UnicodeDecodeError as failure:
             place = f"{os.fspath(path)}, at or after line {lines + 1}"
             raise _undecodable(place, failure, encoding) from None
+
+
+def cut_between_words(pieces: Iterator[str]) -> Iterator[str]:
+    """There a cut changes no token."""
+    held = next(pieces, "")
+    for piece in pieces:
+        cut = found.end() if (found := _LAST_WORD_END.match(held)) else len(held)
+        yield held[:cut]
+        held = held[cut:] + piece
+    yield held
 
 
 def _encoding_of(start: bytes) -> str:

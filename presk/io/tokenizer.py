@@ -8,12 +8,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import count
+from itertools import accumulate, count
 from typing import Any
 
 import tokenizers
 
 from presk.io.hub import read_text
+from presk.io.text import cut_between_words
 from presk.io.vocabularies import BYTE_OF, of_bytes, of_characters
 from presk.support.diagnostics import UsageError
 
@@ -22,6 +23,7 @@ MAX_TEXT_CHARACTERS = 1 << 20
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 8
+_PIECE = 1 << 16
 _FLAGS = ("single_word", "lstrip", "rstrip", "special")
 
 
@@ -87,6 +89,16 @@ class Tokenizer:
     def encode_piece(self, text: str, what: str) -> list[int]:
         """A part of the longer text `what`, so no special token is added."""
         return self._ids(text, what, special=False)
+
+    def encode_long(self, text: str, what: str) -> Iterator[list[int]]:
+        """Piece by piece: the library takes over a hundred bytes for each character."""
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        return (self.encode_piece(piece, what) for piece in cut_between_words(pieces))
+
+    def is_far_over(self, text: str, tokens: int) -> bool:
+        """Whether a long text has over twice so many tokens. Only its start is read for that."""
+        counts = accumulate(map(len, self.encode_long(text, "the prompt")))
+        return len(text) > _PIECE and any(count > 2 * tokens for count in counts)
 
     def encode_within(self, text: str, limit: int, side: str) -> tuple[list[int], int]:
         """The ids, cut on `side` to `limit` with the special tokens kept; and their whole count."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from presk.io.values import atoms, is_tree
 from presk.io.weights import read_weights
 from presk.models.target import Target
+from presk.models.weights_file import open_weights
 from presk.runtime.weights import Weights
 from presk.support.diagnostics import error
 from presk.support.seeded import Values
@@ -18,7 +19,7 @@ from presk.support.signature import Signature, leaves
 @dataclass(frozen=True)
 class Supplied:
     weights: Weights | None
-    """A model's, which stay in their files until they are packed."""
+    """Those that stay in their files until they are packed."""
     values: Values
     """A file's."""
     dims: dict[str, int]
@@ -33,9 +34,16 @@ class Supplied:
 
 
 def supply(
-    target: Target, signature: Signature, dims: Mapping[str, int], taken: Collection[str] = ()
+    target: Target,
+    signature: Signature,
+    dims: Mapping[str, int],
+    taken: Collection[str] = (),
+    packs: bool = False,
 ) -> Supplied:
-    """The first argument. `taken` names the arguments that data has filled already."""
+    """The first argument. `taken` names the arguments that data has filled already.
+
+    If the caller only `packs` it, a file's tree too stays where it is.
+    """
     first, model = next(iter(signature.formals), None), target.model
     names = {atom.name for atom in atoms(first.spec)} if first else set[str]()
     if not target.names_weights:
@@ -48,6 +56,9 @@ def supply(
         raise error("E7001", f"--weights and --data both supply `{first.name}`")
     if model is None:
         assert target.weights_file is not None
+        if packs and is_tree(first.spec):
+            weights, bound = open_weights(target.weights_file, first.spec, dims)
+            return Supplied(weights, {}, bound)
         return Supplied(None, *read_weights(target.weights_file, first.spec, dims))
     shapes = (weights := model.weights(first)).shapes()
     pairs = [(spec, shapes[spec.name]) for spec in leaves(first.spec)]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from presk.io.text import lines_of
 from presk.support.diagnostics import UsageError
+from presk.support.source import check_size, read_source
 
 if TYPE_CHECKING:
     from presk.models.model import Model
@@ -70,9 +71,11 @@ class Target:
     def source(self) -> str:
         """The text of `path`; a family's has the model's constants written in."""
         try:
-            text = Path(self.path).read_text("utf-8-sig", errors="replace")
+            data = read_source(self.path)
         except OSError as failure:
             raise UsageError(f"cannot read {self.path}: {failure.strerror}") from None
+        check_size(self.path, data)
+        text = "\n".join(lines_of(data.decode("utf-8-sig", "replace")))
         if not self.is_family:
             return text
         from presk.models.family import with_constants

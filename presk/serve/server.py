@@ -14,7 +14,7 @@ from presk.models import Target
 from presk.serve.sampling import Sampling
 from presk.serve.shown_text import ShownText
 from presk.serve.source import Settings, Source
-from presk.support.diagnostics import UsageError, error
+from presk.support.diagnostics import PreskError, UsageError, error
 
 if TYPE_CHECKING:
     from presk.io.tokenizer import Tokenizer
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 DEFAULT_TOKENS = 16
 """How many are generated if nothing else would end the text."""
 MAX_PROMPT_CHARACTERS = 1 << 24
+
+
+class PastContextError(PreskError):
+    """A text is so long that it was not even tokenized to its end."""
 
 
 @dataclass(frozen=True)
@@ -109,13 +113,20 @@ class Server:
             raise error("E7001", "the prompt is empty")
         if chat:
             return self.encode_chat([{"role": "user", "content": text}])
-        return self._require_tokenizer("a prompt of text").encode(text)
+        return self._encoded(text)
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        tokenizer = self._require_tokenizer("a prompt of text")
+        self._require_tokenizer("a prompt of text")
         if self._model is None:
             raise UsageError(f"{self.source.name} has no chat template; only a model has one")
-        return tokenizer.encode(self._model.chat_prompt(messages), marked=True)
+        return self._encoded(self._model.chat_prompt(messages), marked=True)
+
+    def _encoded(self, text: str, marked: bool = False) -> list[int]:
+        tokenizer, limit = self._require_tokenizer("a prompt of text"), self.source.limit
+        if limit is not None and tokenizer.is_far_over(text, limit):
+            message = f"the prompt has over {2 * limit} tokens, but the context holds {limit}"
+            raise PastContextError(error("E7001", message).diagnostics)
+        return tokenizer.encode(text, marked)
 
     @property
     def end_tokens(self) -> Collection[int]:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from presk import universe as own
 from presk.support.diagnostics import PreskError, UsageError
+from presk.support.source import MAX_SOURCE_BYTES, read_source
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -119,10 +120,12 @@ def _identity(point: EntryPoint) -> str:
 
 def _read(name: str) -> bytes:
     try:
-        with open(name, "rb") as file:
-            return file.read()
+        text = read_source(name)
     except OSError as failure:
         raise PluginError(f"the plug-in `{name}` cannot be read: {failure.strerror}") from None
+    if len(text) > MAX_SOURCE_BYTES:
+        raise PluginError(f"the plug-in `{name}` is over the limit of {MAX_SOURCE_BYTES >> 20} MiB")
+    return text
 
 
 def _run_file(name: str, path: str, text: bytes) -> None:

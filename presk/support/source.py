@@ -6,12 +6,13 @@ import re
 from bisect import bisect_left, bisect_right
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
-from presk.support.diagnostics import error
+from presk.support.diagnostics import UsageError, error
 from presk.support.spans import Span
 
 MAX_SOURCE_BYTES = 4 << 20
+MAX_IR_BYTES = 256 << 20
 BOM = b"\xef\xbb\xbf"
 
 
@@ -21,15 +22,25 @@ def read_source(path: str) -> bytes:
         return file.read(MAX_SOURCE_BYTES + 1)
 
 
+def check_size(path: str, data: bytes) -> None:
+    if len(data) > MAX_SOURCE_BYTES:
+        limit = MAX_SOURCE_BYTES >> 20
+        raise error("E0010", f"`{path}` is larger than {limit} MiB, the limit for a source")
+
+
+def read_ir(stream: IO[bytes], name: str) -> bytes:
+    if len(data := stream.read(MAX_IR_BYTES + 1)) > MAX_IR_BYTES:
+        raise UsageError(f"{name} is over the limit of {MAX_IR_BYTES >> 20} MiB for IR text")
+    return data
+
+
 class Source:
     """A decoded file. Offsets count the characters of `text`, which has no byte-order mark."""
 
     def __init__(self, path: str, data: bytes) -> None:
         self.path, self.data = path, data
         self._skipped = len(BOM) if data.startswith(BOM) else 0
-        if len(data) > MAX_SOURCE_BYTES:
-            limit = MAX_SOURCE_BYTES >> 20
-            raise error("E0010", f"`{path}` is larger than {limit} MiB, the limit for a source")
+        check_size(path, data)
         try:
             self.text = data[self._skipped :].decode()
         except UnicodeDecodeError as failure:

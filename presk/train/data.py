@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
@@ -18,7 +17,7 @@ from presk.io.arrays import suffix_of
 from presk.io.pskd.header import MAGIC, read_header
 from presk.io.pskd.samples import decode_samples
 from presk.io.pskd.types import Params, leaves_of
-from presk.io.text import read_pieces
+from presk.io.text import cut_between_words, read_pieces
 from presk.io.values import convert
 from presk.runtime.cache import DiskCache, key_of
 from presk.runtime.weights import file_identity
@@ -35,7 +34,6 @@ Batch = list[np.ndarray]
 """An array for each tensor of the objective's batch."""
 
 _TEXT_PIECE = 1 << 16
-_LAST_WORD_END = re.compile(r"(?s).*\w(?= \w)")
 
 
 @dataclass(frozen=True)
@@ -190,7 +188,7 @@ class Windows(Samples):
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         digest, bound = hashlib.sha256(), 0
-        for piece in _cut_between_words(read_pieces(path, _TEXT_PIECE)):
+        for piece in cut_between_words(read_pieces(path, _TEXT_PIECE)):
             ids = np.array(tokenizer.encode_piece(piece, path), "<u4")
             self._append(ids.tobytes(), path)
             digest.update(ids.data)
@@ -216,16 +214,6 @@ class Windows(Samples):
         data = b"".join([os.pread(file, size + 4, n * size) for n in numbers])
         rows = np.frombuffer(data, "<u4").reshape(len(numbers), self.length + 1)
         return [rows[:, :-1], rows[:, 1:]]
-
-
-def _cut_between_words(pieces: Iterator[str]) -> Iterator[str]:
-    """There a cut changes no token."""
-    held = next(pieces, "")
-    for piece in pieces:
-        cut = found.end() if (found := _LAST_WORD_END.match(held)) else len(held)
-        yield held[:cut]
-        held = held[cut:] + piece
-    yield held
 
 
 def open_samples(path: str, batch: Formal, windows: Callable[[str], Samples]) -> Samples:

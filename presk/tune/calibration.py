@@ -132,7 +132,8 @@ def token_windows(
         kinds = ", ".join(_DATA_SUFFIXES)
         raise UsageError(f"there is no tokenizer to read {path} as text; give token ids in {kinds}")
     else:
-        rows = np.array([encoder.encode(read_prose(path), marked=True)], np.int64)
+        pieces = encoder.encode_long(read_prose(path), path)
+        rows = np.concatenate([np.array(piece, np.int64) for piece in pieces])[None]
         marks = leading_marks(encoder)[: lengths[-1] - 1]
     if rows.size and not 0 <= rows.min() <= rows.max() < vocab:
         stray = rows.min() if rows.min() < 0 else rows.max()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from presk.models import Target
 from presk.models.supplied import supply
 from presk.runtime.weights import Weights, file_identity
 from presk.support.diagnostics import UsageError
+from presk.support.memory import require_memory
 from presk.support.seeded import draw_inputs
 from presk.support.shapes import bind_shapes, open_prefix, prefix_rank
 from presk.support.signature import leaves
@@ -49,7 +51,7 @@ class Function(EntrySubject):
     def _weigh(self, target: Target, seed: int) -> dict[str, Any]:
         """Returns the parts of the first argument that are no reals."""
         first, signature = self.signature.formals[0], self.signature
-        supplied = supply(target, signature, {})
+        supplied = supply(target, signature, {}, packs=True)
         values, self.dims = supplied.values, supplied.dims
         if supplied.weights is not None:
             self.weights = supplied.weights
@@ -76,6 +78,11 @@ class Function(EntrySubject):
 
     def own_data(self, seed: int, progress: Progress) -> Data:
         count = 2 * calibration.USUAL_SAMPLES
+        self.signature.check_dims(self.dims)
+        weights = {leaf.name for leaf in self.parameters} | self._fixed.keys()
+        drawn = (spec for spec in self.signature.arguments if spec.name not in weights)
+        elements = sum(math.prod(spec.shape(self.dims)) for spec in drawn)
+        require_memory(8 * count * elements, f"drawing {count} samples")
         seeds = (_FIRST_SEED + (seed * count + n) % _FIRST_SEED for n in range(count))
         samples = [self._completed({}, self.dims, each) for each in seeds]
         return calibration.quartered("seeded inputs", samples)

@@ -171,3 +171,20 @@ def test_a_damaged_program_is_refused_or_valid():
         except presk.PreskError as failure:
             outcomes.add(failure.diagnostics[-1].code[:2])
     assert {"E0", "E1", "E2"} <= outcomes
+
+
+def test_a_waiting_lambda_costs_nothing_until_it_is_applied(cli, monkeypatch):
+    from presk.frontend.types import Rewrite
+
+    def resolutions(count):
+        made = [f"let f{n} = λ y. y * x{n}\nlet x{n + 1} = same(x{n})" for n in range(count)]
+        applied = [f"let x0 = f{n}(x0)" for n in range(count)]
+        body = "\n".join([*made, *applied, "x0"])
+        calls.clear()
+        done = cli("check", saved(f"fn same(x : ℝ[3]) -> ℝ[3] = x\nfn f(x0 : ℝ[3]) =\n{body}"))
+        assert (done.code, done.err) == (0, "")
+        return len(calls)
+
+    calls, resolve = [], Rewrite.__call__
+    monkeypatch.setattr(Rewrite, "__call__", lambda *given: calls.append(1) or resolve(*given))
+    assert resolutions(300) < 11 * resolutions(30)

@@ -271,6 +271,12 @@ def test_a_body_that_never_comes_loses_its_place(server, monkeypatch):
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
 
+def test_endless_headers_are_refused(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=120) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"a" * (65 << 10))
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
 def test_a_refused_body_is_freed_at_once(server):
     body = b" " * (3 << 20)
     gc.disable()

@@ -1,5 +1,6 @@
 """What can be wrong with a model's files, and a user's changed copy of its source."""
 
+import codecs
 import hashlib
 import json
 import os
@@ -13,6 +14,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 from hub_models import (
+    add_byte_tokenizer,
     edit_json,
     edit_tensors,
     gap,
@@ -24,6 +26,9 @@ from hub_models import (
 from safetensors.numpy import load_file
 
 import presk
+from presk.io.vocabularies import of_word_pieces
+from presk.models.model import Model
+from presk.support.diagnostics import UsageError
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -119,12 +124,12 @@ def test_a_missing_file_is_named(folder, refusal):
     assert "no such file or folder" in refusal(folder / "absent")
 
 
-def serve_from_hub(port, home):
+def serve_from_hub(port, home, **others):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
     settings = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(home), "no_proxy": "*"}
     return subprocess.run(
         [sys.executable, "-m", "presk", "serve", "owner/model", "--ids", "1 2"],
-        env=inherited | settings,
+        env=inherited | settings | others,
         capture_output=True,
         text=True,
         timeout=120,
@@ -193,6 +198,10 @@ def test_shards_are_downloaded_once(cli, tmp_path):
     assert "downloading model-00002-of-" in first.stderr
     assert first.stdout == second.stdout == cli("serve", folder, "--ids", "1 2").out != ""
     assert requests == []
+    offline = serve_from_hub(hub.server_port, tmp_path / "home", HF_HUB_OFFLINE="1")
+    assert (offline.returncode, offline.stdout) == (0, first.stdout)
+    offline = serve_from_hub(hub.server_port, tmp_path / "empty", HF_HUB_OFFLINE="1")
+    assert "HF_HUB_OFFLINE is set, and the file is not in the download cache" in offline.stderr
 
 
 def test_an_older_config_with_a_bom_and_stored_buffers_mean_the_same(folder, original):
@@ -201,6 +210,52 @@ def test_an_older_config_with_a_bom_and_stored_buffers_mean_the_same(folder, ori
     (folder / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
     edit_tensors(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(5, np.float32)})
     assert presk.load(folder)([[1, 2]]).tobytes() == presk.load(original)([[1, 2]]).tobytes()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_files_from_windows_mean_the_same(folder, encoding):
+    def save(name, text):
+        (folder / name).write_text(text, encoding, newline="\r\n")
+        return folder / name
+
+    add_byte_tokenizer(folder)
+    ids = Model(str(folder)).tokenizer.encode("café")
+    for name in ("config.json", "tokenizer.json"):
+        save(name, (folder / name).read_text("utf-8"))
+    save("chat_template.jinja", "à\n{{ messages[0].content }}\n")
+    model = Model(str(folder))
+    assert model.tokenizer.encode("café") == ids
+    assert model.chat_prompt([{"role": "user", "content": "b"}]) == "à\nb"
+    (folder / "tokenizer.json").unlink()
+    save("vocab.json", '{"a": 0, "b": 1, "ab": 2}'), save("merges.txt", "a b \n \n")
+    assert Model(str(folder)).tokenizer.encode("aab") == [0, 2]
+    words = save("vocab.txt", "the\n[UNK]\n[CLS]\n[SEP]\n")
+    assert of_word_pieces(words, {}, "[UNK]")["model"]["vocab"]["the"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("chat_template.jinja", "a\nà".encode("cp1252"), "jinja:2: byte 0xe0 is not valid UTF-8"),
+        ("chat_template.jinja", codecs.BOM_UTF8, "the chat template of .* is empty"),
+        ("merges.txt", b"", "merges.txt is empty"),
+        ("merges.txt", b"a b\nab\n", "merges.txt must hold two tokens on a line, not `ab`"),
+        ("vocab.json", b'{"a": "0"}', "vocab.json is not a tokenizer"),
+    ],
+)
+def test_a_spoiled_text_file_is_named(folder, name, data, words):
+    (folder / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2}')
+    (folder / "merges.txt").write_text("a b")
+    (folder / name).write_bytes(data)
+    model = Model(str(folder))
+    with pytest.raises(UsageError, match=words):
+        model.require_tokenizer() and model.chat_prompt([])
+
+
+def test_a_prompt_far_past_the_context_is_not_read_to_its_end(cli, folder):
+    add_byte_tokenizer(folder)
+    refused = cli("serve", folder, "--prompt", "a b " * 10**6 + "\udcff")
+    assert "the prompt has over 166 tokens, but the context holds 83" in refused.err
 
 
 def test_an_empty_older_section_does_not_hide_the_rotary_parameters(cli, folder):

@@ -62,5 +62,44 @@ def test_damaged_codes_in_the_cache_are_solved_again(cli, monkeypatch):
     data = codes.read_bytes()
     codes.unlink()  # this process may have mapped it
     codes.write_bytes(data[:-1] + bytes([data[-1] ^ 4]))
-    assert cli(*line.split()) == clean
-    assert clean.code == 0 and "solving" in clean.err
+    again = cli(*line.split())
+    assert (again.code, again.out) == (0, clean.out) and "solving" in again.err
+    assert again.err.splitlines()[-1] == clean.err.splitlines()[-1]
+
+
+NATIVE = "run net.psk --entry net --dim B=64 --backend native --json --codes"
+
+
+def started(line, *before, **environment):
+    command = *before, sys.executable, "-m", "presk", *line.split()
+    environment = os.environ | {"PRESK_VERIFY": "0"} | environment
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def test_a_read_only_home_and_one_core_change_nothing(cli, tmp_path):
+    before = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    if os.getuid() == 0:
+        before += ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
+    if not all(map(shutil.which, before[::3])) or subprocess.call([*before, "true"]):
+        pytest.skip("this process cannot give up cores and rights")
+    (home := tmp_path / "home").mkdir(0o555)
+    homely = {"HOME": str(home), "PRESK_CACHE": "", "XDG_CACHE_HOME": "", "PRESK_THREADS": "3"}
+    with started(NATIVE, *before, **homely) as process:
+        assert process.stdout.read() == cli(*NATIVE.split()).out
+    assert process.returncode == 0 and not list(home.iterdir())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        NATIVE,
+        pytest.param("solve net.psk --entry net --dim B=2 --budget 0.3", marks=pytest.mark.slow),
+    ],
+)
+def test_two_processes_fill_one_cache_at_once(cli, line, monkeypatch):
+    monkeypatch.setenv("PRESK_CACHE", "shared")
+    with started(line) as first, started(line) as second:
+        outputs = first.stdout.read(), second.stdout.read()
+    monkeypatch.delattr("presk.driver.build.Builder._compilation")
+    assert outputs == (cli(*line.split()).out,) * 2 and outputs[0]
+    assert not list(Path("shared").glob("*.tmp"))

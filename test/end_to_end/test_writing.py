@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from programs import write_served
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 NET = "'mon réseau.psk' --entry net --dim B=2"
@@ -95,11 +96,11 @@ def test_a_full_disk_is_named_and_keeps_the_earlier_result(cli, line):
     "line",
     [
         f"run {NET} --backend native",
-        "serve lm.psk --entry forward --weights lm.npz --ids 1 --tokens 3",
+        "serve served.psk --ids 1 --tokens 3",
     ],
 )
 def test_a_full_cache_changes_nothing(cli, line, tmp_path, monkeypatch):
-    cli("run", "lm.psk", "--entry", "LM.init", "--out", "lm.npz")
+    write_served(cli)
     expected = cli(*shlex.split(line))
     monkeypatch.setenv("PRESK_CACHE", str(tmp_path))
     with files_of_at_most(16):

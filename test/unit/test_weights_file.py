@@ -1,0 +1,79 @@
+"""A file of weights is mapped, not copied, and packed layouts are let go."""
+
+import tracemalloc
+import weakref
+
+import ml_dtypes
+import numpy as np
+import pytest
+from test_packing import artifact
+
+from presk.driver.build import describe
+from presk.driver.options import Options
+from presk.io.arrays import write_arrays
+from presk.io.pskd.samples import write_samples
+from presk.io.pskd.types import Leaf
+from presk.models.weights_file import open_weights
+from presk.numerics.formats import NAMED
+from presk.numerics.layouts import Layout
+from presk.runtime.weights import Weights
+from presk.support.diagnostics import PreskError
+
+VALUES = np.arange(1 << 18).reshape(-1, 64) % 199 / 4
+
+
+@pytest.fixture(scope="module")
+def spec(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("weights") / "f.psk").write_text(
+        "dim N\nfn f(w : ℝ[N, 64]) -> ℝ = sum(w)", "utf-8"
+    )
+    return describe(path, Options("f")).signature.formals[0].spec
+
+
+@pytest.mark.parametrize(
+    ("suffix", "format"),
+    [
+        *(
+            (suffix, name)
+            for suffix in (".safetensors", ".psk.d")
+            for name in ("bf16", "f16", "f64")
+        ),
+        (".npy", "f32"),
+    ],
+)
+def test_a_file_is_not_copied(tmp_path, spec, suffix, format):
+    path = str(tmp_path / f"w{suffix}")
+    if suffix == ".psk.d":
+        leaves = [Leaf("real", VALUES.shape)]
+        write_samples(path, "ℝ[4096, 64]", leaves, 1, [[VALUES[None]]], [NAMED[format]])
+    else:
+        dtype = ml_dtypes.bfloat16 if format == "bf16" else f"float{format[1:]}"
+        write_arrays(path, {"w": VALUES.astype(dtype)})
+    open_weights(path, spec, {})  # for its imports
+    tracemalloc.start()
+    weights, dims = open_weights(path, spec, {})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert dims == {"N": 4096} and peak < VALUES.size and not weights.leaf("w").flags.writeable
+    assert np.array_equal(weights.arrays()["w"], VALUES)
+    assert np.array_equal(weights.packed(artifact(VALUES.shape, Layout((1, 0))))["w"], VALUES.T)
+
+
+def test_integers_are_not_taken_for_bf16(tmp_path, spec):
+    for path in (str(tmp_path / "w.npy"), str(tmp_path / "w.safetensors")):
+        write_arrays(path, {"w": VALUES.astype(np.uint16)})
+        with pytest.raises(PreskError, match="holds uint16"):
+            open_weights(path, spec, {})
+
+
+def test_a_layout_is_kept_while_it_is_used_or_the_latest():
+    weights = Weights({"w": VALUES})
+    rows, columns = (artifact(VALUES.shape, each) for each in (Layout(), Layout((1, 0))))
+    used = weights.packed(rows)["w"]
+    latest = weakref.ref(weights.packed(columns)["w"].base)
+    assert latest() is not None
+    assert weights.packed(rows)["w"].base is used.base
+    weights.packed(columns)
+    kept = weakref.ref(used.base)
+    del used
+    assert kept() is None
