@@ -36,7 +36,7 @@ class Timed:
             raise UsageError(f"`{signature.entry}` only draws numbers, and has nothing to time")
         first = next(iter(signature.formals), None)
         tree = {atom.name for atom in atoms(first.spec)} if first and is_tree(first.spec) else set()
-        supplied = supply(target, signature, {})
+        supplied = supply(target, signature, {}, packs=True)
         signature.check_dims(dims := supplied.dims)
         weights = supplied.weights
         values = supplied.values | draw_inputs(signature, seed, dims, supplied.names)

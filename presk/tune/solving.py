@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from presk.driver.build import compiler_digest
 from presk.runtime.cache import DiskCache, key_of
 from presk.runtime.codes import digest_of
-from presk.support.diagnostics import PreskError
+from presk.support.diagnostics import PreskError, UsageError
 from presk.support.files import PathName, atomic_file, write_atomically
 from presk.tune.budget import Budget
 from presk.tune.calibration import file_digest
