@@ -172,7 +172,8 @@ def _engine_step(prepared: Prepared, how: How) -> Workload:
     from presk.targets.engine import make_folder
 
     case, ids = prepared.case, arguments(prepared)[0][0].tolist()
-    options = replace(_options(case, How()), dims=(("T", len(ids)),), chip="engine")
+    rewriting = How(inserted=tuple(text for text in how.inserted if text.startswith(OPT)))
+    options = replace(_options(case, rewriting), dims=(("T", len(ids)),), chip="engine")
     module = compile_engine(Compilation(case.path, options), EngineOptions())
     folder = make_folder(module, Weights(_weights(prepared)))
 

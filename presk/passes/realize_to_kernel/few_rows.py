@@ -19,6 +19,7 @@ from presk.support.dims import Dim
 
 _TERMS = 4
 """That one pass over the chains adds."""
+_AHEAD = 8
 
 
 class FewRows:
@@ -72,10 +73,9 @@ class FewRows:
                 for term in (at.moved({summed: first + n}) for n in range(terms)):
                     total = term.value(product.left).fma(term.value(product.right), total)
                 chains.store(place, total, whole)
-                if count != 1:  # memory would be idle while the later rows pass
-                    prefetch(
-                        at.moved({summed: first}), product.right, {summed: place[0].first + terms}
-                    )
+                # Short pieces of long rows are no stream that the CPU would follow.
+                for n in range(terms):
+                    prefetch(at.moved({summed: first + n}), product.right, {summed: _AHEAD})
 
             each_place(add)
 

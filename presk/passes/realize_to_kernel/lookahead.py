@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from presk.analysis.nests import Product, read_behind
-from presk.dialects.core.index_form import Expr
+from presk.dialects.core.index_form import Expr, variables
 from presk.dialects.kernel.instructions import PrefetchOp
 from presk.dialects.realize import Schedule
 from presk.numerics.layouts import STORAGE_BYTES
@@ -55,9 +55,12 @@ class Lookahead:
 
 
 def prefetch(point: Point, factor: Expr, ahead: Mapping[str, Int | int]) -> None:
-    """The place need not exist, so a factor that is looked up is left alone."""
+    """The place need not exist, so no index that moves may be looked up."""
     read = read_behind(factor)
-    if read is None or any(not isinstance(t, str) for i in read.indices for t, _ in i.terms):
+    lookups = (
+        t for i in (read.indices if read else ()) for t, _ in i.terms if not isinstance(t, str)
+    )
+    if read is None or any(variables(lookup) & ahead.keys() for lookup in lookups):
         return
     at = point.moved({variable: point.at[variable] + n for variable, n in ahead.items()})
     pointer, displacement = point.around.place(read.source).address(at.coordinates(read.indices))
