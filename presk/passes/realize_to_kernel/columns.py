@@ -7,8 +7,9 @@ i mod 16, so the terms are combined just as `reductions` would combine them.
 from __future__ import annotations
 
 from presk.dialects.core.index_form import Piece, walk
-from presk.numerics.layouts import ROW_MAJOR
+from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
 from presk.numerics.machine import Number
+from presk.passes.realize_to_kernel.copies import SLACK
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point, each_vector
 from presk.passes.realize_to_kernel.places import Coordinate, Lanes, Place
@@ -26,7 +27,9 @@ def reduce_columns(point: Point, piece: Piece, ranges: Ranges, target: Place, wi
     reduction, variable, emit = piece.reduction, piece.write[-1].variable, point.around.emit
     assert reduction is not None and variable is not None
     monoid, format, whole = MONOIDS[reduction.kind], point.around.format, Lanes("", width)
-    partials = point.around.scratch(format, [Dim.of(LANES), Dim.of(_COLUMNS + width)], ROW_MAJOR)
+    spare = -(-SLACK // (_COLUMNS * STORAGE_BYTES[format]))
+    shape = [Dim.of(LANES + spare), Dim.of(_COLUMNS + width)]
+    partials = point.around.scratch(format, shape, ROW_MAJOR)
     rows, along = whole_ranges(point, reduction), ranges[variable]
     lengths = [span.count for span in rows.values()]
     is_cheap = len(list(walk(piece.value))) <= _CHEAP

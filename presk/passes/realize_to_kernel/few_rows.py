@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from presk.analysis.nests import FEW_ROWS, Product
-from presk.numerics.layouts import ROW_MAJOR
+from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
 from presk.numerics.pipeline import CHAIN
+from presk.passes.realize_to_kernel.copies import SLACK
 from presk.passes.realize_to_kernel.integers import Int
 from presk.passes.realize_to_kernel.lookahead import prefetch
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_vector
@@ -47,7 +48,8 @@ class FewRows:
             [r.count for r in rows.values()],
         )
         count, length, format = Int.product(counts), emit.dim(extent), point.around.format
-        shape = [Dim.of(count.constant or FEW_ROWS), self._most + whole.width]
+        spare = -(-SLACK // ((self._most.constant or SLACK) * STORAGE_BYTES[format]))
+        shape = [Dim.of((count.constant or FEW_ROWS) + spare), self._most + whole.width]
         chains, zero = point.around.scratch(format, shape, ROW_MAJOR), emit.literal(0, format)
 
         def each_place(visit: Callable[[Point, list[Coordinate]], None]) -> None:
