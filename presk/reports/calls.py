@@ -14,6 +14,8 @@ from presk.support.spans import Inlined, Origin
 MAX_DEPTH = 24
 """Deeper calls count as part of their caller."""
 OPTIMIZER = "adamw.step"
+UNWRITTEN = {OPTIMIZER: "the optimizer's update", "next_token": "the loss on the next token"}
+"""The functions that a training step adds. Each has the line of what asked for it."""
 
 Path = tuple[str, ...]
 

@@ -124,8 +124,15 @@ class Explanation:
 
     @property
     def realization_name(self) -> str:
-        is_record = self.options.realize.startswith("{")
-        return f"a realization on {self.realization.default}" if is_record else self.options.realize
+        own = self.realization
+        parts = {
+            "integer weights": own.quant,
+            "weights of their own types": own.params and not own.quant,
+            "values of their own types": own.sites or own.functions,
+            f"keys and values in {own.cache}": own.cache,
+        }
+        others = " and ".join(name for name, is_used in parts.items() if is_used)
+        return f"{own.default}" + f" with {others}" * bool(others)
 
     @property
     def sources(self) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
+from presk.reports.calls import UNWRITTEN
 from presk.reports.elements import STAGES, Element
 from presk.reports.lowering import Lowering
 from presk.reports.timing import Timing
@@ -56,9 +57,13 @@ def charged_lines(
             charge(spans_of(reader), "error", term, declared)
         if element.key not in reads:
             charge(own, "error", element.facts["term"] or 0, declared)
+    also = defaultdict[tuple[str, int], dict[str, None]](dict)
+    for element in lowering.elements.of("core"):
+        if what := UNWRITTEN.get(element.group):
+            also[(span := spans_of(element.id)[0]).file, span.line][what] = None
     order = {file.path: n for n, file in enumerate(reversed(trace.program.files))}
     return [
-        {"file": shown_path(file), "line": line}
+        {"file": shown_path(file), "line": line, "also": list(also[file, line])}
         | {key: lines[file, line][key] for name in AMOUNTS for key in (name, f"own_{name}")}
         for file, line in sorted(lines, key=lambda place: (order[place[0]], place[1]))
     ]

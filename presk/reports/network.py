@@ -17,17 +17,19 @@ from presk.dialects.core.structure import FoldOp, only_function, yielded
 from presk.dialects.core.types import tensor_of
 from presk.dialects.syntax import origin_of, site_of
 from presk.numerics.layouts import STORAGE_BYTES
-from presk.reports.calls import OPTIMIZER, Path, is_adjoint, source_of
+from presk.reports.calls import OPTIMIZER, UNWRITTEN, Path, is_adjoint, source_of
 from presk.reports.costs import count, turns
 from presk.reports.equations import op_name
 from presk.reports.lowering import Lowering
 from presk.reports.trace import mark_of
 from presk.reports.words import clipped, scaled, type_name
+from presk.support.training import FIRST_MOMENTS, SECOND_MOMENTS
 from presk.tune.precision.values import CONSTANTS
 
 BOXES = ("root", "call", "stack")
 _WIDEST_TEXT = 52
 _FEW_LEAVES = 3
+_MOMENTS = {FIRST_MOMENTS: ": first moments", SECOND_MOMENTS: ": second moments"}
 
 
 @dataclass(eq=False)
@@ -251,7 +253,8 @@ class Network:
         leaf.label = clipped(", ".join(names).replace("contract", "product"), 36)
         leaf.function = site_of(last).rpartition("/")[0]
         if (origin := origin_of(last)) and leaf.path != (OPTIMIZER,):
-            leaf.text = clipped(self._trace.text_of(origin.span), _WIDEST_TEXT)
+            unwritten = UNWRITTEN.get(leaf.function.removesuffix(".vjp"))
+            leaf.text = unwritten or clipped(self._trace.text_of(origin.span), _WIDEST_TEXT)
         if leaf.parent and leaf.parent.element == self.root.element and leaf.path:
             leaf.parent.element = list(self._elements.lineage(leaf.element))[-1].id
         formulas = (
@@ -291,7 +294,7 @@ class Network:
                 if f"precision:{name}" in self._elements.by_id:
                     node.element = f"precision:{name}"
             elif sizes[tree := name.partition(".")[0]] > _FEW_LEAVES:
-                text = f"{sizes[tree]} tensors"
+                text = f"{sizes[tree]} tensors" + _MOMENTS.get(tree, "")
                 node = trees[tree] = trees.get(tree) or self._node(
                     "input", self.root, tree, text=text
                 )

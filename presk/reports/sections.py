@@ -23,6 +23,8 @@ from presk.reports.words import (
 from presk.reports.writer import COMPILED
 from presk.tune.certificate import stored_in, stored_limits, summary
 
+_LOOSE = 1000
+
 
 class Sections(CoreSections, MachineSections):
     def document(self) -> dict[str, Any]:
@@ -42,7 +44,8 @@ class Sections(CoreSections, MachineSections):
             section("Appendix", "Commands", "What reproduces each section.", [code(commands, "sh")])
         )
         dims = bound_dims(dict(explained.options.dims))
-        bound = dims and f" with {dims}"
+        bound = dims and f" for {dims}"
+        threads = request.threads if explained.timing else request.profile.workers
         parameters = [
             ("entry", explained.options.entry),
             ("dimensions", dims or "none"),
@@ -56,7 +59,8 @@ class Sections(CoreSections, MachineSections):
         ]
         return {
             "title": f"{request.program}: {explained.options.entry}",
-            "subtitle": f"What the compiler did{bound}, in {explained.realization_name}.",
+            "subtitle": f"What the compiler did{bound}, in {explained.realization_name}."
+            f" Times are for {threads} thread{'s' * (threads != 1)}.",
             "header": [
                 table("Parameter|Value", parameters),
                 table("File|SHA-256", request.files.items()),
@@ -113,6 +117,8 @@ class Sections(CoreSections, MachineSections):
         ]
         blocks = [table("Figure|Value|Kind", (row for row in figures if row[1]))]
         blocks += [note(f"Errors were not followed: {errors.skipped}.")] * bool(errors.skipped)
+        if errors.gap and (errors.estimate or 0) > _LOOSE * errors.gap.size > 0:
+            blocks.append(note("These terms are worst cases, and far above the measured gap."))
         blocks += [note(sampled.warning)] if sampled and sampled.warning else []
         blocks.append(
             prose("Each line below bears what it computes and what it calls, so the lines overlap.")
@@ -133,7 +139,8 @@ class Sections(CoreSections, MachineSections):
                     share(row["time"], whole) if row["time"] else "",
                     scaled(row["memory"], "B") if row["memory"] else "",
                     number(row["error"] or None),
-                    clipped(texts[row["file"]][row["line"] - 1], 90),
+                    clipped(texts[row["file"]][row["line"] - 1], 90)
+                    + f" (also {' and '.join(row['also'])})" * bool(row["also"]),
                 )
 
     def _traced(self) -> Section:

@@ -15,6 +15,7 @@ from presk.driver.compilation import Compilation
 from presk.driver.options import Options
 from presk.io.values import is_tree
 from presk.models import Target
+from presk.models.target import DROPPING
 from presk.support import training
 from presk.support.diagnostics import UsageError, error
 from presk.support.seeded import draw_inputs
@@ -70,7 +71,10 @@ def open_entry(
     """Dimensions that are not given come from the weights, the training run or a model's usual."""
     options = replace(options, consts=target.consts, entry=options.entry or target.entry)
     if step or options.entry == training.STEP:
-        how = StepOptions(target.entry, next_token=True) if target.is_family else StepOptions()
+        how = StepOptions()
+        if (family := target.family) is not None:  # as `presk train` tunes it
+            drops = family.architecture.has_dropout
+            how = StepOptions(DROPPING if drops else target.entry, next_token=True)
         options = replace(options, entry=training.STEP, training=True, step=how)
     if options.entry is None:
         raise UsageError("name a function with --entry, or give --step")

@@ -205,6 +205,17 @@ def test_sites_name_the_parameters_and_lines_that_lose_the_most(cli, tmp_path):
     assert 0 < values["measured"] < 0.002
 
 
+@pytest.mark.slow
+def test_a_models_explanation_spends_its_budget_in_lines(cli, model, tmp_path):
+    flags = "--dim", "B=8", "--dim", f"T={CONTEXT}", "--format", "json", "-o", tmp_path
+    outcome = cli("explain", *model, "--budget-kl", KL, *flags)
+    assert outcome.code == 0, outcome.err
+    record = json.loads((tmp_path / "explain.json").read_text("utf-8"))
+    precision, errors = record["precision"], [row["own_error"] for row in record["lines"]]
+    assert precision["sampled"]["data"] == f"{8 * CONTEXT} tokens of its own text"
+    assert precision["measured"] / 2 < sum(errors) < 2 * precision["measured"]
+
+
 def test_the_frontier_falls_in_size_as_the_error_rises(cli, tmp_path):
     flags = "--dim", "B=3", "--budget", 0.05, "--frontier", tmp_path / "F.svg"
     assert cli("solve", *net(tmp_path, 10), *flags).code == 0

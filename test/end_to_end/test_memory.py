@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from explained import ENTRY, write_source
+from exports import execute, export
 
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
 from presk.driver.parameters import packed_for_one_run
+from presk.export.c.calls import placed
 from presk.reports.memory import Count
 from presk.reports.polynomials import Polynomial
 from presk.runtime import arena
@@ -124,6 +126,22 @@ def test_refusals(cli, source, flags, code, message):
     assert (outcome.code, outcome.out) == (code, "") and message in outcome.err
 
 
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_the_c_export_has_the_native_bits_unless_buffers_overlap(is_sound, tmp_path, monkeypatch):
+    source = "fn f(x : ℝ[20, 200], u : ℝ[200, 200]) -> ℝ[20, 200] = (x · u) · u\n"
+    (path := tmp_path / "two.psk").write_text(source, "utf-8")
+
+    def overlapping(*arguments):
+        offsets, size = placed(*arguments)
+        return dict.fromkeys(offsets, 0), size
+
+    if not is_sound:
+        monkeypatch.setattr("presk.export.c.calls.placed", overlapping)
+    folder = export(path, tmp_path / "c", "--entry", "f", "--no-exact", "--threads", 1)
+    done = execute("make", "-C", folder, "check", "CFLAGS=-O0", status=0 if is_sound else 2)
+    assert ("check passed" if is_sound else "differs") in done.stdout + done.stderr
+
+
 def test_placement_reaches_the_peak_where_the_order_of_birth_does_not():
     sizes, lifetimes = [6400, 64, 12800], [(0, 0), (0, 1), (1, 1)]
     assert arena.place(sizes, lifetimes)[1] == 12864
@@ -157,9 +175,11 @@ def check_arenas(compilation, dims):
     assert record["placed"] <= 1.1 * count.peak + 64 * len(held), entry
     assert record["arena"]["native"] <= 1.1 * most_live(own, dims, 2) + 64 * len(own), entry
     if entry != "training.step":
-        # A worker of the C export keeps its scratch, of at least 128 bytes, for the whole call.
+        # A worker of the C export keeps its scratch for the whole call. That counts as a buffer
+        # even if it is empty, since the arena's size tells how many workers there are.
         peak = count.peak + max(most_live(scratch, dims, 2), 2 * 128)
-        assert record["arena"]["total"] <= 1.1 * peak + 64 * len(held + scratch), entry
+        buffers = len(held) + max(len(scratch), 1)
+        assert record["arena"]["total"] <= 1.1 * peak + 64 * buffers, entry
 
 
 def test_the_arenas_of_a_decoder_are_within_a_tenth_of_the_peak(source):

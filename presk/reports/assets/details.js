@@ -89,6 +89,7 @@ function lineFacts(id) {
   };
   return factList([
     [data.time.measured_us ? "measured time" : "estimated time", told("time", duration)],
+    ["stands also for", row.also?.join(" and ")],
     ["parameters and peak", told("memory", bytes)],
     [`adds to the ${data.precision?.sampled?.name ?? "error"}`, told("error", tiny)],
     ["but", row.error && data.precision?.sampled?.warning],

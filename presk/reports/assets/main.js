@@ -128,7 +128,8 @@ function listen() {
 
 // The main file's line that takes the most time itself, or else with what it calls.
 function firstSelection() {
-  const own = data.lines.filter((row) => row.file === data.sources[0].path && row.time);
+  const isPlain = (row) => row.file === data.sources[0].path && row.time && !row.also.length;
+  const own = data.lines.filter(isPlain);
   const [row] = own.toSorted((a, b) => b.own_time - a.own_time || a.time - b.time);
   return row ? [lineId(row.file, row.line)] : [];
 }
