@@ -24,7 +24,7 @@ GPT2 = Path(presk.__file__).parent / "models" / "gpt2.psk"
 def models(count: int) -> str:
     """GPT-2's source, with that many renamed copies of its modules and functions."""
     head, keyword, rest = GPT2.read_text("utf-8").partition("\nfn ")
-    names = re.compile(r"\b(heads|Attention|MLP|Block|GPT2|forward)\b")
+    names = re.compile(r"\b(heads|Attention|MLP|Block|GPT2|forward|dropping)\b")
     return head + "".join(names.sub(rf"\1_{n}", keyword + rest) for n in range(count))
 
 

@@ -9,6 +9,7 @@ from presk.frontend import derivatives, lookups, loops, masks, types  # noqa: F4
 from presk.frontend import syntax as ast
 from presk.frontend.builtins import ADDED, BUILTINS, call_builtin
 from presk.frontend.foreign import FOREIGN_BUILTINS, call_foreign
+from presk.frontend.loader import STDLIB
 from presk.frontend.program import Formal, Function, Module, Value, leaf_dims
 from presk.frontend.report import Fault
 from presk.frontend.scope import check_arity
@@ -53,7 +54,8 @@ def call(c: Checker, expr: ast.Call) -> Value:
         )
     if c.is_value(name) or name in c.file.constants:
         return _apply(c, c.operand(callee), expr)
-    if (value := call_foreign(c, name, expr)) is not None:
+    # No plug-in changes the library, so a program that needs none never looks for them.
+    if not c.file.path.startswith(STDLIB) and (value := call_foreign(c, name, expr)) is not None:
         return value
     if name in ADDED:
         return call_builtin(c, name, expr, ADDED[name])

@@ -156,7 +156,9 @@ def test_lines_that_end_with_cr_alone_are_not_taken_for_one_comment(cli):
 def test_check_imports_no_compiler():
     command = [sys.executable, "-X", "importtime", "-m", "presk", "check", GPT2]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "presk.frontend" in imported and not re.search(r"\| +(xdsl|numpy|rich)\b", imported)
+    assert "presk.frontend" in imported and not re.search(
+        r"\| +(xdsl|numpy|rich|importlib.metadata)\b", imported
+    )
 
 
 def test_a_damaged_program_is_refused_or_valid():
