@@ -159,7 +159,7 @@ def _read_safetensors(file: IO[bytes], size: int, path: str) -> dict[str, np.nda
     from safetensors import SafetensorError, safe_open
 
     start = file.read(9)
-    if start[8:] not in (b"{", b""):
+    if start[8:].strip() not in (b"{", b""):
         raise error("E9002", f"{path} is not a .safetensors file")
     if (claimed := 8 + int.from_bytes(start[:8], "little")) > size:
         message = f"{path} is cut short: it has {size:,} bytes, and its header takes {claimed:,}"

@@ -14,6 +14,7 @@ from presk.support.files import PathName, open_data
 
 STORED_FLOATS = {format.upper(): dtype for format, dtype in FLOATS.items()}
 """By their names in a safetensors header."""
+_FIELDS = ("dtype", "shape", "data_offsets")
 
 
 class Place(NamedTuple):
@@ -38,8 +39,10 @@ class MappedFile:
         start = 8 + int.from_bytes(self._mapping[:8], "little")
         for name, tensor in json.loads(self._mapping[8:start]).items():
             if name != "__metadata__":
-                offset = start + tensor["data_offsets"][0]
-                yield name, Place(offset, tensor["dtype"], tuple(tensor["shape"]))
+                # The library takes a list of the fields too.
+                fields = tensor if isinstance(tensor, list) else map(tensor.get, _FIELDS)
+                dtype, shape, (offset, _) = fields
+                yield name, Place(start + offset, dtype, tuple(shape))
 
     def release(self) -> None:
         """Gives back the pages that were read, so that they do not count as this process's."""

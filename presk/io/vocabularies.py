@@ -83,7 +83,7 @@ def of_merges(words: Path, merges: Path, adds_space: bool, is_qwen: bool) -> Des
 
 def of_word_pieces(words: Path, settings: Mapping[str, Any], unknown: str) -> Description:
     """Of BERT's `vocab.txt`, with the `settings` of its `tokenizer_config.json`."""
-    ids = {line.rstrip(): number for number, line in enumerate(_lines(words))}
+    ids = {word: number for number, word in enumerate(_lines(words)) if word}
     model = {"type": "WordPiece", "vocab": ids, "unk_token": unknown}
     model |= {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
     normalizer = {
@@ -100,4 +100,4 @@ def of_word_pieces(words: Path, settings: Mapping[str, Any], unknown: str) -> De
 
 def _lines(path: Path) -> list[str]:
     """A token may be a character at which `splitlines` would cut."""
-    return read_text(path).removesuffix("\n").split("\n")
+    return [line.rstrip() for line in read_text(path).split("\n")]

@@ -140,6 +140,14 @@ def test_the_hub_is_asked_for_the_template_file_but_need_not_answer(tmp_path):
         assert found == ("newer" if is_online else "older")
 
 
+@pytest.mark.parametrize(("model_type", "name"), [("gpt2", "merges.txt"), ("bert", "vocab.txt")])
+def test_a_bom_and_blanks_change_nothing(tmp_path, model_type, name):
+    files, path = save(tmp_path, model_type), tmp_path / name
+    clean = files.tokenizer(True).description()
+    path.write_text(path.read_text("utf-8").replace("\n", " \r\n") + " \n\n", "utf-8-sig")
+    assert files.tokenizer(True).description() == clean
+
+
 def test_bad_files_are_refused(tmp_path):
     files = save(tmp_path, "gpt2", tokenizer_config={"added_tokens_decoder": {"x": 1}})
     with pytest.raises(UsageError, match="added_tokens_decoder"):

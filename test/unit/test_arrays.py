@@ -9,6 +9,8 @@ import pytest
 from safetensors.numpy import load_file, save, save_file
 
 from presk.io.arrays import UNNAMED, read_arrays, write_arrays, write_safetensors
+from presk.io.checkpoint import Checkpoint
+from presk.io.hub import Repository
 from presk.support.diagnostics import PreskError
 
 MATRIX = np.arange(6.0).reshape(2, 3)
@@ -122,3 +124,14 @@ def test_the_library_reads_what_is_written_without_it(tmp_path):
     for name, found in read_arrays(path).items():
         np.testing.assert_array_equal(found, arrays.pop(name), strict=True)
     assert not arrays
+
+
+def test_headers_that_the_library_accepts(tmp_path):
+    def write(header):
+        path.write_bytes(struct.pack("<Q", len(header)) + header + bytes([0, 0, 0x80, 0x3F]))
+
+    path = tmp_path / "model.safetensors"
+    write(b' {"__metadata__":null,"a":{"dtype":"F32","shape":[],"data_offsets":[0,4]}}')
+    assert read_arrays(str(path))["a"] == Checkpoint(Repository(str(tmp_path))).tensor("a") == 1
+    write(b'{"a":["F32",[],[0,4]]}')
+    assert Checkpoint(Repository(str(tmp_path))).tensor("a") == 1
