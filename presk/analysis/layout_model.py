@@ -12,17 +12,17 @@ from presk.numerics.pipeline import CHAIN
 from presk.numerics.profiles import COSTS, Profile
 
 _PAGE, _WAYS = 4096, 8
-_PAGES = 40, 100
+_PAGES = 55, 140
 """Between these, a loop's pages cease to fit in the first table of addresses."""
-_CROWDED = (0.375, 0.875), (0.2, 0.94), (0.3, 1.5)
+_CROWDED = (0.6, 1.3), (0.3, 2.0), (0.1, 2.0)
 """For each cache, the shares of its size between which data cease to stay in it."""
 _IN_FLIGHT = 10
 """Independent multiply-adds that keep a core busy."""
-_FREE_LOADS = 0.75
+_FREE_LOADS = 0.6
 """For each multiply-add."""
-_HEAD = 10
+_HEAD = 24
 """Lines of a run of memory that are fetched before the CPU sees the next ones coming."""
-_LATE = 0.06
+_LATE = 0.03
 """The share of a task by which one worker ends after the others."""
 
 Box = Mapping[str, float]
@@ -165,7 +165,6 @@ class _Count:
         )
         self.found[event] += boxes * head * (first * self._cold + (passes - first) * again)
         self.found["memory"] += boxes * (touched.lines + head / 2) * self._in_memory
-        self.found["crowd"] += boxes * head * passes * math.log2(touched.crowding)
 
     def arithmetic(self) -> None:
         shape, how, found = self._shape, self._how, self.found
@@ -222,6 +221,23 @@ class _Count:
         event = "run" if kind in ("copy", "along") else "stride"
         self._stream(event, order, passes, self._chunk if kind == "turn" else box)
 
+    def _in_place(self) -> tuple[float, float]:
+        """The lines and pages of the left factor that a register tile reads."""
+        shape, found, visits = self._shape, self.found, self._visits * self._depths
+        box = self._matrix | _first(self._how.tall, shape.rows, self._task)
+        whole = self._touched(shape.left, box)
+        crowded, spread = (self._missing(1, whole.lines * LINE * n) for n in (whole.crowding, 1))
+        found["conflict"] = visits * whole.lines * (crowded - spread)
+        if shape.left and shape.left[-1] in shape.summed[:-1]:
+            # It comes back to a line only after all the later summed axes.
+            outer = shape.summed[: shape.summed.index(shape.left[-1]) + 1]
+            sweep = self._touched(shape.left, box | dict.fromkeys(outer, 1.0))
+            between = sweep.lines * LINE + sweep.elements / self._how.tall * self._wide * shape.item
+            sweeps = visits * whole.elements / sweep.elements
+            found["refetch"] = sweeps * sweep.lines * self._missing(0, between * sweep.crowding)
+            found["page"] += sweeps * sweep.pages * _ramp(sweep.pages, *_PAGES)
+        return whole.lines, whole.pages
+
     def register_tiles(self) -> None:
         """The lines and the pages that they do not find near."""
         shape, how, depth, item = self._shape, self._how, self._depth, self._shape.item
@@ -233,21 +249,23 @@ class _Count:
 
         left, pages = strip(how.tall, self._height, self._left_kind == "along")
         if not how.copies_left:
-            box = self._matrix | _first(how.tall, shape.rows, self._task)
-            left, _, pages, _, crowding = self._touched(shape.left, box)
-            lost = self._missing(0, left * LINE * crowding) - self._missing(0, left * LINE)
-            self.found["conflict"] = self._visits * self._depths * left * lost
+            left, pages = self._in_place()
         right, right_pages = strip(self._wide, self._width, False)
         evicted, pages = self._missing(0, (left + right) * LINE), pages + right_pages
         own = min(self._left_bytes / LINE * self._row_tasks / self._blocks / left, 1)
         if how.columns_first:
             missed = self._missing(0, self._left_bytes + right * LINE) * max(evicted, own)
+            again = left * own * (1 - self._column_tasks / self._panels)
+            far = 2 * again * self._missing(1, 2 * (self._left_bytes + right * LINE))
+            far += right * self._missing(1, 2 * (left + right) * LINE)
         else:
             fresh = self._missing(0, self._left_bytes + self._right_bytes) * self._column_tasks
             passing = self._missing(0, self._right_bytes + left * LINE)
             missed = max(evicted, fresh / self._panels) * max(passing, own)
-        self.found["l2"] = self._visits * self._depths * left * missed
-        self.found["page"] += self._visits * self._depths * pages * _ramp(pages, *_PAGES)
+            far = right * self._missing(1, 2 * (self._right_bytes + left * LINE))
+        visits = self._visits * self._depths
+        self.found["l2"], self.found["reload"] = visits * left * missed, visits * far
+        self.found["page"] += visits * pages * _ramp(pages, *_PAGES)
 
     def results(self) -> None:
         shape, how, found, side = self._shape, self._how, self.found, square_side(self._shape.item)
@@ -267,6 +285,11 @@ class _Count:
             step = 1 if how.in_panels else min(side, 2 ** int(math.log2(max(run, 1))))
             found["gather"] = count / run * math.ceil(run / step)
         self._stream("store" if is_direct else "drain", shape.result, 1, self._task)
+        if how.columns_first and width > self._wide:
+            far = self._cold if is_direct else self._missing(1, self._sums_bytes * self._together)
+            found["leap"] = self._visits * how.tall * far
+        revisited = self._missing(0, self._sums_bytes + self._right_bytes)
+        found["stage"] += lines * (self._depths - 1) * revisited
         sums = self._sums_bytes * self._together + self._left_bytes + self._right_bytes
         found["l3"] += lines * self._missing(1, sums / 2) * (not is_direct)
         if self._cut and self._profile.workers > 1:
