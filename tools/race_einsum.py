@@ -22,6 +22,7 @@ import presk
 from presk.tune.machine.einsums import Einsum, random_einsums
 
 _TURNS, _TURN_SECONDS = 2, 0.04
+_CLOSE = 0.95
 _SETTLE = 0.08
 """Seconds of untimed calls: the other side's workers stop spinning, and these find their cores."""
 
@@ -57,18 +58,25 @@ def _ratio(case: Einsum, function: presk.Function) -> float:
     return theirs / ours
 
 
+def _compiled(case: Einsum, is_open: bool, threads: int) -> presk.Function:
+    name = "".join(letter if letter.isalnum() else "_" for letter in f"{case} {is_open}")
+    path = Path(tempfile.gettempdir(), "presk-einsums", f"{name}.psk")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(case.source("f", "".join(case.lengths) * is_open), "utf-8")
+    return presk.compile(path, "f", threads=threads)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--open", action="store_true", help="leave all lengths to run time")
     parser.add_argument("--compile-only", action="store_true", help="fill the cache, and stop")
     flags = parser.parse_args()
     square = Einsum("ik,kj->ij", dict.fromkeys("ijk", 1024))
     cases = [square, *random_einsums(flags.seed, flags.count)]
-    path = Path(tempfile.gettempdir(), f"presk-einsums-{flags.seed}.psk")
-    path.write_text("".join(case.source(f"f{n}") for n, case in enumerate(cases)))
-    functions = [presk.compile(path, f"f{n}", threads=flags.threads) for n in range(len(cases))]
+    functions = [_compiled(case, flags.open, flags.threads) for case in cases]
     if flags.compile_only:
         return
     import torch
@@ -78,7 +86,8 @@ def main() -> None:
     _, *ratios = map(_ratio, cases, functions)
     if ratios:
         mean = math.exp(statistics.fmean(map(math.log, ratios)))
-        print(f"random eins: least {min(ratios):.2f}, geometric mean {mean:.2f}")
+        slow = f"{sum(ratio < _CLOSE for ratio in ratios)} below {_CLOSE}"
+        print(f"random eins: least {min(ratios):.2f}, geometric mean {mean:.2f}, {slow}")
 
 
 if __name__ == "__main__":

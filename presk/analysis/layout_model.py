@@ -240,7 +240,7 @@ class _Count:
 
     def register_tiles(self) -> None:
         """The lines and the pages that they do not find near."""
-        shape, how, depth, item = self._shape, self._how, self._depth, self._shape.item
+        how, depth, item = self._how, self._depth, self._shape.item
 
         def strip(side: int, whole: float, is_dense: bool) -> tuple[float, float]:
             if is_dense or how.in_panels or whole <= side:
