@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from presk.analysis.nests import Nest, Product, read_behind
@@ -63,7 +63,8 @@ class Geometry:
     right: Axes
     result: Axes
     item: int
-    has_fixed_terms: bool = True
+    open: frozenset[str] = frozenset()
+    """The axes whose lengths are guesses."""
 
     @staticmethod
     def of(nest: Nest, product: Product, dims: Mapping[str, int] | None = None) -> Geometry:
@@ -84,12 +85,12 @@ class Geometry:
         columns = ordered(own, *sorted((right, result), key=size, reverse=True))
         summed = tuple(v for v in product.reduction.over if lengths[v] > 1)
         item = STORAGE_BYTES[nest.op.pipeline.data.carrier]
-        is_fixed = all(n.constant for n in product.reduction.over.values())
-        return Geometry(lengths, rows, columns, summed, left, right, result, item, is_fixed)
+        open = frozenset(v for v, n in product.piece.extents.items() if n.constant is None)
+        return Geometry(lengths, rows, columns, summed, left, right, result, item, open)
 
-    def with_guesses(self, open: Container[str]) -> Geometry:
+    def with_guesses(self) -> Geometry:
         """If several rows or columns have run-time lengths, any may be the long one."""
-        own = ([v for v in axes if v in open] for axes in (self.rows, self.columns))
+        own = ([v for v in axes if v in self.open] for axes in (self.rows, self.columns))
         guesses = {v: _ONE_OF_SEVERAL for axes in own if axes[1:] for v in axes}
         return replace(self, lengths={**self.lengths, **guesses})
 
@@ -107,6 +108,13 @@ class Geometry:
                 break
         return found
 
+    @property
+    def has_uneven_terms(self) -> bool:
+        """Whether no one stride leads through the terms of the left factor."""
+        return len(self.summed) > 1 and self.run(self.left, self.summed, {}) < self.count(
+            self.summed
+        )
+
     def copy_kind(self, is_left: bool, tiles: Mapping[str, int], depth: int) -> str:
         """How a factor is copied, by the axis that lies innermost in it.
 
@@ -120,7 +128,7 @@ class Geometry:
         if (run := self.run(order, self.summed, {})) > 1:
             return "along" if is_left else "transpose" if run >= enough - 1 else "scalar"
         if inner in self.summed:
-            has_all = self.has_fixed_terms and self.count(self.summed) <= depth
+            has_all = self.open.isdisjoint(self.summed) and self.count(self.summed) <= depth
             return "turn" if has_all and self.lengths[inner] >= enough - 1 else "scalar"
         return "turn" if inner not in flat and tiles[inner] >= enough - 1 else "scalar"
 

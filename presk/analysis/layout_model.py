@@ -177,9 +177,7 @@ class _Count:
             return
         found["tile"] = self._visits * self._depths * how.tall * max(len(shape.rows) - 1, 0)
         found["spill"] = steps * max(how.tall - 6, 0)
-        found["divide"] = steps * (
-            len(shape.summed) > 1 and shape.run(shape.left, shape.summed, {}) < self._terms
-        )
+        found["divide"] = steps * shape.has_uneven_terms
 
     def factors(self) -> None:
         shape, how = self._shape, self._how

@@ -45,11 +45,10 @@ def sides(nest: Nest) -> dict[bool, Side]:
     piece, found = nest.pieces[0], dict[bool, Side]()
     if not nest.is_product or not isinstance(piece.value, Call):
         return {}
-    open = [v for v, extent in nest.domain.items() if extent.constant is None]
     for product in filter(None, (Product.along(piece, v) for v in nest.domain)):
         if product.can_be_copied(nest) and nest.domain[product.lanes].constant != 1:
             swap = product.right is piece.value.arguments[0]
-            found.setdefault(swap, Side(product, Geometry.of(nest, product).with_guesses(open)))
+            found.setdefault(swap, Side(product, Geometry.of(nest, product).with_guesses()))
     return found
 
 
@@ -128,11 +127,13 @@ def _depths(terms: int) -> list[int]:
 
 def _choices(shape: Geometry, cpu: Cpu, given: NestLayout) -> dict[str, Sequence]:
     sides = (_blocks(shape.count(axes)) for axes in (shape.rows, shape.columns))
+    # Without a table, which needs fixed strides, each term in place would take a division.
+    divides = shape.has_uneven_terms and not shape.open.isdisjoint(shape.left)
     choices: dict[str, Sequence] = {
         "block": list(itertools.product(*sides)),
         "tile": _register_tiles(shape, cpu),
         "kblock": _depths(shape.count(shape.summed)),
-        "pack": (False, True),
+        "pack": (True,) if divides else (False, True),
         "order": ("JI", "IJ"),
     }
     fixed = (key for key in choices if getattr(given, key) != getattr(NestLayout, key))
