@@ -487,6 +487,21 @@ def test_a_loose_budget_holds_no_large_value_in_f16(cli, tmp_path):
     assert function(np.array([[300.0, -300], [76800, -76800]])).tolist() == [[1, -1]] * 2
 
 
+def test_fastest_means_on_the_machine_of_the_profile(model, solved, monkeypatch, tmp_path):
+    def saving(pi):
+        """The predicted time of a weight of 2 bits, over that of 5."""
+        (path := tmp_path / "p.json").write_text(json.dumps({"pi": pi, "beta": 1e10, "lambda": 0}))
+        with pytest.raises(ZeroDivisionError):
+            model.load(budget_kl=KL, profile=path)
+        cost = dict(zip(widths[-1].widths, (x.cost for x in widths[-1].choices(8)[0])))
+        return cost[2] / cost[5]
+
+    widths = []
+    monkeypatch.setattr(Solver, "solve", lambda self: widths.append(self._widths) or 1 / 0)
+    # Fewer bits save time only where memory is slower than arithmetic.
+    assert saving(1e13) < 0.5 and saving(1e9) > 0.99
+
+
 def test_another_budget_neither_samples_nor_collects_again(model, solved, monkeypatch):
     monkeypatch.delattr("presk.tune.plan.collect")
     monkeypatch.delattr("presk.tune.language._written")
