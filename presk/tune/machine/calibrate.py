@@ -31,7 +31,7 @@ from presk.tune.machine.sweeps import Trial, compiled, measure, spearman
 
 _SECONDS = 75
 """After these no further shape is begun."""
-_SHAPES, _LAYOUTS = 48, 8
+_SHAPES, _LAYOUTS = 32, 8
 _SEED = 1 << 40
 _PRIOR = 0.03
 """How hard each cost is drawn to its default, in samples: some events are rare."""
