@@ -60,7 +60,7 @@ class Flat:
 
     def joined(self, strides: Strides) -> Flat:
         """For one tensor only. An axis runs on past its end, where the next lies right behind."""
-        ranges, inner = dict(self.ranges), None
+        ranges, inner = dict(self.ranges), ""
         for axis, span in reversed(self.moving.items()):
             if inner in strides and strides.get(axis) == strides[inner] * ranges[inner].count:
                 ranges[inner] = Range(ranges[inner].start, ranges[inner].count * span.count)
