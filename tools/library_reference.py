@@ -1,4 +1,4 @@
-"""Writes docs/library.md from the standard library's comments and signatures."""
+"""The text of docs/library.md, from the standard library's comments and signatures."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ HEAD = f"""\
 
 `import "std/nn" as nn` gives the modules and functions below. They are
 [ordinary Presk](../{SOURCE}), so they have derivatives and run on every back
-end. A formal without a type takes any that fits. `tools/library_reference.py` makes this page
+end. A formal without a type takes any that fits. `tools/reference.py` makes this page
 from that file.
 
 ```presk file=digits.psk
@@ -74,7 +74,3 @@ def _blocks() -> Iterator[str]:
 
 def page() -> str:
     return "\n\n".join([HEAD.rstrip(), *_blocks()]) + "\n"
-
-
-if __name__ == "__main__":
-    (ROOT / "docs" / "library.md").write_text(page(), "utf-8")

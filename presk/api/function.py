@@ -158,6 +158,7 @@ class Function:
             _warn(warning, UserWarning, 4)
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        """The entry's result for these arguments."""
         try:
             flatten = self._flatteners[len(arguments)]
             flat = arguments if flatten is None else flatten(arguments)

@@ -231,6 +231,7 @@ class Context:
         self._tokens, self._lock = list[int](), threading.Lock()
 
     def __len__(self) -> int:
+        """How many tokens it has been fed."""
         return len(self._tokens)
 
     def __copy__(self) -> Context:

@@ -116,6 +116,8 @@ class Attention:
 
 @dataclass(frozen=True)
 class Contract:
+    """What a chip narrows beyond the realization."""
+
     point: str
     """The name of this setting of the chip's knobs."""
     activations: Activations | None = None

@@ -34,6 +34,8 @@ class Decompose:
 
 @dataclass(frozen=True)
 class Refuse:
+    """The chip cannot run the op, for the reason `why`."""
+
     why: str
 
     def __str__(self) -> str:
@@ -45,11 +47,15 @@ Answer = Native | Decompose | Refuse
 
 @dataclass(frozen=True)
 class Before:
+    """Just before this shared rule."""
+
     rule: str
 
 
 @dataclass(frozen=True)
 class After:
+    """Just after this shared rule."""
+
     rule: str
 
 
@@ -73,6 +79,8 @@ class Rule:
 
 
 class Shim(ABC):
+    """A chip's answers: which fused ops it runs whole, and in which formats."""
+
     ANSWERS: ClassVar[dict[str, Answer]] = {}
     """For every class by name, so that a new class breaks each chip until it answers."""
     FAMILIES: ClassVar[Path | None] = None

@@ -86,6 +86,8 @@ class EntryType(Data[str], TypeAttribute):
 
 @irdl_attr_definition
 class NumbersAttr(Data[tuple[int, ...]]):
+    """A list of integers."""
+
     name = "engine.numbers"
 
     @classmethod
@@ -475,6 +477,8 @@ class JobOp(RowOp):
 
 @irdl_op_definition
 class LoadOp(JobOp):
+    """A vector's values at the row's position."""
+
     name = "engine.load"
     TAKES: ClassVar = range(1, 2)
 
@@ -524,6 +528,8 @@ class MapOp(JobOp):
 
 @irdl_op_definition
 class ReduceOp(JobOp):
+    """The `sum`, `dot` or `max` of a row, or its `greedy` beat."""
+
     name = "engine.reduce"
     kind = prop_def(TextAttr)
     WORDS: ClassVar = _words(ReduceFn)

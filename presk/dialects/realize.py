@@ -176,6 +176,8 @@ def _format_pipeline(pipeline: Pipeline) -> str:
 
 @irdl_attr_definition
 class PipelineAttr(Data[Pipeline]):
+    """What fixes a nest's bits: its formats, and the order of its sum."""
+
     name = "realize.pipeline"
 
     @classmethod
@@ -309,6 +311,8 @@ class Schedule:
 
 @irdl_attr_definition
 class ScheduleAttr(Data[Schedule]):
+    """How a nest's loops run: tiles, lanes and register rows. It changes no bit."""
+
     name = "realize.schedule"
 
     @classmethod

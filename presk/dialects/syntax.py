@@ -100,6 +100,8 @@ class TextAttr(Data[str]):
 
 @irdl_attr_definition
 class DimAttr(Data[Dim]):
+    """A length: a linear form in the dimensions."""
+
     name = "core.dim"
 
     @classmethod

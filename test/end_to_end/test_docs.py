@@ -25,6 +25,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import reference
 
 from presk.cli.main import main
 
@@ -148,13 +149,36 @@ def test_a_wrong_example_is_caught(example, tmp_path, monkeypatch):
         run_page(Path("page.md"))
 
 
-def test_links_lead_to_files():
+def anchors_of(page):
+    titles = re.findall(r"(?m)^#+ (.*)", FENCE.sub("", page.read_text("utf-8")))
+    return {re.sub(r"\]\(.*?\)|[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def links_of(page):
+    """Each as its file and its anchor."""
+    text = re.sub(r"`[^`]*`", "", FENCE.sub("", page.read_text("utf-8")))
+    found = re.findall(r"\]\(([\w./-]*)(?:#([^)]*))?\)", text)
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def test_links_lead_to_files_and_their_headings():
     broken = [
-        f"{page.name}: {target}"
+        f"{page.name}: {path.name}#{anchor}"
         for page in PAGES
-        for target in re.findall(
-            r"\]\(([\w./-]+\.\w+)(?:#[^)]*)?\)", FENCE.sub("", page.read_text("utf-8"))
-        )
-        if not (page.parent / target).exists()
+        for path, anchor in links_of(page)
+        if not path.exists() or (anchor and anchor not in anchors_of(path))
     ]
     assert not broken
+
+
+@pytest.mark.parametrize("index", ["README.md", "docs/README.md"])
+def test_every_page_is_in_the_index(index):
+    linked = {path for path, _ in links_of(ROOT / index)}
+    assert [p.name for p in PAGES if p.resolve() not in linked and p.name != "README.md"] == []
+
+
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_a_generated_page_is_current(name):
+    text, written = reference.PAGES[name](), (ROOT / "docs" / name).read_text("utf-8")
+    assert written == text, "run python tools/reference.py"
+    assert "|  |" not in text, "a flag, an op or a name has no help or docstring"

@@ -1,8 +1,5 @@
 """The standard library against PyTorch in f64, and the windows behind its convolutions."""
 
-from pathlib import Path
-
-import library_reference
 import numpy as np
 import pytest
 import torch
@@ -185,11 +182,6 @@ def test_values_and_two_derivatives_are_those_of_pytorch(case, tmp_path):
 )
 def test_in_machine_code_too(case, tmp_path):
     check_against_pytorch(case, tmp_path, "native")
-
-
-def test_the_reference_is_that_of_the_source():
-    page = Path(__file__).parents[2] / "docs" / "library.md"
-    assert page.read_text("utf-8") == library_reference.page(), "run tools/library_reference.py"
 
 
 @pytest.mark.parametrize(

@@ -37,13 +37,6 @@ def test_a_code_has_examples_exactly_if_a_program_can_give_it():
     assert raised - {"E6002"} == {code.code for code in CODES.values() if code.wrong}
 
 
-def test_the_manual_lists_the_codes_that_are_raised():
-    rows = re.findall(
-        r"(?m)^\| `(\w{5})` \| (.*) \|$", (ROOT / "docs/diagnostics.md").read_text("utf-8")
-    )
-    assert rows == [(code.code, code.title) for code in CODES.values() if code.wrong]
-
-
 def test_help_shows_both_examples(cli):
     shown = cli("help", "e2002")
     assert shown.code == 0 and shown.out.startswith("E2002: ")

@@ -105,6 +105,8 @@ class Subscripts:
 
 @irdl_attr_definition
 class SubscriptsAttr(Data[Subscripts]):
+    """A label for each axis of the operands and of the result: `"abk,kn->abn"`."""
+
     name = "core.subscripts"
 
     @classmethod

@@ -54,6 +54,8 @@ class ReductionOp(TensorOp):
 
 @irdl_op_definition
 class SumOp(ReductionOp):
+    """The sum over the consumed axes. With a mask, only of the terms that it keeps."""
+
     name = "core.sum"
     REDUCER: ClassVar = "sum"
 
@@ -100,6 +102,8 @@ class MaximumOp(ExtremeOp):
 
 @irdl_op_definition
 class AnyOp(ReductionOp):
+    """Whether a mask holds anywhere along the consumed axes."""
+
     name = "core.any"
     REDUCER: ClassVar = "any"
     TYPING: ClassVar = Typing(("mask",), "mask", consumes=None)
@@ -208,6 +212,8 @@ class CheckOp(TensorOp):
 
 @irdl_op_definition
 class MeanOp(TensorOp):
+    """The mean over the consumed axes, which must not be empty."""
+
     name = "core.mean"
     TYPING: ClassVar = Typing(("real",), "real", consumes=None)
 

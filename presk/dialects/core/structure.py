@@ -73,6 +73,8 @@ def _parse_argument(parser: AttrParser) -> Argument:
 
 @irdl_attr_definition
 class InterfaceAttr(Data[Interface]):
+    """A function's run-time dimensions, and the name and role of each argument."""
+
     name = "core.interface"
 
     @classmethod

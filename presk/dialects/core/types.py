@@ -88,21 +88,29 @@ class TensorType(Data[Tensor], TypeAttribute):
 
 @irdl_attr_definition
 class RealType(TensorType):
+    """A tensor of reals: `!core.real<batch: B, 4>`."""
+
     name = "core.real"
 
 
 @irdl_attr_definition
 class IdxType(TensorType):
+    """A tensor of indices below a bound."""
+
     name = "core.idx"
 
 
 @irdl_attr_definition
 class MaskType(TensorType):
+    """A tensor of truth values."""
+
     name = "core.mask"
 
 
 @irdl_attr_definition
 class KeyType(TensorType):
+    """A key, from which draws are made."""
+
     name = "core.key"
 
 
@@ -111,5 +119,6 @@ SCALAR = Tensor("real")
 
 
 def tensor_of(value: SSAValue) -> Tensor:
+    """The kind and the axes of a value of Core."""
     assert isinstance(value.type, TensorType), value.type
     return value.type.data

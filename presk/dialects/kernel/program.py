@@ -300,6 +300,8 @@ class BufferAttr(Data[Buffer]):
 
 @irdl_op_definition
 class BufferOp(IRDLOperation):
+    """The address of an argument, a result, a temporary or a worker's scratch."""
+
     name = "kernel.buffer"
     result = result_def(value_type(*POINTER))
     buffer = prop_def(BufferAttr)

@@ -38,6 +38,8 @@ def parse_value(parser: AttrParser) -> Value:
 
 @irdl_attr_definition
 class ValueType(Data[Value], TypeAttribute):
+    """A scalar or a vector in one machine format, or a pointer."""
+
     name = "kernel.value"
 
     @classmethod

@@ -63,6 +63,8 @@ class Header:
 
 @irdl_attr_definition
 class HeaderAttr(Data[Header]):
+    """A declaration's symbol, its name and its dimensions."""
+
     name = "presk.header"
 
     @classmethod

@@ -159,6 +159,8 @@ class CallingOp(ExpressionOp):
 
 @irdl_op_definition
 class CallOp(CallingOp):
+    """A call of a function. A module's member takes its tree first."""
+
     name = "presk.call"
 
 
@@ -177,6 +179,8 @@ class StackCallOp(CallingOp):
 
 @irdl_op_definition
 class TupleOp(ExpressionOp):
+    """The tuple of its operands."""
+
     name = "presk.tuple"
 
     def __init__(self, items: Sequence[SSAValue], origin: Origin | None = None) -> None:
@@ -291,11 +295,15 @@ class JacobianOp(ExpressionOp):
 
 @irdl_op_definition
 class VjpOp(JacobianOp):
+    """`vjp(f)`: a function value, of a point and a cotangent."""
+
     name = "presk.vjp"
 
 
 @irdl_op_definition
 class JvpOp(JacobianOp):
+    """`jvp(f)`: a function value, of a point and a direction."""
+
     name = "presk.jvp"
 
 

@@ -38,6 +38,8 @@ def parse_literal(parser: AttrParser) -> Literal:
 
 @irdl_attr_definition
 class LiteralAttr(Data[Literal]):
+    """A hyperparameter's value, or a field of a configuration block."""
+
     name = "presk.value"
 
     @classmethod

@@ -74,7 +74,10 @@ def live_buffers(host: HostOp) -> list[Buffer]:
 
 @dataclass(frozen=True)
 class LifetimesPass(ModulePass):
-    """Kernel to Kernel. The runtime gives the same memory to buffers whose lifetimes are apart."""
+    """Kernel to Kernel: finds the launches between which each temporary is needed.
+
+    The runtime gives the same memory to buffers whose lifetimes are apart.
+    """
 
     name = "kernel-lifetimes"
 

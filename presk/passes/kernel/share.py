@@ -33,7 +33,7 @@ def _structure(kernel: FunctionOp) -> Hashable:
 
 @dataclass(frozen=True)
 class SharePass(ModulePass):
-    """Kernel to Kernel. Each launch keeps its own origins."""
+    """Kernel to Kernel: keeps one of each set of equal kernels. Each launch keeps its origins."""
 
     name = "kernel-share"
 

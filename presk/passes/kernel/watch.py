@@ -130,7 +130,7 @@ class _Watcher:
 
 @dataclass(frozen=True)
 class WatchPass(ModulePass):
-    """Kernel to Kernel. Changes no bit.
+    """Kernel to Kernel: lets a run notice `inf` and `nan` in its results. Changes no bit.
 
     Each task adds up the reals that it stores in results, and sets the check `SUSPECT` unless that
     sum is finite. So while the check is clear, all results are finite.

@@ -77,7 +77,10 @@ def _lower_fold(host: Host, fold: FoldOp, kernels: list[Operation]) -> None:
 
 @dataclass(frozen=True)
 class RealizeToKernelPass(ModulePass):
-    """Applies the schedules and layouts that Realize states, and decides nothing."""
+    """Realize to Kernel: a kernel for each group, and a host function that launches them.
+
+    It applies the schedules and layouts that Realize states, and decides nothing.
+    """
 
     name = "realize-to-kernel"
 
