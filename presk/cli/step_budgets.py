@@ -59,12 +59,15 @@ def _subject(
     program: str, inputs: Inputs, step: OfAStep, bits: int | None, is_exact: bool
 ) -> tuple[StepSubject, StoredValues, range]:
     """And the numbers of its samples. A `total` of 0 is the run's own."""
+    from presk.models.target import FORWARD
     from presk.train.job import Job, Request
     from presk.tune.step.subject import StepSubject, warmed_up
     from presk.tune.step.values import StoredValues
 
     given = Request(program, inputs.consts, step.seed, inputs.weights, inputs.data)
     job = Job(replace(given, steps=step.total or None, remat=step.remat))
+    if job.has_models_dropout and inputs.entry == FORWARD:  # an envelope of a step without it
+        job = job.without_dropout()
     if step.warmup >= job.total or not job.pipeline.batches:
         message = f"the run has {job.last} steps, so none follows a warm-up of {step.warmup}"
         raise UsageError(f"{message}; give --steps or --warmup")

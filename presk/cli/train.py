@@ -99,16 +99,19 @@ def command(**flags: Any) -> None:
 
 
 def _train(flags: dict[str, Any], ranks: Ranks) -> int:
-    from presk.train.checkpoints import Folder
-    from presk.train.identity import differences, identity_of
+    from presk.train.checkpoints import Folder, resumed_identity
+    from presk.train.identity import differences, identity_of, with_dropout_of
     from presk.train.loop import Cadence, Loop
     from presk.train.trainer import Trainer, check_parallel
 
     say = note if ranks.leads else lambda _: None
     _check_flags(flags)
     job = _job_of(flags)
-    check_parallel(job, ranks)
     path, every = _checkpoints(job, flags)
+    if flags["resume"] and path:
+        before = ranks.share(resumed_identity(path) if ranks.leads else {})
+        job = with_dropout_of(before, job, path)
+    check_parallel(job, ranks)
     held_out = None if flags["validate"] is None else job.open_held_out(flags["validate"])
     for text in _remarks(job, ranks, flags):
         say(text)
@@ -188,6 +191,8 @@ def _remarks(job: Job, ranks: Ranks, flags: dict[str, Any]) -> list[str]:
     if flags["accumulate"] > 1 and job.reduction.kind is None:
         reason = job.reduction.reason
         found.append(f"--accumulate averages batches that differ from one large one: {reason}")
+    if job.request.no_dropout and not flags["no_dropout"]:
+        found.append("the run began without dropout, and goes on so")
     if flags["bits"] is not None and not is_exact:
         found.append("--bits is not used: it is the precision of --backend interp")
     if flags["realize"] is not None and is_exact:

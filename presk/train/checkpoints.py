@@ -54,6 +54,38 @@ class State:
         return len(self.history.losses)
 
 
+def _headers(folder: str, complain: Callable[[str], None] = lambda _: None) -> dict[str, Header]:
+    """By the checkpoint's name, the newest first."""
+    found = {}
+    for match in filter(None, map(CHECKPOINT.fullmatch, sorted(os.listdir(folder)))):
+        if match[2] == "state":
+            try:
+                found[match[1]] = states.read_header(os.path.join(folder, match[0]))
+            except Damaged as fault:
+                complain(f"{fault}; passing over it")
+    return dict(sorted(found.items(), key=lambda item: -item[1].step))
+
+
+def _latest_run(folder: str, headers: dict[str, Header]) -> int:
+    def read(given: object) -> int:
+        require_version(given, states.VERSION)
+        return typed(record_of(given, ("version", "run"))["run"], int, "a number")
+
+    if os.path.exists(path := os.path.join(folder, _RUN)):
+        return parse_record(read_object(path, "a run's record"), path, read)
+    return max((header.run for header in headers.values()), default=0)
+
+
+def resumed_identity(folder: str) -> Identity:
+    """That of the run which `Folder.resume` would go on with; empty if there is none."""
+    try:
+        headers = _headers(folder)
+    except OSError:
+        return {}  # `Folder.held` makes the folder, or says why it cannot
+    run = _latest_run(folder, headers)
+    return next((header.identity for header in headers.values() if header.run == run), {})
+
+
 class Folder:
     """For a hub model it becomes a model's folder, and keeps only the newest states."""
 
@@ -107,26 +139,6 @@ class Folder:
         with suppress(OSError):
             os.fsync(self._descriptor)
 
-    def _headers(self, complain: Callable[[str], None]) -> dict[str, Header]:
-        """By the checkpoint's name, the newest first."""
-        found = {}
-        for match in filter(None, map(CHECKPOINT.fullmatch, sorted(os.listdir(self.path)))):
-            if match[2] == "state":
-                try:
-                    found[match[1]] = states.read_header(self._file(match[0]))
-                except Damaged as fault:
-                    complain(f"{fault}; passing over it")
-        return dict(sorted(found.items(), key=lambda item: -item[1].step))
-
-    def _latest_run(self, headers: dict[str, Header]) -> int:
-        def read(given: object) -> int:
-            require_version(given, states.VERSION)
-            return typed(record_of(given, ("version", "run"))["run"], int, "a number")
-
-        if os.path.exists(path := self._file(_RUN)):
-            return parse_record(read_object(path, "a run's record"), path, read)
-        return max((header.run for header in headers.values()), default=0)
-
     def begin(self) -> None:
         """Starts a new run, after which no earlier one can be resumed."""
         if any(map(CHECKPOINT.fullmatch, os.listdir(self.path))):
@@ -136,15 +148,15 @@ class Folder:
             )
         elif self._is_model and os.path.exists(self._file("config.json")):
             self._note(f"{self.path} holds a model, which this run replaces when it ends")
-        headers = self._headers(lambda _: None)
-        self._run = 1 + max([self._latest_run(headers), *(h.run for h in headers.values())])
+        headers = _headers(self.path)
+        self._run = 1 + max([_latest_run(self.path, headers), *(h.run for h in headers.values())])
         write_object(self._file(_RUN), {"version": states.VERSION, "run": self._run})
         self._flush()
 
     def resume(self) -> State | None:
         """The newest complete checkpoint of the latest run. With none, a new run begins."""
-        headers = self._headers(self._note)
-        self._run = self._latest_run(headers)
+        headers = _headers(self.path, self._note)
+        self._run = _latest_run(self.path, headers)
         for name, header in headers.items():
             if header.run != self._run:
                 continue
@@ -220,7 +232,7 @@ class Folder:
     def _save_model(self, state: State, is_final: bool) -> None:
         from presk.train.model_folder import write_model
 
-        own = [name for name, h in self._headers(lambda _: None).items() if h.run == self._run]
+        own = [name for name, h in _headers(self.path).items() if h.run == self._run]
         kept = [FINAL] if is_final else own[:_KEPT_OF_A_MODEL]
         for match in filter(None, map(CHECKPOINT.fullmatch, os.listdir(self.path))):
             if match[2] == "state" and match[1] not in kept:

@@ -6,11 +6,14 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from presk.io.checkpoint import Checkpoint
 from presk.io.hub import Repository
+from presk.models.target import DROPPING, FORWARD
 from presk.numerics.realization import parse_realization, with_layouts
+from presk.support.diagnostics import UsageError
 from presk.support.signature import NumberSpec, walk
 from presk.train.data import file_digest
 from presk.train.job import Job
@@ -33,7 +36,7 @@ def identity_of(job: Job, realize: str, ranks: int, folder: str | None = None) -
         "the data": _DIGEST + job.samples.digest,
         "the batch size": job.batch_size,
         "the dimensions": dict(sorted(job.dims.items())),
-        _PROGRAM: _DIGEST + job.builder.fact(job.objective_options(), _program_digest),
+        _PROGRAM: _program_name(job),
         _CONSTANTS: dict(sorted(request.consts)),
         "--seed": request.seed,
         "--weights": _weights_name(job, folder),
@@ -51,6 +54,18 @@ def identity_of(job: Job, realize: str, ranks: int, folder: str | None = None) -
         "--insert-pass": request.inserted,
     }
     return json.loads(json.dumps(named))
+
+
+def with_dropout_of(before: Identity, job: Job, folder: str) -> Job:
+    """A model's run goes on as it began, with or without dropout. Its program tells which."""
+    family, program = job.target.family, before.get(_PROGRAM)
+    if family is None or not family.architecture.has_dropout or program is None:
+        return job
+    if job.has_models_dropout:
+        return job.without_dropout() if program == _program_name(job, FORWARD) else job
+    if program == _program_name(job, DROPPING):
+        raise UsageError(f"cannot resume the run in {folder} with --no-dropout: it has dropout")
+    return job
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -98,6 +113,12 @@ def _realization_name(realize: str) -> str:
     record = json.loads(realize)
     acting = {k: v for k, v in record.items() if k not in ("envelope", "certificate", "version")}
     return _DIGEST + _digest(json.dumps(acting, sort_keys=True))
+
+
+def _program_name(job: Job, entry: str | None = None) -> str:
+    options = job.objective_options()
+    options = replace(options, entry=entry or options.entry)
+    return _DIGEST + job.builder.fact(options, _program_digest)
 
 
 def _program_digest(compilation: Compilation) -> str:

@@ -121,6 +121,13 @@ class Job:
         has_run = self.builder.fact(Options(consts=self.target.consts), _has_training_run)
         return None if has_run else FORWARD
 
+    @property
+    def has_models_dropout(self) -> bool:
+        return self.predictor == DROPPING
+
+    def without_dropout(self) -> Job:
+        return Job(replace(self.request, no_dropout=True))
+
     def _find_run(self) -> tuple[Training, Formal]:
         formals, result = self.signature.formals, self.signature.result
         if self.predictor is None:

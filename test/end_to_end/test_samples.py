@@ -63,6 +63,35 @@ def test_a_stopped_run_resumes(cli, folder, backend, loss):
     assert np.array_equal(flat_weights(f"{folder}/final.psk.d"), flat_weights("whole/final.psk.d"))
 
 
+TUNING = (
+    *("--data", "text.txt", "--tokenizer", "vocab.json", "--seq", 4, "--batch", 2, "--steps", 3),
+    *("--lr", 0.1, "--freeze", "embedding,position,blocks"),
+)
+
+
+def test_a_tuning_that_began_without_its_models_dropout_resumes_so(cli, monkeypatch):
+    monkeypatch.chdir("tuning")
+    resumed = trained(cli, *TUNING, "--resume", program="gpt2")
+    assert (resumed["resumed"], losses(resumed)) == (2, [1.3562700748443604])
+
+
+@pytest.mark.slow
+def test_a_tuning_that_began_with_dropout_resumes_only_so(cli, monkeypatch):
+    monkeypatch.chdir("tuning")
+    dropping = *TUNING, "--ckpt", "dropping", "--resume"
+    (first,) = losses(trained(cli, *dropping, "--stop-after", 1, program="gpt2"))
+    assert first != pytest.approx(1.404710, abs=1e-4)  # as the stored run began
+    assert "--no-dropout: it has dropout" in cli("train", "gpt2", *dropping, "--no-dropout").err
+    assert trained(cli, *dropping, program="gpt2")["resumed"] == 1
+
+
+@pytest.mark.slow
+def test_a_tunings_envelope_is_solved_without_dropout_if_it_had_none(cli, monkeypatch):
+    monkeypatch.chdir("tuning")
+    out = said(cli, "solve", "gpt2", "--step", "--precision", "step.json", "--budget", 1e-30)
+    assert "sampling noise: 1.060e0" in out  # as when it was measured
+
+
 def test_a_solved_realization_keeps_its_bits_and_its_certificate(cli):
     flags = "--realize", "@solved.json", "--backend", "native", "--json", "--codes"
     codes = json.loads(said(cli, "run", *NET, *flags))["result"]["codes"]
