@@ -141,6 +141,10 @@ class Case:
         ]
 
 
+def code_of(failure: Exception) -> str | None:
+    return next((diagnostic.code for diagnostic in getattr(failure, "diagnostics", ())), None)
+
+
 def draw(seed: int) -> Case:
     rng, batch = random.Random(f"case {seed}"), seed // BATCH
     executor = _EXECUTORS[batch % len(_EXECUTORS)]
@@ -200,7 +204,7 @@ def _with_plan(case: Case) -> Case:
     try:
         _ = Trial(planned).compilation(case.chip).realize
     except Exception as failure:  # any other fails again when the case is checked
-        if isinstance(failure, PreskError) and failure.diagnostics[0].code == "E7002":
+        if code_of(failure) == "E7002":
             return case
     return planned
 
@@ -260,7 +264,7 @@ def _defined_dims(case: Case) -> list[Dims]:
             _as_written(case).signature.check_dims(dims)
             defined.append(dims)
         except PreskError as refusal:
-            if refusal.diagnostics[0].code != "E7003":
+            if code_of(refusal) != "E7003":
                 raise
     return defined
 

@@ -14,10 +14,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from fuzz_cases import Case, check
+from fuzz_cases import Case, check, code_of
 from random_programs import ENTRY
-
-from presk.support.diagnostics import PreskError
 
 MOST_SECONDS = 60
 """Of CPU time for one case; then it counts as a hang."""
@@ -57,9 +55,7 @@ def in_a_child(produce: Callable[[], Iterable[Any]]) -> Iterator[Any]:
 def fault_of(failure: Exception) -> str:
     """What two failures share if they have one cause."""
     frame = traceback.extract_tb(failure.__traceback__)[-1]
-    kind = (
-        failure.diagnostics[0].code if isinstance(failure, PreskError) else type(failure).__name__
-    )
+    kind = code_of(failure) or type(failure).__name__
     return f"{kind} in {Path(frame.filename).name}:{frame.lineno}"
 
 

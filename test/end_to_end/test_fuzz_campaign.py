@@ -19,6 +19,7 @@ from presk.dialects.kernel.instructions import LoadOp, StoreOp
 from presk.dialects.kernel.types import ImmediatesAttr
 from presk.driver.executors import make_artifact
 from presk.driver.parameters import packed_for_one_run
+from presk.support.diagnostics import PreskError
 
 FOUND = sorted((Path(__file__).parents[1] / "fuzz").glob("*.json"))
 
@@ -115,3 +116,11 @@ def test_wide_programs_reach_the_products_that_have_kernels_of_their_own():
     for pattern in (r"window: \d", r"erf\(", r"window\(.*pad\(.*window\(", r"\* \w+\[\w+: \w+\]\)"):
         assert re.search(pattern, sources), pattern
     assert re.search(r"ein\[(\w+, ){4}", sources)
+
+
+def test_a_plan_cannot_copy_matrices_that_rows_look_up():
+    formals = "x : ℝ[a: B, k: 7], i : idx[2][a: B, c: 3], w : ℝ[e: 2, k: 7, n: 9]"
+    source = f"dim B\nfn main({formals}) = ein[a, c, n](x * w[e: i])"
+    case = Case(source, [{"B": 2}], layouts={"main/%4": {"form": "copied"}})
+    with pytest.raises(PreskError, match="cannot be `copied`"):
+        Trial(case).check()

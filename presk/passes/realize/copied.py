@@ -48,7 +48,10 @@ def sides(nest: Nest) -> dict[bool, Side]:
     for product in filter(None, (Product.along(piece, v) for v in nest.domain)):
         if product.can_be_copied(nest) and nest.domain[product.lanes].constant != 1:
             swap = product.right is piece.value.arguments[0]
-            found.setdefault(swap, Side(product, Geometry.of(nest, product).with_guesses()))
+            shape = Geometry.of(nest, product).with_guesses()
+            # Any column may give the lanes, and along it the others may choose the matrix.
+            if not any((other := Product.along(piece, v)) and other.runs for v in shape.columns):
+                found.setdefault(swap, Side(product, shape))
     return found
 
 
