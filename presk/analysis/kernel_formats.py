@@ -157,13 +157,21 @@ class KernelReader:
             if buffer.kind == "real" and (argument == result or buffer.role != "scratch"):
                 found.stores[argument].update(_in_memory(stored, buffer))
             value = _before_encoding(stored, found) if buffer.kind == "real" else stored
-            (ends if argument == result and kind in ("contract", "sum") else roots).append(value)
+            is_total = argument == result or (kind == "contract" and self._adds_to(value, argument))
+            (ends if is_total and kind in ("contract", "sum") else roots).append(value)
         roots += _Spine(found, kind == "contract", node.pipeline.accum).walk(ends)
         valued = set(_behind(roots, conditions=kind == "compare"))
         for value in _behind(roots, conditions=True):
             self._note(value, value in valued, points, found)
         found.ways = self._ways(node, own) if node.ways else set()
         return found
+
+    def _adds_to(self, value: SSAValue, argument: int) -> bool:
+        """Whether it adds products to what the argument held, as a chain in scratch does."""
+        is_chain = False
+        while (does := _does(value)) in ("fma", "round"):
+            is_chain, value = is_chain or does == "fma", _operands(value)[-1]
+        return is_chain and (self._loaded(value) or [None])[0] == argument
 
     def _ways(self, node: Node, own: range) -> set[tuple[int, int]]:
         """Also through the node's scratch. A loop adds any number, so the count stops somewhere."""
