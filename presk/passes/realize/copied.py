@@ -55,6 +55,12 @@ def sides(nest: Nest) -> dict[bool, Side]:
     return found
 
 
+def may_be_narrow(nest: Nest, product: Product) -> bool:
+    """Whether a run-time length decides which of several axes can fill a panel."""
+    shape = Geometry.of(nest, product)
+    return len(shape.columns) > 1 and product.lanes in shape.open
+
+
 def is_regular(nest: Nest, product: Product, panel: int) -> bool:
     """Whether whole vectors of its factors and its result line up as they lie."""
     shape = Geometry.of(nest, product)

@@ -169,6 +169,8 @@ class Layouts:
         if self.packs(nest):
             return False
         product = self._product(nest, panel)
+        if product and copied.may_be_narrow(nest, product):
+            return True
         if product and product.streams(nest.op.pipeline.data) and product.may_have_few_rows():
             return False
         if product is None or not copied.is_regular(nest, product, panel):

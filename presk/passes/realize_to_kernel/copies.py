@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from presk.analysis.blocking import LINE, LONG_RUN, square_side
 from presk.dialects.core.index_form import Expr, Index
@@ -134,6 +135,18 @@ class Copy:
         else:
             emit.loop(runs, clipped)
 
+    def _each_term(self, point: Point, terms: Range, visit: Callable[[Point, Int], None]) -> None:
+        """`visit` also gets the term's number. Only a division by a constant is cheap."""
+        emit, summed = self._emit, self._terms.joined(self._strides)
+
+        def run(here: Point, last: str, along: Range, shift: Int) -> None:
+            each_point(here, {last: along}, lambda at: visit(at, at.at[last] + shift))
+
+        if all(span.count.constant for span in list(summed.moving.values())[1:]):
+            emit.loop(terms.count, lambda n: visit(summed.at(point, terms.start + n), n))
+        else:
+            self._each_run(point, terms, run)
+
     def _rows(self, point: Point, terms: Range, padded: Int) -> None:
         """Each store is whole, and the next overwrites what was too much."""
 
@@ -159,10 +172,10 @@ class Copy:
     def _vectors(self, point: Point, terms: Range, padded: Int) -> None:
         """Each store is whole, and the next overwrites what was too much."""
         emit, flat, width, into = self._emit, self._flat, self._width, self._matrix
-        last, steps, summed = flat.last, flat.strides(1), self._terms.joined(self._strides)
+        last, steps = flat.last, flat.strides(1)
         zero = emit.literal(0, point.around.format, width)
 
-        def term(n: Int) -> None:
+        def term(here: Point, n: Int) -> None:
             for start in range(0, self._step * (padded != flat.count), width):
                 into.store(n, padded - self._step + start, zero, width)
 
@@ -173,9 +186,9 @@ class Copy:
             def run(at: Point) -> None:
                 each_vector(at, last, flat.ranges[last], width, vector)
 
-            each_point(summed.at(point, terms.start + n), flat.outer.ranges, run)
+            each_point(here, flat.outer.ranges, run)
 
-        emit.loop(terms.count, term)
+        self._each_term(point, terms, term)
 
     def _strip(self, point: Point, terms: Range, first: Int) -> None:
         """As many rows or columns as a square has. Past the last it repeats that one."""
@@ -194,8 +207,7 @@ class Copy:
 
             each_vector(here, last, along, side, square)
 
-        def elements(n: Int) -> None:
-            at = self._terms.joined(self._strides).at(point, terms.start + n)
+        def elements(at: Point, n: Int) -> None:
             for lane, value in enumerate(values(at)):
                 into.store(n, first + lane, value, 1)
 
@@ -204,7 +216,7 @@ class Copy:
         elif self._kind == "turn":
             self._turn(point, terms, first, values)
         else:
-            emit.loop(terms.count, elements)
+            self._each_term(point, terms, elements)
 
     def _turn(
         self, point: Point, terms: Range, first: Int, values: Callable[[Point], list[Number]]
@@ -223,12 +235,12 @@ class Copy:
 
             each_vector(here, inner, flat.ranges[inner], side, square)
 
-        def all_terms(here: Point) -> None:
-            summed = self._terms.joined(self._strides)
-            emit.loop(terms.count, lambda n: run(summed.at(here, terms.start + n), n))
-
         others = {v: span for v, span in flat.ranges.items() if v != inner}
-        each_point(point, others, all_terms if self.takes_batch else run)
+        each_point(
+            point,
+            others,
+            partial(self._each_term, terms=terms, visit=run) if self.takes_batch else run,
+        )
 
 
 class Results:
