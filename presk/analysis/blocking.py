@@ -14,6 +14,7 @@ from presk.support.dims import Dim
 
 GUESSED_LENGTH = 256
 _ONE_OF_SEVERAL = 24
+_LARGE = 512 << 10
 LINE = 64
 LONG_RUN = 32
 """Elements of a loop whose start and ragged end hardly count."""
@@ -114,6 +115,12 @@ class Geometry:
         return len(self.summed) > 1 and self.run(self.left, self.summed, {}) < self.count(
             self.summed
         )
+
+    @property
+    def fetches_ahead(self) -> bool:
+        """Whether a large left factor has each term in a line that the CPU cannot foresee."""
+        is_large = self.count(self.left) * self.item > _LARGE
+        return is_large and self.has_uneven_terms and self.left[-1] in self.rows
 
     def copy_kind(self, is_left: bool, tiles: Mapping[str, int], depth: int) -> str:
         """How a factor is copied, by the axis that lies innermost in it.

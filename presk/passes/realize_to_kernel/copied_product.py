@@ -21,12 +21,15 @@ from presk.numerics.pipeline import CHAIN
 from presk.passes.realize_to_kernel.copies import SLACK, Copy, Matrix, Results
 from presk.passes.realize_to_kernel.flat import Flat, factor_strides
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
+from presk.passes.realize_to_kernel.lookahead import prefetch
 from presk.passes.realize_to_kernel.loops import Range, Ranges
 from presk.passes.realize_to_kernel.places import Coordinate, Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.support.dims import Dim
 
 _UNROLL = 4
+_AHEAD = 21
+"""Rows: past the register tile, and a line more."""
 
 
 class _InPlace:
@@ -59,12 +62,19 @@ class _InPlace:
         emit.loop(terms.count, enter)
 
     def load(self, point: Point, terms: Range, term: Int, row: Int) -> Number:
+        return self._at(point, terms, term, row).value(self._factor)
+
+    def fetch_ahead(self, point: Point, terms: Range, term: Int, row: Int) -> None:
+        later = self._emit.least(row + _AHEAD, self._rows.count - 1)
+        prefetch(self._at(point, terms, term, later), self._factor, {})
+
+    def _at(self, point: Point, terms: Range, term: Int, row: Int) -> Point:
         at = self._rows.at(point, row)
         if self._table is None:
-            return self._terms.at(at, terms.start + term).value(self._factor)
+            return self._terms.at(at, terms.start + term)
         offset = self._emit.integer(self._table.load([Coordinate(term)], None))
         finest = min(self._steps, key=self._steps.__getitem__)
-        return self._terms.at(at, NOUGHT).moved({finest: offset}).value(self._factor)
+        return self._terms.at(at, NOUGHT).moved({finest: offset})
 
 
 class CopiedProduct:
@@ -103,6 +113,7 @@ class CopiedProduct:
             if schedule.copies_left
             else _InPlace(point, product.left, self._rows, self._terms, depth)
         )
+        self._fetches = shape.fetches_ahead and self._rows.most > self._tall
         # Odd, so that the matrices of a batch start in different sets of the cache.
         self._height = (self._rows.most + -self._rows.most % self._tall) | 1
         width = self._columns.most + -self._columns.most % self._wide
@@ -192,6 +203,8 @@ class CopiedProduct:
             return self._left.load(number, k, row + n, 1)
 
         def add(k: Int, sums: Sequence[Number]) -> list[Number]:
+            if self._fetches and isinstance(self._left, _InPlace):
+                self._left.fetch_ahead(point, terms, k, row)
             rights, before = [self._right.load(number, k, x, width) for x in columns], iter(sums)
             lefts = (left(n, k) for n in range(len(rows)))
             return [each.fma(right, next(before)) for each in lefts for right in rights]

@@ -38,7 +38,9 @@ _PRIOR = 0.03
 _LEVEL = 0.8
 """The weight of a shape's common error, beside the errors between its layouts."""
 _TYPICAL = 0.04
-"""A relative error beyond this counts by its size, not its square."""
+"""A prediction that is too long by more than this counts by its error, not the square of it."""
+_TOO_SHORT = 1.5
+"""The weight of a prediction that is too short, which a planner would fall for."""
 _LINE = 64
 _LEVELS = {"l2": "l2", "l3": "run", "mem": "memory"}
 
@@ -75,11 +77,18 @@ def _compilations(case: Einsum, count: int, draw: random.Random) -> list[Compila
     return [base, *(compiled(base, {name_of(group): space[n]}) for n in sorted(places))]
 
 
+def _weights(ratios: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """Of one shape's layouts. `ratios` are the predicted over the measured seconds."""
+    errors = ratios / np.median(ratios) - 1
+    own = np.where(errors < 0, _TOO_SHORT, np.maximum(errors / _TYPICAL, 1) ** -0.5)
+    return own * seconds.min() / seconds
+
+
 def fit_costs(shapes: Sequence[Sequence[tuple[Mapping[str, float], float]]]) -> dict[str, float]:
     """From the counts and the seconds of each shape's layouts.
 
     Least squares on relative error, with no negative cost. What counts most is the differences
-    between the fast layouts of one shape, and a stray time counts little.
+    between the fast layouts of one shape.
     """
     usual, times = np.array(list(COSTS.values())), [np.array([t for _, t in x]) for x in shapes]
     shares = [np.array([[n[name] / t for name in COSTS] for n, t in x]) * usual for x in shapes]
@@ -93,8 +102,7 @@ def fit_costs(shapes: Sequence[Sequence[tuple[Mapping[str, float], float]]]) -> 
         wanted = _LEVEL**2 * means.sum(0) + prior * centre
         for n in list(range(len(usual))) * 300:
             scales[n] = max(scales[n] + (wanted[n] - squares[n] @ scales) / squares[n, n], 0)
-        errors = (np.abs((own := x @ scales) / np.median(own) - 1) for x in shares)
-        weights = [t.min() / t / np.maximum(e / _TYPICAL, 1) ** 0.5 for t, e in zip(times, errors)]
+        weights = [_weights(x @ scales, own) for x, own in zip(shares, times)]
     return dict(zip(COSTS, (scales * usual).tolist()))
 
 
