@@ -89,6 +89,8 @@ def test_a_copied_product_has_the_bits_of_the_plain_loops(seed):
         # Chains cross the runs of several summed axes, which a table lists or a copy follows.
         ("akc,kbc->ba", {"a": 11, "b": 13, "k": 23, "c": 13}, {"pack": False}),
         ("kac,kbc->ba", {"a": 11, "b": 13, "k": 23, "c": 13}, {"pack": True}),
+        # Large enough to be fetched ahead.
+        ("kbla,klc->bac", {"a": 41, "b": 13, "k": 9, "l": 30, "c": 5}, {"pack": False}),
         # Whole register tiles go straight to the result, across two axes and after two chains.
         ("ka,kbc->abc", {"a": 7, "b": 5, "k": 131, "c": 7}, {"tile": [4, 16], "block": [7, 35]}),
         # The batch lies innermost, or a summed axis that is not the last.
