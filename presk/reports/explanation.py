@@ -129,7 +129,7 @@ class Explanation:
             "integer weights": own.quant,
             "weights of their own types": own.params and not own.quant,
             "values of their own types": own.sites or own.functions,
-            f"keys and values in {own.cache}": own.cache,
+            f"a cache in {own.cache}": own.cache,
         }
         others = " and ".join(name for name, is_used in parts.items() if is_used)
         return f"{own.default}" + f" with {others}" * bool(others)

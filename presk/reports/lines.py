@@ -46,6 +46,7 @@ def charged_lines(
                 charge(spans_of(mark), "time", cost.microseconds * share * factor)
     for held, size in lowering.memory.at_peak:
         charge(spans_of(held.buffer.maker.mark) if held.buffer.maker else [], "memory", size)
+    causes = defaultdict[tuple[str, int], Counter[str]](Counter)
     stored = {row["name"]: row["bytes"] for row in lowering.memory.parameter_rows}
     for element in lowering.elements.of("precision"):
         own, declared = spans_of(element.id), []
@@ -53,10 +54,11 @@ def charged_lines(
             readers = trace.readers[element.key]
             own, declared = (spans_of(readers[0]), own) if readers else (own, [])
             charge(own, "memory", stored.get(element.key, 0), declared)
-        for reader, term in reads.get(element.key, {}).items():
-            charge(spans_of(reader), "error", term, declared)
-        if element.key not in reads:
-            charge(own, "error", element.facts["term"] or 0, declared)
+        terms = [(spans_of(reader), term) for reader, term in reads.get(element.key, {}).items()]
+        for spans, term in terms or [(own, element.facts["term"] or 0)]:
+            charge(spans, "error", term, declared)
+            for place in {(span.file, span.line) for span in (*spans, *declared) if term}:
+                causes[place][element.facts["site"]] += term
     also = defaultdict[tuple[str, int], dict[str, None]](dict)
     for element in lowering.elements.of("core"):
         if what := UNWRITTEN.get(element.group):
@@ -64,6 +66,7 @@ def charged_lines(
     order = {file.path: n for n, file in enumerate(reversed(trace.program.files))}
     return [
         {"file": shown_path(file), "line": line, "also": list(also[file, line])}
+        | {"error_from": next((site for site, _ in causes[file, line].most_common(1)), None)}
         | {key: lines[file, line][key] for name in AMOUNTS for key in (name, f"own_{name}")}
         for file, line in sorted(lines, key=lambda place: (order[place[0]], place[1]))
     ]

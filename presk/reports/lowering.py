@@ -278,11 +278,14 @@ class Lowering:
     def close(self) -> None:
         """Says of each element without a successor why it has none."""
         for element in self.elements.by_id.values():
+            link = self.elements.links.get(element.id)
             if self.elements.children.get(element.id) or element.stage in ("launch", "c"):
                 element.ends = None
             elif element.facts.get("op") == "fold":
                 element.ends = "computed by the host: it is a loop around launches"
             elif element.facts.get("op") == "gradient":
                 element.ends = "expanded: its body and its derivatives stand in its place"
+            elif link and link.details.get("rule") == "rotate" and not element.ends:
+                element.ends = "taken over by the quantizer of the product, as butterflies"
             else:
                 element.ends = element.ends or "never launched: no kernel reads it"

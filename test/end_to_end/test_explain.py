@@ -344,6 +344,7 @@ def test_integer_weights_are_measured_alone_and_have_reasons(cli, small):
     sampled, errors = record["precision"]["sampled"], own_errors(record)
     assert sampled["estimate"] == pytest.approx(sampled["measured"], rel=0.15)
     assert min(errors[4], errors[7]) > 0.1 * sampled["estimate"]
+    assert [x["error_from"] for x in record["lines"] if x["line"] in (4, 7)] == ["θ.u", "θ.w"]
     reasons = {x["key"]: x["facts"]["why"] for x in stage(record, "precision")}
     assert re.match(r"narrowed to \d bits in groups .* saving .* adding .*; kept: ", reasons["θ.u"])
     assert {"balance", "rotate", "mean"} <= record["rules"]["rewrite"].keys()

@@ -91,8 +91,9 @@ function lineFacts(id) {
     [data.time.measured_us ? "measured time" : "estimated time", told("time", duration)],
     ["stands also for", row.also?.join(" and ")],
     ["parameters and peak", told("memory", bytes)],
-    [`adds to the ${data.precision?.sampled?.name ?? "error"}`, told("error", tiny)],
-    ["but", row.error && data.precision?.sampled?.warning],
+    [`adds to the ${data.precision?.sampled?.metric === "kl" ? "KL" : "error"}`, told("error", tiny)],
+    ["most of all through", row.error_from],
+    ["caution", row.error && data.precision?.sampled?.warning],
   ]);
 }
 
