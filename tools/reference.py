@@ -65,7 +65,8 @@ def _commands(name: str, command: click.Command) -> Iterator[tuple[str, click.Co
     if isinstance(command, click.Group):
         context = click.Context(command)
         for each in command.list_commands(context):
-            yield from _commands(f"{name} {each}", command.get_command(context, each))
+            if (inner := command.get_command(context, each)) is not None:
+                yield from _commands(f"{name} {each}", inner)
         return
     yield name, command
     others: dict[str, str] = getattr(command, "others", {})

@@ -46,7 +46,7 @@ def charged_lines(
                 charge(spans_of(mark), "time", cost.microseconds * share * factor)
     for held, size in lowering.memory.at_peak:
         charge(spans_of(held.buffer.maker.mark) if held.buffer.maker else [], "memory", size)
-    causes = defaultdict[tuple[str, int], Counter[str]](Counter)
+    causes = defaultdict[tuple[str, int], dict[str, float]](lambda: defaultdict(float))
     stored = {row["name"]: row["bytes"] for row in lowering.memory.parameter_rows}
     for element in lowering.elements.of("precision"):
         own, declared = spans_of(element.id), []
@@ -63,10 +63,14 @@ def charged_lines(
     for element in lowering.elements.of("core"):
         if what := UNWRITTEN.get(element.group):
             also[(span := spans_of(element.id)[0]).file, span.line][what] = None
+
+    def largest(terms: dict[str, float]) -> str | None:
+        return max(terms, key=terms.__getitem__, default=None)
+
     order = {file.path: n for n, file in enumerate(reversed(trace.program.files))}
     return [
         {"file": shown_path(file), "line": line, "also": list(also[file, line])}
-        | {"error_from": next((site for site, _ in causes[file, line].most_common(1)), None)}
+        | {"error_from": largest(causes[file, line])}
         | {key: lines[file, line][key] for name in AMOUNTS for key in (name, f"own_{name}")}
         for file, line in sorted(lines, key=lambda place: (order[place[0]], place[1]))
     ]

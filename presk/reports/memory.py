@@ -221,7 +221,7 @@ class Count(Lifetimes):
         held = {"params": parameters, "moments": moments}
         held["others"] = self.inputs - parameters - moments
         # A launch that fuses two phases counts in both.
-        by_phase = dict.fromkeys(("forward", "backward", "update"), self.inputs)
+        by_phase: dict[str, int] = dict.fromkeys(("forward", "backward", "update"), self.inputs)
         for n, (phase, live) in enumerate(zip(phases, self.live)):
             also = ["forward"] * (n == reverse and any(map(_is_forward, roots[n])))
             also += ["backward"] * any(map(is_adjoint, roots[n]))

@@ -81,6 +81,7 @@ function equations({ id, facts, label }) {
 
 function lineFacts(id) {
   const row = lineCosts.get(id) ?? {};
+  const metric = data.precision?.sampled?.metric === "kl" ? "KL" : "error";
   const told = (name, spell) => {
     if (!row[name]) return "";
     const whole = total(data.lines, (each) => each[`own_${name}`]);
@@ -91,7 +92,7 @@ function lineFacts(id) {
     [data.time.measured_us ? "measured time" : "estimated time", told("time", duration)],
     ["stands also for", row.also?.join(" and ")],
     ["parameters and peak", told("memory", bytes)],
-    [`adds to the ${data.precision?.sampled?.metric === "kl" ? "KL" : "error"}`, told("error", tiny)],
+    [`adds to the ${metric}`, told("error", tiny)],
     ["most of all through", row.error_from],
     ["caution", row.error && data.precision?.sampled?.warning],
   ]);
