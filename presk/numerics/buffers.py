@@ -17,6 +17,8 @@ SCRATCH_ALIGNMENT = 128
 """Each worker's scratch starts at a multiple of this, so that no two share a cache line."""
 
 KEY_WORDS = 8
+MAX_LENGTH = 2**31 - 1
+"""Compiled code holds an index in an `i32`."""
 
 SCALES = "$scales"
 

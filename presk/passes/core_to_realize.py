@@ -52,6 +52,7 @@ from presk.dialects.realize import (
 )
 from presk.dialects.syntax import origin_of, site_of, span_of
 from presk.io.realizations import read_realization
+from presk.numerics.buffers import MAX_LENGTH
 from presk.numerics.formats import NAMED, Format, carrier, container, holds
 from presk.numerics.pipeline import CHAIN, SEQUENTIAL, STANDARD, Order, Pipeline
 from presk.numerics.realization import GroupedQuantizer, Quantizer, Realization, parse_realization
@@ -291,12 +292,24 @@ def _copy_overwritten_carries(function: FunctionOp, nests: _Nests, formats: Form
     return len(formats.of) > count
 
 
+def _require_short_indices(op: Operation) -> None:
+    """A run checks only what is stored. Half the range is left to the lengths that it brings."""
+    for tensor in map(tensor_of, op.results):
+        for length in (*tensor.lengths, tensor.bound):
+            limit = MAX_LENGTH // 2 if length.terms else MAX_LENGTH
+            if length.offset > limit:
+                shown = length if length.terms else f"{length.offset:,}"
+                message = f"the length {shown} is over the limit of {limit:,}"
+                raise error("E7001", message, span_of(op))
+
+
 def _realize(
     function: FunctionOp, realization: Realization, weights: dict[str, str], stores_gathers: bool
 ) -> None:
     for op in function.body.walk():
         if not isinstance(op, TensorOp | FoldOp | YieldOp):
             raise UsageError(f"{op.name} cannot be realized: core-differentiate comes first, once")
+        _require_short_indices(op)
     if realization.is_uniform:
         join_running_sums(function.block)
     storage, given, exact = _store_arguments(function, realization, weights)

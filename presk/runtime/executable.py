@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from presk.numerics.buffers import SUSPECT, Buffer
+from presk.numerics.buffers import MAX_LENGTH, SUSPECT, Buffer
 from presk.runtime import arena
 from presk.runtime.artifact import Artifact
 from presk.runtime.counts import Counts
@@ -20,7 +20,6 @@ from presk.runtime.threads import MAX_THREADS, default_threads, pool_of
 from presk.support.diagnostics import PreskError, UsageError, error
 from presk.support.memory import require_memory
 
-MAX_LENGTH = 2**31 - 1
 """Indices are `i32`."""
 
 DTYPES = {"f64": np.float64, "f32": np.float32, "i32": np.int32, "i8": np.bool_}

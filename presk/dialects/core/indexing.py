@@ -55,7 +55,10 @@ class ShiftOp(TensorOp):
     PARAMETERS: ClassVar = {"by": DimAttr}
 
     def meaning(self, at: Evaluation) -> Array:
-        return np.clip(at.operand(0) + at.size(self.by.data), 0, at.size(self.tensor.bound) - 1)
+        by, last = at.size(self.by.data), at.size(self.tensor.bound) - 1
+        if last >= 2**63:
+            raise at.failure("these indices go past the limit of 2^63")
+        return np.clip(at.operand(0) + by, 0, last)
 
     def index_form(self) -> tuple[Piece, ...]:
         shifted = Position(Index.of(self.read(0)) + self.by.data)

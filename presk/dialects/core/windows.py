@@ -49,8 +49,10 @@ class WindowOp(TensorOp):
 
     def meaning(self, at: Evaluation) -> Array:
         window, element = at.coordinates(self.labels.produced, self.labels.result)
-        places = window * at.size(self.stride.data) + element * at.size(self.dilation.data)
-        return at.operand(0, **{self.labels.consumed: places})
+        # A step past the axis is never taken, and may not fit an index.
+        axis, steps = self.labels.consumed, (self.stride.data, self.dilation.data)
+        stride, dilation = (min(at.size(step), at.count(axis)) for step in steps)
+        return at.operand(0, **{axis: window * stride + element * dilation})
 
     def adjoint(self, back: Pullback, operand: int) -> Term:
         steps = {"stride": self.stride.data, "dilation": self.dilation.data}

@@ -8,12 +8,11 @@ from dataclasses import replace
 from presk.dialects.kernel.program import artifact_fields, only_host
 from presk.driver.compilation import Compilation
 from presk.export.c.code import Code
-from presk.numerics.buffers import SCRATCH_ALIGNMENT, Buffer
+from presk.numerics.buffers import MAX_LENGTH, SCRATCH_ALIGNMENT, Buffer
 from presk.numerics.realization import parse_realization
 from presk.passes.kernel.lifetimes import live_buffers
 from presk.runtime import arena
 from presk.runtime.artifact import Artifact
-from presk.runtime.executable import MAX_LENGTH
 from presk.support.diagnostics import error
 from presk.support.dims import Dim
 from presk.support.hyperparameters import Number

@@ -132,6 +132,10 @@ class Point:
                 )
             case Position(index):
                 return self.coordinate(index).spread(self._emit, self.lanes, "i32")
+            case Call("real", (Position(Index((), length)),)) if length.terms:
+                # No tensor need have this length, so it may not fit an index.
+                whole = self._emit.numeric(self._emit.dim(length), "i64")
+                return whole.convert(self.around.format)
             case Call("dropout", (uniform, rate)):
                 share, scale = self.dropout(rate)
                 return (self.value(uniform) < share).select(scale, 0)
