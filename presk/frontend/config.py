@@ -63,9 +63,12 @@ def _positive(block: _Block, expr: ast.Expr) -> int:
     return value
 
 
-def _pair(block: _Block, expr: ast.Expr) -> tuple[float, ...]:
+def _betas(block: _Block, expr: ast.Expr) -> tuple[float, ...]:
     if not isinstance(expr, ast.Tuple) or len(expr.items) != 2:
         raise _expected("a pair of numbers", expr)
+    for item in expr.items:
+        if _number(block, item) >= 1:
+            raise _expected("a number below 1", item, "the step divides by 1 − βᵗ")
     return tuple(_number(block, item) for item in expr.items)
 
 
@@ -208,7 +211,7 @@ _BATCHING: Constructors = {
 _FIELDS: Mapping[str, Mapping[str, Reader]] = {
     "optimizer": {
         **dict.fromkeys(("lr", "eps", "weight_decay", "grad_clip"), _number),
-        "betas": _pair,
+        "betas": _betas,
         "schedule": _schedule,
     },
     "training": {
@@ -232,7 +235,7 @@ _FIELDS: Mapping[str, Mapping[str, Reader]] = {
     },
 }
 _REQUIRED = {"training": ("model", "objective", "optimizer"), "inference": ("model",)}
-_TYPES = {_number: "f64", _pair: "(f64, f64)", _natural: "nat"}
+_TYPES = {_number: "f64", _betas: "(f64, f64)", _natural: "nat"}
 
 
 class _Block:

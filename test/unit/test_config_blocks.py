@@ -33,11 +33,11 @@ def fields_of(kind, fields):
 def test_an_optimizer_has_defaults():
     defaults = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
     assert fields_of("optimizer adamw", "") == defaults | {"schedule": "constant", "warmup": 0}
-    given = "lr : RATE / 2; betas : (f64, f64) = (0.5, 1); grad_clip = 1; "
+    given = "lr : RATE / 2; betas : (f64, f64) = (0.5, 0); grad_clip = 1; "
     given += "schedule : linear(warmup = WARMUP)"
     changed = {
         "lr": 0.25,
-        "betas": (0.5, 1.0),
+        "betas": (0.5, 0.0),
         "grad_clip": 1.0,
         "schedule": "linear",
         "warmup": 10,
@@ -73,6 +73,7 @@ def test_serving_takes_the_first_function_that_fits():
             ("optimizer adamw", fields)
             for fields in (
                 *("lr = 1; lr = 2", "lr = -1", "lr = T", "lr : nat = 1", "betas = (0.9,)"),
+                *("betas = (1, 0.9)", "betas = (0.9, 1.5)"),
                 *("schedule = cosine(10)", "schedule = cosine(warmup = 1.5)", "schedule = cosine"),
                 *("schedule = constant(warmup = 1)", 'checkpoint every 1 steps to "a"'),
             )
