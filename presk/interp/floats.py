@@ -43,7 +43,9 @@ class _Binary64:
         return np.float64(math.pi)
 
     def argmax(self, rows: Array) -> Array:
-        return rows.shape[-1] - 1 - np.argmax(rows[..., ::-1], -1)
+        """A NaN, which also stands for what is masked, never wins."""
+        is_top = rows == np.fmax.reduce(rows, -1, keepdims=True)
+        return np.where(is_top, np.arange(rows.shape[-1]), 0).max(-1)
 
     def can_multiply(self, *factors: Array) -> bool:
         return True

@@ -9,6 +9,8 @@ from core_cases import CASES, DIMS, context, draw_arguments, expanded, parse
 
 from presk.dialects.core.structure import only_function
 from presk.interp import certify_function, format_real, run_function, to_float64
+from presk.interp.floats import BINARY64
+from presk.interp.reals import Floats
 from presk.numerics.scalars import SCALARS
 from presk.passes.core.cache import DeriveCachePass
 from presk.passes.core.decompose import DecomposePass
@@ -331,3 +333,10 @@ def test_certified_digits_are_the_printed_ones(case):
         for array in (certificate.results[0], run(CASES[case]))
     )
     assert certificate.proved and proved == printed
+
+
+def test_folding_in_binary64_chooses_the_references_maximum():
+    nan, inf = np.nan, np.inf
+    rows = np.array([[1, nan, 0], [2, 2, nan], [nan, -inf, nan], [nan, nan, nan]])
+    exact = Floats(64)
+    assert BINARY64.argmax(rows).tolist() == exact.argmax(exact.numbers(rows)).tolist()
