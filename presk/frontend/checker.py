@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from presk.frontend import calls, einsum, operators, types
 from presk.frontend import syntax as ast
 from presk.frontend.builtins import ADDED, BUILTINS
-from presk.frontend.elaborate import literal_type
+from presk.frontend.elaborate import literal_type, means_the_constant
 from presk.frontend.program import Body, File, Function, Module, Number, Value
 from presk.frontend.report import Fault
 from presk.frontend.scope import Scope, natural
@@ -179,12 +179,18 @@ class Checker(State):
                 return self.file.imports[alias.text].constants.get(name.text)
         return None
 
+    def warn_if_ambiguous(self, constant: ast.Expr) -> None:
+        """As a value a constant wins over a type parameter, which wins in a dimension."""
+        if (name := ast.single_name(constant)) in self.context.scope.dims:
+            self.complain(means_the_constant(name, "type parameter", constant.at))
+
     def _path(self, path: ast.Path) -> Value:
         if path.dims is not None:
             help = "declare the instance with `use`, or as the type of a formal"
             raise Fault("E2005", "a module instance is no value", path.at, help=help)
         first, *fields = path.names
         if (constant := self.constant(path)) is not None:
+            self.warn_if_ambiguous(path)
             return self.number(constant, path.at)
         module, tree = self.context.module, self.context.tree
         if (value := self.context.names.get(first.text)) is None:

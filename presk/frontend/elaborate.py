@@ -16,6 +16,7 @@ from presk.frontend.scope import NATURALS, Scope
 from presk.frontend.solver import Goal
 from presk.frontend.types import Type, show
 from presk.support.diagnostics import UsageError
+from presk.support.source import Place
 from presk.support.wording import did_you_mean
 
 D = TypeVar("D")
@@ -218,6 +219,9 @@ class _Elaborator:
         for formal in written.formals:
             self.is_new(written, formal.name)
             literal = self.literal(formal.default) if formal.default else None
+            read = ast.single_name(formal.default)
+            if formal.default and read in scope.formals and read in self.file.constants:
+                self.report.add(means_the_constant(read, "formal", formal.default.at))
             type = scope.formals[formal.name.text] = _formal_type(formal, scope)
             if type in (types.F64, types.SCALARS["rat"]) and literal.__class__ is int:
                 literal = float(literal or 0)
@@ -263,6 +267,11 @@ def _formal_type(formal: ast.Formal, scope: Scope) -> Type:
     if formal.type:
         return scope.type(formal.type)
     return types.Unknown(formal.name.text)
+
+
+def means_the_constant(name: str, other: str, at: Place) -> Fault:
+    message = f"`{name}` is the constant here, not the {other} of that name"
+    return Fault("W0006", message, at, help="rename one of the two")
 
 
 def literal_type(value: Number) -> Type:

@@ -209,7 +209,10 @@ def negation(c: Checker, expr: ast.Negation) -> Value:
 def _written_natural(c: Checker, expr: ast.Expr) -> int | None:
     if isinstance(expr, ast.Literal) and expr.kind == "NAT":
         return natural(expr)
-    return value if isinstance(value := c.constant(expr), int) else None
+    if not isinstance(value := c.constant(expr), int):
+        return None
+    c.warn_if_ambiguous(expr)
+    return value
 
 
 def power(c: Checker, expr: ast.Power) -> Value:
@@ -265,7 +268,9 @@ def real_of_dimension(c: Checker, expr: ast.Expr, at: Place) -> Value | None:
                 pending += [part.first, *(operand for _, operand in part.rest)]
             case ast.Negation():
                 pending.append(part.operand)
-            case _ if _written_natural(c, part) is not None:
+            case ast.Literal(kind="NAT"):
+                pass
+            case ast.Path() if isinstance(c.constant(part), int):
                 pass
             case ast.Path() if not c.is_value(part.names[0].text) and _is_dimension(c, part):
                 is_symbolic = True

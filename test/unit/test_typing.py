@@ -383,3 +383,20 @@ fn draw(k : key, z : ℝ[3]) uses Rand = sample(k, z)
         "Gate.init : [key C∞] uses Rand",
         "draw : [k Disc, z Disc] uses Rand",
     ]
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        ("fn f{N : dim}(x : ℝ[N]) = real(N)", "W0006"),
+        ("fn f{N : dim}(x : ℝ[N]) = (N : ℝ)", "W0006"),
+        ("fn f{N : dim}(x : ℝ[N]) = x[N - 1]", "W0006"),
+        ("module M{N : dim} { fn f(x : ℝ[N]) = x^N }", "W0006"),
+        ("fn f(N : nat, m : nat = N) = m", "W0006"),
+        ("fn f(N : nat = N) = N", ""),
+        ("fn f{N : dim}(x : ℝ[N], N : nat) = real(N)", ""),
+        ("fn f{N T : dim}(x : ℝ[N, T]) = (x[0..N], real(N + T))", ""),
+    ],
+)
+def test_a_constant_that_wins_over_a_nearer_name_is_pointed_out(function, expected):
+    assert codes(f"const N = 2\n{function}") == expected
