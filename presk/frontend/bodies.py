@@ -173,10 +173,8 @@ def _type_body(c: Checker, function: Function) -> None:
         what, found = f"the result of `{function.name}`", c.body.result.type
         if not c.unify(function.result, found, last.at, what):
             message = f"the body of `{function.name}` does not have the declared type"
-            label, also = (
-                f"this is `{c.unifier.resolve(found)}`",
-                [(written.result.at, "declared here")],
-            )
+            label = f"this is `{c.unifier.resolve(found)}`"
+            also = [(written.result.at, "declared here")]
             c.complain(Fault("E2011", message, last.at, label, also=also))
     c.finish_lambdas()
     _generalize(c, function)

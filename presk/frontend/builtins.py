@@ -159,7 +159,7 @@ def _total(use: Use, x: Operand) -> Value:
 def _reduce(use: Use, axis: ast.Name, x: Operand) -> Value:
     tensor = use.tensor(x)
     n, shape = use.c.position(tensor, axis), labels(tensor)
-    result = tensor.with_axes(*tensor.axes[:n], *tensor.axes[n + 1 :])
+    result = tensor.replacing(n)
     return use.c.add(
         use.name, [x.value], result, use.at, f"{shape}->{shape.replace(LETTERS[n], '')}"
     )
@@ -272,10 +272,8 @@ def _split(use: Use, axis: ast.Name, outer: Axis, inner: Axis, x: Operand) -> Va
     n = use.c.position(tensor, axis)
     if outer.name == inner.name:
         raise Fault("E2003", f"`split` names both new axes `{outer.name}`", use.at)
-    length, what = (
-        product(outer.length, inner.length, use.at),
-        "the parts must multiply to the axis",
-    )
+    length = product(outer.length, inner.length, use.at)
+    what = "the parts must multiply to the axis"
     label = f"`{tensor.axes[n]}` is split into `{outer}` and `{inner}`"
     use.c.unify_lengths(tensor.axes[n].length, length, use.at, what, label)
     return _reshape(use, x.value, tensor, slice(n, n + 1), outer, inner)
@@ -295,13 +293,13 @@ def _merge(use: Use, outer: ast.Name, inner: ast.Name, x: Operand) -> Value:
 def _concat(use: Use, axis: ast.Name, x: Operand, y: Operand) -> Value:
     a, b = use.tensor(x), use.tensor(y)
     n, m = use.c.position(a, axis), use.c.position(b, axis)
-    like_a = b.with_axes(*b.axes[:m], a.axes[n], *b.axes[m + 1 :])
+    like_a = b.replacing(m, a.axes[n])
     if len(a.axes) - n != len(b.axes) - m or use.c.unifier.shapes(a, like_a):
         message = f"`concat` needs shapes that differ only in the length of `{axis.text}`"
         also = [(x.at, f"this is `{a}`"), (y.at, f"this is `{b}`")]
         raise Fault("E2003", message, use.at, also=also)
     joined = Axis(axis.text, a.axes[n].length + b.axes[m].length)
-    result = a.with_axes(*a.axes[:n], joined, *a.axes[n + 1 :])
+    result = a.replacing(n, joined)
     shapes = (labels(a).replace(LETTERS[n], label) for label in "xyz")
     return use.c.add("concat", [x.value, y.value], result, use.at, "{},{}->{}".format(*shapes))
 

@@ -11,13 +11,14 @@ from presk.frontend import calls, einsum, operators, types
 from presk.frontend import syntax as ast
 from presk.frontend.builtins import ADDED, BUILTINS
 from presk.frontend.elaborate import literal_type, means_the_constant
-from presk.frontend.program import Body, File, Function, Module, Number, Value
+from presk.frontend.program import Body, File, Function, Module, Value
 from presk.frontend.report import Fault
 from presk.frontend.scope import Scope, natural
 from presk.frontend.state import Operand, State, Undetermined
 from presk.frontend.types import Axis, Closure, Params, Tensor, Tree, Type, Unknown
 from presk.frontend.waiting import WaitingList
 from presk.support.dims import Dim
+from presk.support.hyperparameters import Number
 from presk.support.source import Place
 from presk.support.wording import counted, did_you_mean
 

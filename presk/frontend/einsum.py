@@ -44,10 +44,8 @@ def ein(c: Checker, expr: ast.Ein) -> Value:
     for n, name in enumerate(expr.output):
         if name.text not in lengths:
             help = did_you_mean(name.text, lengths)
-            message, label = (
-                f"no operand has the axis `{name.text}`",
-                f"they have {listed(lengths)}",
-            )
+            message = f"no operand has the axis `{name.text}`"
+            label = f"they have {listed(lengths)}"
             raise Fault("E2007", message, name.at, label if lengths else "", help=help)
         if name.text in output[:n]:
             raise Fault("E2007", f"the output has the axis `{name.text}` twice", name.at)

@@ -10,12 +10,13 @@ from typing import TypeVar
 
 from presk.frontend import graphs, types
 from presk.frontend import syntax as ast
-from presk.frontend.program import File, Formal, Function, Module, Number, Param, Program, Use
+from presk.frontend.program import File, Formal, Function, Module, Param, Program, Use
 from presk.frontend.report import Fault, Report
 from presk.frontend.scope import NATURALS, Scope
 from presk.frontend.solver import Goal
 from presk.frontend.types import Type, show
 from presk.support.diagnostics import UsageError
+from presk.support.hyperparameters import Number
 from presk.support.source import Place
 from presk.support.wording import did_you_mean
 

@@ -199,11 +199,9 @@ class _Speller:
 
     def operation(self, value: Value, values: dict[Value, SSAValue]) -> Operation:
         inputs = [values[v] for v in value.operands if not isinstance(v.type, Tree)]
-        origin, details, result = (
-            Origin(value.site, value.at.span),
-            value.details,
-            self.type(value.type),
-        )
+        origin = Origin(value.site, value.at.span)
+        details = value.details
+        result = self.type(value.type)
         if value.subscripts is not None:
             assert isinstance(result, core.TensorType)
             parameters = {k: self.dim(p) if isinstance(p, Dim) else p for k, p in details.items()}

@@ -42,15 +42,9 @@ def elementwise_forms(count: int, regularity: int) -> Forms:
 
     def rule(use: Use, *operands: Operand) -> Value:
         tensors = [use.tensor(operand) for operand in operands]
-        result = max(tensors, key=lambda t: (t.prefix is not None, len(t.axes)))
-        longest, shapes = operands[tensors.index(result)], []
-        for operand, tensor in zip(operands, tensors):
-            if (aligned := operators.align(use.c, result, tensor)) is None:
-                raise operators.no_alignment(use.c, use.user, longest, operand, use.at)
-            result = aligned[0]
-            shapes.append(aligned[1])
-        values, subscripts = [x.value for x in operands], f"{','.join(shapes)}->{labels(result)}"
-        classes = (regularity,) * count
+        shape, subscripts = operators.joined(use.c, use.user, operands, tensors, use.at)
+        result = Tensor("real", shape.axes, shape.prefix)
+        values, classes = [operand.value for operand in operands], (regularity,) * count
         return use.c.add(
             "map", values, result, use.at, subscripts, classes=classes, function=use.name
         )
@@ -103,11 +97,7 @@ class ShapeRule:
     def _on_an_axis(self, use: Use, axis: ast.Name, x: Operand) -> Value:
         tensor = use.tensor(x, self.kinds[0])
         n, shape, label = use.c.position(tensor, axis), labels(tensor), self.operands[0][1]
-        axes = (
-            *tensor.axes[:n],
-            *self._result_axes({label: tensor.axes[n]}),
-            *tensor.axes[n + 1 :],
-        )
+        axes = tensor.replacing(n, *self._result_axes({label: tensor.axes[n]})).axes
         old, new = (shape.replace(LETTERS[n], s.upper()) for s in (label, self.result[1:]))
         return self._add(use, [x], Tensor("real", axes, tensor.prefix), f"{old}->{new}")
 

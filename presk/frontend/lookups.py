@@ -32,7 +32,7 @@ def _update(use: Use, axis: ast.Name, x: Operand, indices: Operand, new: Operand
     c, tensor, places = use.c, use.elements(x, new), use.tensor(indices, "idx")
     n, shape = c.position(tensor, axis), labels(tensor)
     operators.require_addresses(c, tensor.axes[n], places, indices, use.user)
-    part = tensor.with_axes(*tensor.axes[:n], *tensor.axes[n + 1 :])
+    part = tensor.replacing(n)
     in_whole = str.maketrans(labels(part), shape.replace(LETTERS[n], ""))
 
     def fitted(operand: Operand, found: Tensor) -> str:
@@ -62,7 +62,7 @@ def _next(use: Use, indices: Operand) -> Value:
 def _top_k(use: Use, axis: ast.Name, ranks: Axis, x: Operand) -> Value:
     c, tensor = use.c, use.tensor(x)
     n, shape = c.position(tensor, axis), labels(tensor)
-    result = tensor.with_axes(*tensor.axes[:n], ranks, *tensor.axes[n + 1 :])
+    result = tensor.replacing(n, ranks)
     if result.names.count(ranks.name) > 1:
         raise Fault("E2003", f"`{tensor.shape}` has an axis `{ranks.name}` already", use.at)
     places = replace(result, kind="idx", bound=tensor.axes[n].length)

@@ -73,7 +73,7 @@ def _scan(use: Use, axis: ast.Name, start: Operand, x: Operand, f: Operand) -> V
         along.append((n, type.axes[n]))
         what, label = f"the axis `{axis.text}` of {use.user}", f"this is `{c.type(x)}`"
         c.unify_lengths(along[0][1].length, type.axes[n].length, x.at, what, label)
-        return type.with_axes(*type.axes[:n], *type.axes[n + 1 :])
+        return type.replacing(n)
 
     def stacked(type: Type) -> Type:
         if isinstance(type, Unknown):
@@ -102,7 +102,7 @@ def _cumsum(use: Use, axis: ast.Name, x: Operand) -> Value:
     """`scan(axis a, zeros, x, λ (total, term). (total + term, total + term))`"""
     c, at, tensor = use.c, use.at, use.tensor(x)
     n = c.position(tensor, axis)
-    row = tensor.with_axes(*tensor.axes[:n], *tensor.axes[n + 1 :])
+    row = tensor.replacing(n)
     zero = c.add("constant", (), row, at, f"->{labels(row)}", helper=True, value=Fraction(0))
     total, term = ast.Name(at, "total"), ast.Name(at, "term")
     first, second = (ast.Path(at, [name]) for name in (total, term))

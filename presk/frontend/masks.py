@@ -49,8 +49,7 @@ def _reduced(use: Use, tensor: Tensor, axis: ast.Name | None) -> tuple[Tensor, s
     if axis is None:
         return Tensor(tensor.kind), ""
     n = use.c.position(tensor, axis)
-    left = tensor.with_axes(*tensor.axes[:n], *tensor.axes[n + 1 :])
-    return left, labels(tensor).replace(LETTERS[n], "")
+    return tensor.replacing(n), labels(tensor).replace(LETTERS[n], "")
 
 
 @added("any all", "axis a, m")
@@ -85,11 +84,9 @@ def _causal_mask(use: Use, rows: Axis, window: Axis | None = None) -> Value:
     if window and window.name != "window":
         raise use.misspelt("causal_mask(a: n, window: w)")
     columns = Axis(f"{rows.name}2", rows.length)
-    keys, queries, mask = (
-        use.positions(columns),
-        use.positions(rows),
-        Tensor("mask", (rows, columns)),
-    )
+    keys = use.positions(columns)
+    queries = use.positions(rows)
+    mask = Tensor("mask", (rows, columns))
 
     def test(function: str, operands: list[Value], subscripts: str, helper: bool) -> Value:
         return use.c.add(

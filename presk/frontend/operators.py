@@ -294,14 +294,14 @@ def _is_dimension(c: Checker, path: ast.Path) -> bool:
 
 def selection(c: Checker, expr: ast.Selection) -> Value:
     x = c.operand(expr.tensor)
-    c.tensor(x, "indexing", ("real", "idx", "mask"))
+    c.tensor(x, "indexing", KINDS)
     for selector in expr.selectors:
         x = Operand(_select(c, x, selector, expr.at), expr.at)
     return x.value
 
 
 def _select(c: Checker, x: Operand, selector: ast.Selector, at: Place) -> Value:
-    tensor = c.tensor(x, "indexing", ("real", "idx", "mask"))
+    tensor = c.tensor(x, "indexing", KINDS)
     if not selector.axis and (tensor.prefix or not tensor.axes):
         message = "a selector without a name needs a first axis, and no `...`"
         raise Fault("E2008", message, selector.at, f"the shape is `{tensor.shape}`")
@@ -318,7 +318,7 @@ def _select(c: Checker, x: Operand, selector: ast.Selector, at: Place) -> Value:
         start, stop = c.dimension(selector.start, "E1007"), c.dimension(selector.stop, "E1007")
         c.prove_slice(slice_goals(start, stop, axis.length), selector.at)
         kept = [Axis(axis.name, stop - start)]
-    result = tensor.with_axes(*tensor.axes[:n], *kept, *tensor.axes[n + 1 :])
+    result = tensor.replacing(n, *kept)
     subscripts = f"{shape}->{shape.replace(LETTERS[n], 'z' * len(kept))}"
     return c.add("slice", [x.value], result, at, subscripts, start=start)
 

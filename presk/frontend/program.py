@@ -11,10 +11,10 @@ from presk.frontend import syntax as ast
 from presk.frontend.types import Instance, Tensor, Tree, Type, variable, walk
 from presk.support.diagnostics import Diagnostic
 from presk.support.dims import Dim
+from presk.support.hyperparameters import Number
 from presk.support.source import Place, Source
 from presk.support.windows import Windows
 
-Number = int | float | bool
 SMOOTH, KINKED, PIECEWISE, DISCONTINUOUS = range(4)
 """The regularity classes C∞, C⁰⁺, PW and Disc."""
 HELD = -1

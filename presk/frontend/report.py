@@ -47,8 +47,8 @@ class Report:
     def diagnostics(self) -> tuple[Diagnostic, ...]:
         return tuple(self._found)
 
-    def add(self, fault: Fault | Diagnostic) -> None:
-        diagnostic = fault.diagnostic if isinstance(fault, Fault) else fault
+    def add(self, fault: Fault) -> None:
+        diagnostic = fault.diagnostic
         if diagnostic in self._found:
             return
         self._errors += diagnostic.severity == "error"

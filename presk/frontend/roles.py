@@ -59,7 +59,7 @@ def sample_type(objective: Function, model: Module, at: Place) -> Type | None:
             reason = f"its batch holds `{batch}`, which is no closed tensor with an axis `batch`"
             raise unfit(objective, "be the objective", reason, at)
         n = batch.names.index("batch")
-        return batch.with_axes(*batch.axes[:n], *batch.axes[n + 1 :])
+        return batch.replacing(n)
 
     if isinstance(batch := _input(objective, model), str):
         raise unfit(objective, "be the objective", batch, at)

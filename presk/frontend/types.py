@@ -75,6 +75,10 @@ class Tensor:
     def with_axes(self, *axes: Axis) -> Tensor:
         return Tensor(self.kind, axes, self.prefix, self.bound)
 
+    def replacing(self, n: int, *new: Axis) -> Tensor:
+        """With `new`, which may be no axes, in place of axis `n`."""
+        return self.with_axes(*self.axes[:n], *new, *self.axes[n + 1 :])
+
     def __str__(self) -> str:
         element = {"real": "ℝ", "mask": "bool"}.get(self.kind) or f"idx[{show(self.bound)}]"
         return element + self.shape

@@ -14,7 +14,7 @@ from presk.frontend import types
 from presk.frontend.builtins import Use, added
 from presk.frontend.program import DISCONTINUOUS, SMOOTH, Function, Value
 from presk.frontend.report import Fault
-from presk.frontend.state import LETTERS, Operand, labels
+from presk.frontend.state import KINDS, LETTERS, Operand, labels
 from presk.frontend.types import Axis, Tensor
 from presk.support.dims import ONE, ZERO, Dim
 from presk.support.source import Place
@@ -23,7 +23,6 @@ from presk.support.windows import Windows
 if TYPE_CHECKING:
     from presk.frontend.checker import Checker
 
-_ANY = ("real", "idx", "mask")
 _MAX_KEPT = 256
 """Equations of one function. Calls would multiply them without end."""
 
@@ -45,7 +44,7 @@ def _options(use: Use, given: Sequence[Axis], **defaults: Dim) -> list[Dim]:
 def _window(use: Use, axis: ast.Name, inner: Axis, *rest: Axis | Operand) -> Value:
     *given, x = rest
     assert isinstance(x, Operand)
-    tensor = use.c.tensor(x, use.user, _ANY)
+    tensor = use.c.tensor(x, use.user, KINDS)
     n, options = use.c.position(tensor, axis), [each for each in given if isinstance(each, Axis)]
     stride, dilation = _options(use, options, stride=ONE, dilation=ONE)
     if inner.name in (*tensor.names, "stride", "dilation"):
@@ -53,7 +52,7 @@ def _window(use: Use, axis: ast.Name, inner: Axis, *rest: Axis | Operand) -> Val
     count = use.c.fresh_dim(axis.text)
     _settle(use.c, Windows(count, tensor.axes[n].length, inner.length, stride, dilation), use.at)
     counted = Axis(axis.text, use.c.unifier.dim(count))
-    result = tensor.with_axes(*tensor.axes[:n], counted, inner, *tensor.axes[n + 1 :])
+    result = tensor.replacing(n, counted, inner)
     subscripts = f"{labels(tensor)}->{labels(tensor).replace(LETTERS[n], 'yz')}"
     return use.c.add(
         "window", [x.value], result, use.at, subscripts, stride=stride, dilation=dilation
@@ -64,7 +63,7 @@ def _window(use: Use, axis: ast.Name, inner: Axis, *rest: Axis | Operand) -> Val
 def _pad(use: Use, axis: ast.Name, *rest: Axis | Operand) -> Value:
     *given, x = rest
     assert isinstance(x, Operand)
-    tensor = use.c.tensor(x, use.user, ("real",) if use.name == "pad" else _ANY)
+    tensor = use.c.tensor(x, use.user, ("real",) if use.name == "pad" else KINDS)
     n, options = use.c.position(tensor, axis), [each for each in given if isinstance(each, Axis)]
     before, after = _options(use, options, before=ZERO, after=ZERO)
     for margin in (before, after):
@@ -74,7 +73,7 @@ def _pad(use: Use, axis: ast.Name, *rest: Axis | Operand) -> Value:
             )
     length, shape = tensor.axes[n].length, labels(tensor)
     padded = Axis(axis.text, before + length + after)
-    result = tensor.with_axes(*tensor.axes[:n], padded, *tensor.axes[n + 1 :])
+    result = tensor.replacing(n, padded)
     output = shape.replace(LETTERS[n], "z")
     if use.name == "pad":
         return use.c.add("pad", [x.value], result, use.at, f"{shape}->{output}", before=before)
