@@ -146,6 +146,8 @@ class TensorOp(IRDLOperation):
     """Those of them that it may lack."""
     LEADING: ClassVar[str | None] = None
     """The parameter, a word, that is printed right after the op's name."""
+    NEEDS_AN_ELEMENT: ClassVar[str] = ""
+    """If it cannot act on an empty axis: the builtins that make it, as a message names them."""
 
     def __init__(
         self,
@@ -217,11 +219,8 @@ class TensorOp(IRDLOperation):
 
     def undefined_at(self, dims: Mapping[str, int]) -> str | None:
         """Why the op has no meaning at these dimensions, if it has none."""
-        return None
-
-    def needs_elements(self, dims: Mapping[str, int]) -> str | None:
-        """The `undefined_at` of an op that cannot act on an empty axis."""
-        for length in map(self.extents.__getitem__, self.labels.consumed):
+        needed = self.labels.consumed if self.NEEDS_AN_ELEMENT else ""
+        for length in (self.extents[label] for label in needed):
             if length.evaluate(dims) == 0:
                 cause = f" ({length} = 0)" if length.terms else ""
                 return f"`{self.name.removeprefix('core.')}` is undefined on an empty axis{cause}"

@@ -14,7 +14,7 @@ from presk.dialects.core.elementwise import ConstantOp, MapOp
 from presk.dialects.core.types import PREFIX, SCALAR, Axis, Tensor, tensor_of
 from presk.dialects.syntax import origin_of
 from presk.numerics.scalars import SCALARS
-from presk.support.spans import Origin
+from presk.support.spans import Origin, Span
 
 OpT = TypeVar("OpT", bound=Operation)
 
@@ -51,6 +51,10 @@ class Builder:
         """For ops that stand in for `op`: they go before it and inherit its origin."""
         assert op.parent is not None
         return Builder(op.parent, origin_of(op), op)
+
+    @property
+    def span(self) -> Span | None:
+        return self.origin and self.origin.span
 
     def at(self, origin: Origin | None) -> Builder:
         return replace(self, origin=origin)

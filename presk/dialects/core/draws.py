@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -47,7 +46,7 @@ def _uniforms(op: TensorOp, at: Evaluation) -> Array:
 
 def _uniform(op: TensorOp) -> Expr:
     """The draw of each element of the result: of the key, an index, then lengths and indices."""
-    labels = "".join(x for x in op.labels.result if x not in op.labels.operands[0])
+    labels = op.labels.result
     place: list[Expr] = []
     for label, index in zip(labels, op.at(labels)):
         first, length = _place(op, label)
@@ -113,13 +112,11 @@ class SampleOp(TensorOp):
 
     name = "core.sample"
     TYPING: ClassVar = Typing(("key", "real"), "idx", consumes=1)
+    NEEDS_AN_ELEMENT: ClassVar = "`sample`"
 
     def verify_shapes(self) -> None:
         _verify_key(self)
         verify_bound(self.tensor.bound, self.extents[self.labels.consumed])
-
-    def undefined_at(self, dims: Mapping[str, int]) -> str | None:
-        return self.needs_elements(dims)
 
     def meaning(self, at: Evaluation) -> Array:
         r = at.reals

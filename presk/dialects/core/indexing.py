@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -116,12 +115,10 @@ class GatherOp(TensorOp):
 
     name = "core.gather"
     TYPING: ClassVar = Typing(("any", "idx"), "any", consumes=1)
+    NEEDS_AN_ELEMENT: ClassVar = "`embed` or `gather`"
 
     def verify_shapes(self) -> None:
         verify_bound(tensor_of(self.operands[1]).bound, self.extents[self.labels.consumed])
-
-    def undefined_at(self, dims: Mapping[str, int]) -> str | None:
-        return self.needs_elements(dims)
 
     def meaning(self, at: Evaluation) -> Array:
         return at.operand(0, **{self.labels.consumed: at.operand(1)})

@@ -7,7 +7,6 @@ whatever stands behind it, a NaN included, cannot reach the result.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -119,12 +118,10 @@ class ArgmaxOp(ReductionOp):
     name = "core.argmax"
     REDUCER: ClassVar = "argmax"
     TYPING: ClassVar = Typing(("real", "mask?"), "idx", consumes=1)
+    NEEDS_AN_ELEMENT: ClassVar = "`argmax`"
 
     def verify_shapes(self) -> None:
         verify_bound(self.tensor.bound, self.extents[self.labels.consumed])
-
-    def undefined_at(self, dims: Mapping[str, int]) -> str | None:
-        return self.needs_elements(dims)
 
     def meaning(self, at: Evaluation) -> Array:
         return at.reals.argmax(np.where(self.kept(at), at.rows(0), at.reals.number(math.nan)))
@@ -168,11 +165,9 @@ class ContractOp(ReductionOp):
         return at.arranged(products, batch + rows + columns)
 
     def adjoint(self, back: Pullback, operand: int) -> Term:
-        own, other, support = (
-            back.operands[operand],
-            back.operands[1 - operand],
-            self.support_in(back),
-        )
+        own = back.operands[operand]
+        other = back.operands[1 - operand]
+        support = self.support_in(back)
         mask_labels = "" if support is None else support.labels
         summed = without(other.labels, own.labels)
         if not summed:
@@ -216,9 +211,7 @@ class MeanOp(TensorOp):
 
     name = "core.mean"
     TYPING: ClassVar = Typing(("real",), "real", consumes=None)
-
-    def undefined_at(self, dims: Mapping[str, int]) -> str | None:
-        return self.needs_elements(dims)
+    NEEDS_AN_ELEMENT: ClassVar = "`mean`"
 
     def meaning(self, at: Evaluation) -> Array:
         return at.reals.div(at.total(at.rows(0)), at.reals.number(at.count(self.labels.consumed)))
@@ -268,12 +261,10 @@ class CrossEntropyOp(TensorOp):
 
     name = "core.cross_entropy"
     TYPING: ClassVar = Typing(("real", "idx"), "real", consumes=1)
+    NEEDS_AN_ELEMENT: ClassVar = "`cross_entropy`"
 
     def verify_shapes(self) -> None:
         verify_bound(tensor_of(self.operands[1]).bound, self.extents[self.labels.consumed])
-
-    def undefined_at(self, dims: Mapping[str, int]) -> str | None:
-        return self.needs_elements(dims)
 
     def meaning(self, at: Evaluation) -> Array:
         _, top, totals = at.exponentials(at.rows(0))

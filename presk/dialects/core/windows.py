@@ -92,10 +92,8 @@ class PadOp(TensorOp):
     def meaning(self, at: Evaluation) -> Array:
         result, padded = self.labels.result, self.labels.produced
         inner = at.operand(0, result.replace(padded, self.labels.consumed))
-        whole, start = (
-            np.full(at.shape(result), at.reals.number(0), object),
-            at.size(self.before.data),
-        )
+        whole = np.full(at.shape(result), at.reals.number(0), object)
+        start = at.size(self.before.data)
         kept = slice(start, start + at.size(self.length))
         whole[tuple(kept if label == padded else slice(None) for label in result)] = inner
         return whole

@@ -10,9 +10,9 @@ from xdsl.ir import SSAValue
 from presk.dialects.core.base import LABELS, Subscripts, TensorOp, fresh_labels
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.draws import SampleOp
-from presk.dialects.core.indexing import GatherOp, ShiftOp
+from presk.dialects.core.indexing import ShiftOp
 from presk.dialects.core.ranking import TopKOp
-from presk.dialects.core.reductions import ArgmaxOp, CrossEntropyOp, MeanOp
+from presk.dialects.core.reductions import ArgmaxOp
 from presk.dialects.core.types import Tensor, tensor_of
 from presk.dialects.core.views import SliceOp
 from presk.dialects.syntax import DimAttr, origin_attributes, origin_of, span_of
@@ -24,14 +24,6 @@ from presk.support.dims import ZERO, Dim
 
 MAX_AXES = len(LABELS) // 2
 """The rest of the labels are left to later passes."""
-
-_NEED_AN_ELEMENT = {
-    MeanOp: "`mean`",
-    GatherOp: "`embed` or `gather`",
-    CrossEntropyOp: "`cross_entropy`",
-    ArgmaxOp: "`argmax`",
-    SampleOp: "`sample`",
-}
 
 
 def instantiate(
@@ -78,14 +70,14 @@ def _requirements(written: TensorOp, op: TensorOp) -> Iterator[tuple[Dim, str, s
     if isinstance(op, TopKOp):
         wanted, length = (op.extents[x] for x in op.labels.produced + op.labels.consumed)
         yield length - wanted, "E7003", f"`top_k` cannot take {wanted} of {length} elements"
-    if not isinstance(op, SliceOp) and type(op) not in _NEED_AN_ELEMENT:
+    if not isinstance(op, SliceOp) and not op.NEEDS_AN_ELEMENT:
         return
     for label in op.labels.consumed:
         length = op.extents[label]
         named = written.extents.get(label, length)
         size = f"{named} = {length}" if named.terms and not length.terms else str(length)
         if not isinstance(op, SliceOp):
-            name = _NEED_AN_ELEMENT[type(written)]
+            name = written.NEEDS_AN_ELEMENT
             yield length - 1, "E7003", f"{name} is undefined on an empty axis: its length is {size}"
         elif op.labels.produced:
             end = op.start.data + op.extents[op.labels.produced]
@@ -107,7 +99,7 @@ def fitted(
     Type checking cannot know the `dim`s at which a tree was made, so two lengths that it took
     for one may differ. The run then needs them equal.
     """
-    span = build.origin and build.origin.span
+    span = build.span
     found = tensor_of(value) if isinstance(value, SSAValue) else None
     if found is None or (found.kind, found.rank) != (wanted.kind, wanted.rank):
         raise error("E7001", "an argument does not have the type that this use of it needs", span)
