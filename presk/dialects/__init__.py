@@ -1,1 +1,1 @@
-"""The four dialects: Presk, Core, Realize and Kernel."""
+"""The dialects: Presk, Core, Realize and Kernel in turn, and the engine's jobs."""

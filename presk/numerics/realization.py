@@ -191,10 +191,8 @@ def _record(given: Any) -> Realization:
     rewrites = at("rewrites", _rewrites, record.get("rewrites", []))
     if rewrites and file is None:
         raise ValueError("`rewrites` need their tensors, but the key `codes` is missing")
-    default, order = (
-        at("default", _float, record["default"]),
-        at("order", _order, record["order"]),
-    )
+    default = at("default", _float, record["default"])
+    order = at("order", _order, record["order"])
     cache = _float(_choice(record, "cache", ("f16", "bf16"))) if "cache" in record else None
     maps["layout"] = at("layout", parse_layouts, record.get("layout", {}))
     return Realization(default, order, fma, cache=cache, rewrites=rewrites, codes=file, **maps)

@@ -7,35 +7,26 @@ from functools import reduce
 
 from xdsl.ir import Block, SSAValue
 
+from presk.analysis.formats import is_real
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.reductions import SumOp
 from presk.dialects.core.structure import GradientOp, YieldOp
 from presk.dialects.core.types import tensor_of
 from presk.passes.presk_to_core.dimensions import Dimensions
 from presk.passes.presk_to_core.tensors import fitted
-from presk.passes.presk_to_core.values import Value, mapped, tensors, with_tensors
+from presk.passes.presk_to_core.values import Value, argument_like, mapped, tensors, with_tensors
 from presk.support.diagnostics import error
 
 Function = Callable[[Value, Builder], Value]
 
 
-def _is_real(value: SSAValue) -> bool:
-    return tensor_of(value).kind == "real"
-
-
-def _argument(body: Block, like: SSAValue) -> SSAValue:
-    argument = body.insert_arg(like.type, len(body.args))
-    argument.name_hint = like.name_hint
-    return argument
-
-
 def gradient(function: Function, point: Value, build: Builder) -> Value:
-    body, reals = Block(), list(filter(_is_real, tensors(point)))
-    inner = mapped(point, lambda value: _argument(body, value) if _is_real(value) else value)
+    body, reals = Block(), list(filter(is_real, tensors(point)))
+    inner = mapped(point, lambda value: argument_like(body, value) if is_real(value) else value)
     result = function(inner, Builder(body, build.origin))
     body.add_op(YieldOp(*tensors(result)))
     gradients = iter(build.insert(GradientOp(reals, body, build.origin)).results)
-    return mapped(point, lambda value: next(gradients) if _is_real(value) else value)
+    return mapped(point, lambda value: next(gradients) if is_real(value) else value)
 
 
 def _pairing(
@@ -44,7 +35,7 @@ def _pairing(
     """The sum of the products of all real elements."""
     totals = []
     for value, weight in zip(values, weights):
-        if _is_real(value):
+        if is_real(value):
             product = build.map("mul", value, fitted(weight, tensor_of(value), entry, build))
             totals.append(build.op(SumOp, [product], f"{labels_of(tensor_of(value))}->"))
     return reduce(lambda a, b: build.map("add", a, b), totals) if totals else build.constant(0)
@@ -68,10 +59,10 @@ def jvp(
 
     def weighted(x: Value, inside: Builder) -> Value:
         results.append(result := function(x, inside))
-        if not all(map(_is_real, values := tensors(result))):
+        if not all(map(is_real, values := tensors(result))):
             message = "the function under `jvp` must return only reals"
-            raise error("E7001", message, build.origin and build.origin.span)
-        return _pairing(values, [_argument(body, value) for value in values], entry, inside)
+            raise error("E7001", message, build.span)
+        return _pairing(values, [argument_like(body, value) for value in values], entry, inside)
 
     pulled = tensors(gradient(weighted, point, outer))
     body.add_op(YieldOp(_pairing(pulled, tensors(tangent), entry, outer)))

@@ -13,7 +13,7 @@ from presk.dialects.core.types import PREFIX, Axis, Tensor, TensorType, tensor_o
 from presk.dialects.presk.types import TupleType
 from presk.passes.presk_to_core.values import Value
 from presk.support.diagnostics import error
-from presk.support.dims import Dim, Rational
+from presk.support.dims import Dim
 from presk.support.signature import Condition, Dimension, is_natural
 from presk.support.spans import Span
 
@@ -150,7 +150,7 @@ class Frame:
         """If `form` has one unknown, gives that the value at which it is `length`."""
         if len(unknown := [name for name in form.variables if not self.knows(name)]) == 1:
             rest = form.substitute({**self.dims, unknown[0]: 0})
-            self.dims[unknown[0]] = (length - rest) * _inverse(form.coefficient(unknown[0]))
+            self.dims[unknown[0]] = (length - rest) * Fraction(1, form.coefficient(unknown[0]))
 
     def require_declared(self, declarations: Declarations, span: Span | None) -> None:
         """Each dimension that has a value must be a natural number within its bound."""
@@ -165,10 +165,6 @@ class Frame:
             if bound is not None and (limit := self.resolve(bound)) is not None:
                 problem = f"{message} exceeds its bound ({shown} <= {limit})"
                 self.entry.require(_whole(limit - value), "E7001", problem, span)
-
-
-def _inverse(number: Rational) -> Fraction:
-    return 1 / Fraction(number)
 
 
 def _whole(slack: Dim) -> Dim:

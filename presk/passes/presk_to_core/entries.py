@@ -18,9 +18,9 @@ from presk.dialects.core.types import Axis, tensor_of
 from presk.dialects.core.views import SliceOp
 from presk.dialects.presk.declarations import ConfigOp, FunctionDefinitionOp, ModuleDefinitionOp
 from presk.dialects.presk.types import Instance, TreeType
-from presk.dialects.syntax import DimAttr, origin_of, set_within, span_of
+from presk.dialects.syntax import DimAttr, origin_of, span_of
 from presk.passes.presk_to_core.dimensions import Declarations, Dimensions, Frame, plain_name
-from presk.passes.presk_to_core.groups import interior_ops
+from presk.passes.presk_to_core.groups import mark_interior_ops
 from presk.passes.presk_to_core.inline import Inliner, Mode
 from presk.passes.presk_to_core.numbers import Numbers
 from presk.passes.presk_to_core.optimizer import AdamW
@@ -50,7 +50,7 @@ from presk.support.signature import (
     TupleSpec,
     leaves,
 )
-from presk.support.wording import did_you_mean
+from presk.support.wording import counted, did_you_mean
 
 Lowered = tuple[FunctionOp | None, Signature]
 
@@ -126,7 +126,7 @@ def _module_arguments(module: ModuleDefinitionOp, text: str | None, member: str)
     items = [item.strip() for item in (text or "").split(",")]
     items = items if items[-1] else items[:-1]
     if len(items) != len(parameters) or not all(re.fullmatch("[0-9]{1,19}", i) for i in items):
-        count = f"{len(parameters)} natural number{'s' * (len(parameters) != 1)}"
+        count = counted(len(parameters), "natural number")
         message = f"the module `{name}` takes {count} as arguments"
         raise error("E7001", message, help=f"write `{_spelled(name, parameters, member)}`")
     return dict(zip(parameters, map(int, items)))
@@ -348,8 +348,5 @@ def _lower_optimizer(program: Program, config: ConfigOp, member: str, request: R
         arguments[-2:] = [entry.numbers.real(n, Builder(entry.block)) for n in arguments[-2:]]
     optimizer = AdamW(config.fields, origin_of(config), name, entry.block)
     result = getattr(optimizer, member)(*arguments)
-    entry.block.add_op(end := YieldOp(*tensors(result)))
-    for op, site in interior_ops(entry.block).items():
-        set_within(op, site)
-    entry.block.erase_op(end)
+    mark_interior_ops(entry.block, tensors(result))
     return entry.finish("optimizer", formals, result)

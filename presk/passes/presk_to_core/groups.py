@@ -7,14 +7,15 @@ parts of one binding, such as the products of `x^4`, are not stored either.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from xdsl.ir import Block, Operation, SSAValue, Use
 
 from presk.dialects.core.base import TensorOp
 from presk.dialects.core.elementwise import MapOp
+from presk.dialects.core.structure import YieldOp
 from presk.dialects.presk.expressions import DropoutOp
-from presk.dialects.syntax import site_of
+from presk.dialects.syntax import set_within, site_of
 
 MAX_NODES = 64
 """Of a group's expression, as a tree."""
@@ -43,6 +44,14 @@ def interior_ops(block: Block, training: bool = False) -> dict[Operation, str]:
                     continue
             roots[op], copies[op], nodes[op] = op, 1, 1 + reads
     return within
+
+
+def mark_interior_ops(block: Block, results: Sequence[SSAValue]) -> None:
+    """Of a block that is still being built, and will yield `results`."""
+    block.add_op(end := YieldOp(*results))
+    for op, site in interior_ops(block).items():
+        set_within(op, site)
+    block.erase_op(end)
 
 
 def _visits(op: Operation) -> int:

@@ -39,6 +39,7 @@ from presk.passes.presk_to_core.values import (
     Record,
     Scope,
     Value,
+    argument_like,
     field_of,
     mapped,
     tensors,
@@ -188,8 +189,8 @@ class Inliner:
         if tree.count == 0 or self._mode.unroll:
             return self._unroll(op, tree, carried, others, caller, build)
         body, initial, stacked = Block(), tensors(carried), tensors(tree)
-        carry = mapped(carried, lambda value: _argument(body, value, tensor_of(value).type))
-        layer = mapped(tree.layer, lambda v: _argument(body, v, layer_of(tensor_of(v)).type))
+        carry = mapped(carried, lambda value: argument_like(body, value))
+        layer = mapped(tree.layer, lambda v: argument_like(body, v, layer_of(tensor_of(v)).type))
         inside = Builder(body, build.origin)
         following = self._fold(op, cast(Any, layer), carry, others, caller, inside)
         if with_tensors(following, initial) != carried:
@@ -219,9 +220,7 @@ class Inliner:
             scope = function.scope.new_child()
             return self._block(function.body, arguments, function.frame, scope, build.block)
         if not isinstance(function, Derivative):
-            raise error(
-                "E7001", "this is applied, but is no function", build.origin and build.origin.span
-            )
+            raise error("E7001", "this is applied, but is no function", build.span)
 
         def inner(point: Value, inside: Builder) -> Value:
             return self._apply(function.function, [point], inside)
@@ -253,12 +252,6 @@ def _room_for(calls: int) -> Iterator[None]:
         sys.setrecursionlimit(limit)
 
 
-def _argument(body: Block, like: SSAValue, type: Any) -> SSAValue:
-    argument = body.insert_arg(type, len(body.args))
-    argument.name_hint = like.name_hint
-    return argument
-
-
 def _layer(stacked: SSAValue, n: int, build: Builder) -> SSAValue:
     labels = labels_of(tensor_of(stacked))
     return build.op(SliceOp, [stacked], Subscripts((labels,), labels[1:]), start=Dim.of(n))
@@ -270,6 +263,5 @@ def _kind(number: SSAValue) -> str:
 
 def _number(value: Value, build: Builder) -> Hyperparameter:
     if not isinstance(value, Hyperparameter):
-        span = build.origin and build.origin.span
-        raise error("E7001", "an argument is not the number that this use of it needs", span)
+        raise error("E7001", "an argument is not the number that this use of it needs", build.span)
     return value

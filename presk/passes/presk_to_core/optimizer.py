@@ -15,6 +15,7 @@ from presk.dialects.core.base import Subscripts
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.reductions import SumOp
 from presk.dialects.core.types import tensor_of
+from presk.numerics.scalars import SCALARS
 from presk.passes.presk_to_core.values import Value, mapped, tensors, with_tensors
 from presk.support.spans import Origin
 
@@ -49,6 +50,8 @@ class AdamW:
 
     def __getattr__(self, function: str) -> Callable[..., SSAValue]:
         """`self.mul(x, 2)` and the like: the rows of the scalar table."""
+        if function not in SCALARS:
+            raise AttributeError(function)
         return lambda *operands: self._map(function, operands)
 
     def _map(self, function: str, operands: Sequence[Operand]) -> SSAValue:

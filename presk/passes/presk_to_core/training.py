@@ -15,9 +15,9 @@ from presk.dialects.core.reductions import CrossEntropyOp, MeanOp
 from presk.dialects.core.structure import GradientOp, YieldOp
 from presk.dialects.core.types import tensor_of
 from presk.dialects.presk.declarations import FunctionDefinitionOp
-from presk.dialects.syntax import DimAttr, TextAttr, origin_of, set_within, span_of
+from presk.dialects.syntax import DimAttr, TextAttr, origin_of, span_of
 from presk.passes.presk_to_core.entries import Lowered, Request, objective_of, open_entry
-from presk.passes.presk_to_core.groups import interior_ops
+from presk.passes.presk_to_core.groups import mark_interior_ops
 from presk.passes.presk_to_core.inline import Inliner
 from presk.passes.presk_to_core.optimizer import AdamW
 from presk.passes.presk_to_core.program import Program
@@ -151,10 +151,7 @@ class _Training:
 
     def _append(self, block: Block, results: Sequence[SSAValue]) -> tuple[SSAValue, ...]:
         """The optimizer's ops, whose rounding points are found apart from the objective's."""
-        block.add_op(end := YieldOp(*results))
-        for op, site in interior_ops(block).items():
-            set_within(op, site)
-        block.erase_op(end)
+        mark_interior_ops(block, results)
         self._block.add_ops([block.detach_op(op) for op in list(block.ops)])
         return tuple(results)
 

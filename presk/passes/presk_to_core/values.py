@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Attribute, Block, SSAValue
 
 from presk.support.hyperparameters import Number
 from presk.support.spans import Origin
@@ -84,6 +84,13 @@ def tensors(value: Value) -> list[SSAValue]:
 def with_tensors(value: Value, others: Iterable[SSAValue]) -> Value:
     remaining = iter(others)
     return mapped(value, lambda _: next(remaining))
+
+
+def argument_like(body: Block, like: SSAValue, type: Attribute | None = None) -> SSAValue:
+    """A new last argument of `body`, with the name of `like`, and by default its type."""
+    argument = body.insert_arg(type or like.type, len(body.args))
+    argument.name_hint = like.name_hint
+    return argument
 
 
 def field_of(tree: Value, name: str) -> Value:
