@@ -201,12 +201,15 @@ def _with_plan(case: Case) -> Case:
     if not (layouts := random_realizations.layouts(case.seed, _as_written(case))):
         return case
     planned = replace(case, layouts=layouts)
+    return case if _is_refused(planned, "the plan's layout") else planned
+
+
+def _is_refused(case: Case, why: str) -> bool:
     try:
-        _ = Trial(planned).compilation(case.chip).realize
+        _ = Trial(case).compilation(case.chip).realize
     except Exception as failure:  # any other fails again when the case is checked
-        if code_of(failure) == "E7002":
-            return case
-    return planned
+        return isinstance(failure, PreskError) and why in str(failure)
+    return False
 
 
 def _repeats(source: str) -> bool:
@@ -232,7 +235,9 @@ def _with_realization(rng: random.Random, case: Case) -> Case:
         quant := random_realizations.grouped(case.seed, _as_written(plain))
     ):
         record = {"default": "f32", "order": {"kind": "standard"}, "fma": True, "quant": quant}
-        return replace(plain, realize=record, band=None)
+        grouped = replace(plain, realize=record, band=None)
+        if not _is_refused(grouped, "each layer must be a matrix"):  # a scan walks its groups
+            return grouped
     if kind in ("f32", "f64"):
         return replace(case, realize=kind, band=kind)
     is_precise = kind == "precise"
