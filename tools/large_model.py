@@ -95,7 +95,7 @@ def measure(arguments: list[str], folder: Path) -> tuple[float, int, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--size", choices=SIZES, default="1.1B")
     parser.add_argument("--tokens", type=int, default=2048, help="of random calibration data")

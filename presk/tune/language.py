@@ -18,6 +18,7 @@ from presk.serve.sampling import Sampling
 from presk.serve.source import reading_weights
 from presk.support import step
 from presk.support.diagnostics import NotCausalError, UsageError
+from presk.support.memory import machine_memory
 from presk.tune import calibration
 from presk.tune.subject import Data, EntrySubject, Progress, Sample, rate
 
@@ -91,7 +92,8 @@ class LanguageModel(EntrySubject):
         while (done := len(rows)) < len(lengths):
             length, kept = lengths[done], lengths[done] * (done >= fitting)
             left = (len(lengths) if kept else fitting) - done
-            most = min(max(_HELD_LOGITS // max(kept * self.vocab, 1), 1), _AT_ONCE)
+            held = min(_HELD_LOGITS, machine_memory() // 16)  # a quarter of it, in `float32`
+            most = min(max(held // max(kept * self.vocab, 1), 1), _AT_ONCE)
             count = math.ceil(left / math.ceil(left / most))
             logits = np.empty((count, 1, kept, self.vocab), np.float32)
             group = _written(

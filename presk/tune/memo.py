@@ -9,9 +9,11 @@ from itertools import chain
 import numpy as np
 
 from presk.runtime.cache import DiskCache, key_of
+from presk.support.memory import machine_memory
 
 _KIND = "calibration"
 _MEMORY_BYTES = 1700 << 20
+_SHARE_OF_MEMORY = 4
 _SHARE_OF_CACHE = 4
 """A solve may fill one part in so many, and so evicts little else."""
 _ALIGNMENT = 64
@@ -25,7 +27,7 @@ class Memo:
         self._identity, self._held = identity, dict[str, list[np.ndarray]]()
         self._disk = None if identity is None else DiskCache()
         self._disk_room = 0 if self._disk is None else self._disk.limit // _SHARE_OF_CACHE
-        self._memory_room = _MEMORY_BYTES
+        self._memory_room = min(_MEMORY_BYTES, machine_memory() // _SHARE_OF_MEMORY)
 
     def get(self, *name: object) -> list[np.ndarray] | None:
         """The arrays may not be written to."""

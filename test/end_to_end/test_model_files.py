@@ -27,7 +27,10 @@ from safetensors.numpy import load_file
 
 import presk
 from presk.io.vocabularies import of_word_pieces
+from presk.models import resolve
 from presk.models.model import Model
+from presk.serve.logits import LogitsSource
+from presk.serve.source import Settings
 from presk.support.diagnostics import UsageError
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -256,6 +259,21 @@ def test_a_prompt_far_past_the_context_is_not_read_to_its_end(cli, folder):
     add_byte_tokenizer(folder)
     refused = cli("serve", folder, "--prompt", "a b " * 10**6 + "\udcff")
     assert "the prompt has over 166 tokens, but the context holds 83" in refused.err
+
+
+def test_recomputing_keeps_only_the_last_logits(original):
+    source = LogitsSource(resolve(str(original)), Settings(cache=False))
+    logits = source.scores([1, 2, 3])
+    ((result,),) = (built.artifact.with_role("result") for built in source.builds.values())
+    assert result.lengths({"B": 1, "T": 3}) == (1, 1, 259)
+    assert np.array_equal(logits, presk.load(original)([[1, 2, 3]])[0, -1])
+
+
+def test_a_solve_that_cannot_fit_is_refused_before_it_samples(cli, original, monkeypatch):
+    monkeypatch.setattr("presk.support.memory.machine_memory", lambda: 500_000)
+    monkeypatch.delattr("presk.tune.language._written")
+    refused = cli("solve", original, "--budget-kl", 0.1)
+    assert "solving needs 5" in refused.err and "this machine has 500,000" in refused.err
 
 
 def test_an_empty_older_section_does_not_hide_the_rotary_parameters(cli, folder):
