@@ -200,3 +200,17 @@ def test_a_calibration_writes_a_profile_that_reads_back(tmp_path):
 
     record = calibrate(str(tmp_path / "p.json"), 1, small=True)
     assert read_profile(str(tmp_path / "p.json")).costs == record["layout"]["costs"]
+
+
+def test_an_overflow_is_noticed_after_a_tile_that_fills_the_registers(tmp_path):
+    case = Einsum("ka,kb->ab", {"a": 9, "b": 50, "k": 150})
+    (path := tmp_path / "f.psk").write_text(case.source("f"), "utf-8")
+    plan = plan_file(
+        tmp_path, {"f/%2": COPIED | {"tile": [4, 24], "block": [9, 50], "swap": False}}
+    )
+    function = presk.compile(path, "f", plan=plan, threads=1)
+    for row, column in ((0, 0), (8, 47), (5, 49)):
+        x, y = case.operands()
+        x[0, row] = y[0, column] = 1e30
+        with pytest.warns(RuntimeWarning, match="inf or nan"):
+            assert np.isinf(function(x, y)).sum() == 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -26,6 +27,9 @@ from presk.numerics.buffers import SUSPECT, Buffer
 from presk.numerics.cpus import CPUS
 from presk.passes.kernel.lifetimes import buffers_behind
 
+_FULL = 12
+"""Vectors that a loop carries."""
+
 Totals = dict[Value, SSAValue]
 """For each type, the sum of what has been stored."""
 
@@ -36,10 +40,13 @@ class _Writer:
     def __init__(self, last: Operation) -> None:
         self._last = last
 
-    def add(self, op: Operation) -> SSAValue:
+    def put(self, op: Operation) -> None:
         assert self._last.parent is not None
         self._last.parent.insert_op_after(op, self._last)
         self._last = op
+
+    def add(self, op: Operation) -> SSAValue:
+        self.put(op)
         return op.results[0]
 
     def zero(self, kind: Value) -> SSAValue:
@@ -61,6 +68,7 @@ class _Writer:
 class _Watcher:
     def __init__(self, kernel: FunctionOp, arguments: frozenset[int], vector_bytes: int) -> None:
         self._kernel, self._kinds = kernel, dict[Operation, Value]()
+        self._vector_bytes = vector_bytes
         for op in kernel.walk():
             if isinstance(op, StoreOp) and argument_of(op.operands[0]).index in arguments:
                 format, lanes = type_of(op.operands[1])
@@ -70,14 +78,38 @@ class _Watcher:
         """The kernel gains a last argument, the flag."""
         block = self._kernel.block
         flag = block.insert_arg(value_type(*POINTER), len(block.args))
-        if not self._kinds:
+        self._apart(block, flag)
+
+    def _is_full(self, op: Operation) -> bool:
+        """Whether it has a loop that stores no result and needs nearly all registers."""
+        loops = (each for each in op.walk() if isinstance(each, ForOp))
+        return any(
+            sum(type_of(x).bits for x in loop.results) >= _FULL * 8 * self._vector_bytes
+            and not any(each in self._kinds for each in loop.walk())
+            for loop in loops
+        )
+
+    def _apart(self, block: Block, flag: SSAValue) -> None:
+        """No total lives through a full loop, where it would push a running sum into memory."""
+        ops = [op for op in block.ops if not isinstance(op, YieldOp)]
+        for is_full, run in [(key, list(own)) for key, own in groupby(ops, self._is_full)]:
+            if not is_full:
+                self._check(block, run, flag)
+                continue
+            for loop in (op for op in run if isinstance(op, ForOp)):
+                self._apart(loop.block, flag)
+
+    def _check(self, block: Block, run: list[Operation], flag: SSAValue) -> None:
+        """Raises the flag after these ops, unless all that they store is finite."""
+        stores = (each for op in run for each in op.walk() if each in self._kinds)
+        if not (kinds := dict.fromkeys(self._kinds[each] for each in stores)):
             return
-        kinds = dict.fromkeys(self._kinds.values())
-        zeros = [ConstantOp.make(("0.0",), (), kind) for kind in kinds]
-        block.insert_ops_before(zeros, next(iter(block.ops)))
-        totals = self._block(block, {kind: op.results[0] for kind, op in zip(kinds, zeros)})
-        assert block.last_op is not None
-        write = _Writer(block.last_op)
+        zeros, end = [ConstantOp.make(("0.0",), (), kind) for kind in kinds], run[-1].next_op
+        block.insert_ops_before(zeros, run[0])
+        totals = self._ops(run, {kind: op.results[0] for kind, op in zip(kinds, zeros)})
+        last = block.last_op if end is None else end.prev_op
+        assert last is not None
+        write = _Writer(last)
         for total in totals.values():
             total = write.folded(total, 1)
             gap = write.arith("sub", total, total)
@@ -86,13 +118,12 @@ class _Watcher:
             count = write.arith("select", is_finite, write.zero(Value("i64")), one)
             body = Block(arg_types=[count.type])
             body.add_ops([StoreOp.make((0,), [flag, yes], None), YieldOp.create()])
-            block.add_op(raising := ForOp.make(count, [], body))
-            write = _Writer(raising)
+            write.put(ForOp.make(count, [], body))
 
-    def _block(self, block: Block, totals: Totals) -> Totals:
+    def _ops(self, run: list[Operation], totals: Totals) -> Totals:
         """The stores of one turn of a loop are added up apart, so that turns can overlap."""
-        own = Totals()
-        for op in list(block.ops):
+        own, block, end = Totals(), run[0].parent, run[-1].next_op
+        for op in run:
             if isinstance(op, ForOp):
                 totals |= self._loop(op, totals)
             elif kind := self._kinds.get(op):
@@ -101,9 +132,9 @@ class _Watcher:
                     value = write.arith("select", mask, value, write.zero(type_of(value)))
                 value = write.folded(value, kind.lanes)
                 own[kind] = write.arith("add", own[kind], value) if kind in own else value
-        end = block.last_op
-        assert end is not None
-        write = _Writer(end.prev_op or end if isinstance(end, YieldOp) else end)
+        last = end.prev_op if end else block.last_op if block else None
+        assert last is not None
+        write = _Writer(last)
         for kind, value in own.items():
             totals[kind] = write.arith("add", totals[kind], value)
         return totals
@@ -113,8 +144,8 @@ class _Watcher:
         if not kinds:
             return {}
         body, parent = loop.body.detach_block(0), loop.parent
-        inner = self._block(
-            body, {k: body.insert_arg(value_type(*k), len(body.args)) for k in kinds}
+        inner = self._ops(
+            list(body.ops)[:-1], {k: body.insert_arg(value_type(*k), len(body.args)) for k in kinds}
         )
         end = body.last_op
         assert parent is not None and end is not None
