@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from presk.numerics.cpus import CPUS
 from presk.support.diagnostics import UsageError
 from presk.support.training import StepOptions
 
@@ -80,6 +81,16 @@ def chip_for(backend: str | None, chip: str | None) -> str:
         raise UsageError("the backend `interp` runs on no chip; use native or kernel with a chip")
     require_kernels(chip or "cpu")
     return chip or "cpu"
+
+
+def is_plain_cpu(chip: str) -> bool:
+    """All levels of CPU give the same bits. Another chip may round more than a realization says."""
+    return chip == "cpu" or chip in CPUS
+
+
+def reference_chip(chip: str) -> str:
+    """What measures the error of `chip`, which could not show its own."""
+    return chip if is_plain_cpu(chip) else "cpu"
 
 
 def require_kernels(chip: str) -> None:

@@ -84,7 +84,11 @@ class LanguageModel(EntrySubject):
     ) -> list[np.ndarray]:
         """Past the `fitting` ones the logits are kept: they have the bits of the reference."""
         writers = [self._writer(np.random.default_rng([seed, n]), n) for n in range(len(lengths))]
-        rows, stepper, total = list[np.ndarray](), self._stepper("f32"), sum(lengths)
+        rows, stepper, total = (
+            list[np.ndarray](),
+            self._stepper(self.reference_options("f32")),
+            sum(lengths),
+        )
 
         def report(tokens: int) -> None:
             progress(f"sampling the model: {sum(map(len, rows)) + tokens} of {total} tokens")
@@ -108,7 +112,7 @@ class LanguageModel(EntrySubject):
 
     def speed(self, realize: str, sample: Sample) -> float:
         ids = sample.values[self._ids.name][:, :_TIMED_CONTEXT]
-        advance = self._stepper(realize)(1, ids.shape[1])
+        advance = self._stepper(replace(self.options, realize=realize))(1, ids.shape[1])
         return rate(lambda: advance(ids))
 
     def _sample(self, row: np.ndarray) -> Sample:
@@ -155,14 +159,15 @@ class LanguageModel(EntrySubject):
         while True:
             logits = yield draw(logits, random)
 
-    def _stepper(self, realize: str) -> Callable[[int, int], Callable[[np.ndarray], np.ndarray]]:
+    def _stepper(
+        self, options: Options
+    ) -> Callable[[int, int], Callable[[np.ndarray], np.ndarray]]:
         """For so many sequences of a length: from their tokens so far to their next logits."""
-        dims = *self.options.dims, (self._batch, 1)
-        options = replace(self.options, cached=True, dims=dims, realize=realize)
+        dims = *options.dims, (self._batch, 1)
         try:
-            executable, packed = self.load(options)
+            executable, packed = self.load(replace(options, cached=True, dims=dims))
         except NotCausalError:
-            run = self.runner(realize).run
+            run = self._runner(options).run
             return lambda *_: lambda rows: np.stack([run(self._sample(r))[0][0, -1] for r in rows])
         bound = executable.bind({**self._sample(np.zeros(1, np.int32)).values, **packed})
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from presk.driver.options import Options
+from presk.driver.options import Options, reference_chip
 from presk.models import Target
 from presk.runtime.weights import Weights
 from presk.serve.program import ProgramSource
@@ -37,21 +37,30 @@ class ServedProgram(Subject):
             threads=settings.threads,
             inserted=settings.inserted,
         )
-        self._source = source = ProgramSource(target, self._settings)
+        chip = settings.chip or "cpu"
+        self._on_cpu = replace(self._settings, chip=settings.chip and reference_chip(chip))
+        self._source = source = ProgramSource(target, self._on_cpu)
         self._lengths = source.lengths(_CONTEXT)
         self._tokenizer_path = tokenizer or source.tokenizer_path
-        options = Options(settings.entry or SERVED_ENTRY, consts=target.consts, scores=True)
+        entry = settings.entry or SERVED_ENTRY
+        options = Options(entry, consts=target.consts, chip=chip, scores=True)
         weights = source.open_weights()
         super().__init__(source.name, target.path, options, weights, source.tree, gives_logits=True)
 
     def identity(self) -> object:
         settings, path = self._settings, self._tokenizer_path
-        program = self._source.digests, settings.entry, self._target.consts, self._lengths
+        program = self._source.digests, settings.entry, self._target.consts, settings.dims
         weights, tokenizer = self._source.open_weights(), path and calibration.file_digest(path)
         return program, settings.inserted, plugins.files_key(), weights.identity, tokenizer
 
     def runner(self, realize: str) -> Runner:
-        source = ProgramSource(self._target, replace(self._settings, realize=realize))
+        return self._runner(replace(self._settings, realize=realize))
+
+    def reference(self, realize: str) -> Runner:
+        return self._runner(replace(self._on_cpu, realize=realize))
+
+    def _runner(self, settings: Settings) -> Runner:
+        source = ProgramSource(self._target, settings)
         first = source.lengths(_CONTEXT)[0]
         source.scorer(first)
 

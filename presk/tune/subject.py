@@ -13,7 +13,7 @@ import numpy as np
 
 from presk.driver.build import Builder
 from presk.driver.executors import load
-from presk.driver.options import Options
+from presk.driver.options import Options, is_plain_cpu, reference_chip
 from presk.driver.parameters import packed_for_one_run
 from presk.support import plugins
 from presk.support.diagnostics import UsageError
@@ -107,13 +107,13 @@ class Subject(ABC):
     @abstractmethod
     def runner(self, realize: str) -> Runner: ...
 
+    @abstractmethod
     def reference(self, realize: str) -> Runner:
-        """The runner of `f32` or `f64`, where that stands for ℝ."""
-        return self.runner(realize)
+        """The runner of `f32` or `f64` on a CPU, where that stands for ℝ."""
 
     def machine(self) -> object:
         """What fixes the bits of `runner`, if it is no CPU."""
-        return None
+        return None if is_plain_cpu(self.options.chip) else self.options.chip
 
     def solver(self, budget: Budget, scratch: Callable[[], Path], progress: Progress) -> Solver:
         from presk.tune.solver import Solver
@@ -171,7 +171,12 @@ class EntrySubject(Subject):
             )
 
     def probing(self, fitting: list[Sample]) -> Probing | None:
-        return self.weights and Probing(self.options, self.weights, fitting, self.threads)
+        return self.weights and Probing(
+            self.reference_options("f32"), self.weights, fitting, self.threads
+        )
+
+    def reference_options(self, realize: str) -> Options:
+        return replace(self.options, realize=realize, chip=reference_chip(self.options.chip))
 
     def load(self, options: Options) -> tuple[Executable, dict[str, np.ndarray]]:
         """The code, and the weights as it wants them."""
@@ -184,7 +189,13 @@ class EntrySubject(Subject):
         return load(artifact, self.threads), packed
 
     def runner(self, realize: str) -> Runner:
-        executable, packed = self.load(replace(self.options, realize=realize))
+        return self._runner(replace(self.options, realize=realize))
+
+    def reference(self, realize: str) -> Runner:
+        return self._runner(self.reference_options(realize))
+
+    def _runner(self, options: Options) -> Runner:
+        executable, packed = self.load(options)
         bound = executable.bind(packed)
 
         def run(sample: Sample) -> list[np.ndarray]:

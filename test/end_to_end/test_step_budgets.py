@@ -96,6 +96,8 @@ def test_training_takes_the_fastest_realization_within_a_budget(cli, budget, nam
 def test_a_budget_holds_the_95_percent_limit_if_there_are_batches_enough(cli):
     few = trained(cli, "--budget", 0.01)["certificate"]
     assert (few["batches"], few["upper95"]) == (3, None)
+    shorter = trained(cli, "--budget", 0.01, "--steps", 15, "--epochs", 1)["certificate"]
+    assert (few["step"], shorter["step"]) == (11, 2)
     write_data("rows.psk.d", rows(16)[0], text="ℝ[3]")
     loose = trained(cli, "--budget", 0.01)["certificate"]
     assert (loose["realization"], loose["batches"]) == ("f32", 8)

@@ -12,6 +12,7 @@ from presk.driver.build import compiler_digest
 from presk.driver.options import Options
 from presk.numerics.certificates import VERSION
 from presk.runtime.cache import DiskCache, key_of
+from presk.support import plugins
 from presk.support.diagnostics import UsageError
 from presk.train.identity import identity_of
 from presk.train.job import Job
@@ -28,7 +29,8 @@ def solve_run(job: Job, limit: float, progress: Callable[[str], None]) -> Solved
     if not job.last:
         raise UsageError("a budget bounds an update, and this run makes none")
     disk = DiskCache()
-    key = key_of("step", compiler_digest(), identity_of(job, "f64", 1), job.total, limit)
+    compiler = compiler_digest(), plugins.files_key(), job.request.chip
+    key = key_of("step", compiler, identity_of(job, "f64", 1), job.total, job.last, limit)
     if (known := disk.read("facts", key)) is not None:
         realize, certificate = json.loads(bytes(known))
         return realize, certificate

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from presk.driver.compilation import Compilation
-from presk.driver.options import Options
+from presk.driver.options import Options, is_plain_cpu, reference_chip
 from presk.numerics.conversions import rounded
 from presk.numerics.formats import F64, Float
 from presk.numerics.realization import parse_realization
@@ -97,8 +97,9 @@ class StepSubject:
     def _step(self, realize: str | None, format: Float) -> Step:
         """With no realization, the reference."""
         options = self.options(realize or "f64")
-        if realize is None and self.bits:
-            options = replace(options, backend="interp")
+        if realize is None:
+            backend = "interp" if self.bits else options.backend
+            options = replace(options, backend=backend, chip=reference_chip(options.chip))
         step = Step(self.job.target.path, options, self.job.request.threads, self.bits or 256)
         step.load(*self._start(format))
         return step
@@ -126,7 +127,7 @@ class StepSubject:
     def update_gap(self, realize: str) -> float:
         format = parse_realization(realize).default
         reference = self.exact_update(format)
-        if realize == "f64" and not self.bits:
+        if realize == "f64" and not self.bits and is_plain_cpu(self.job.request.chip or "cpu"):
             return self.storage_floor(format)  # the reference cannot see its own rounding
         try:
             update = self._update(realize, format)
