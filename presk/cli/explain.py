@@ -20,6 +20,7 @@ from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
     from presk.export.folder import Content
+    from presk.models.target import Constants
     from presk.numerics.profiles import Profile
     from presk.reports.errors import Errors
     from presk.reports.explanation import Explanation
@@ -85,8 +86,8 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
     profile = read_profile(flags["profile"])
     envelope = None if flags["envelope"] is None else read_envelope(flags["envelope"])
     if envelope is not None and not flags["step"]:
-        flags["entry"] = flags["entry"] or envelope.inputs.entry
-        flags["dims"] = flags["dims"] or envelope.inputs.dims
+        for name in ("entry", "dims", "consts"):
+            flags[name] = flags[name] or getattr(envelope.inputs, name)
     reported = reports.reported(program, flags)
     if reported.options.opt and budget_of(flags):
         raise UsageError("a budget is explained site by site, so it excludes --opt")
@@ -101,7 +102,7 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
     reported = reported.with_options(realize=_realization(reported, errors, flags)).packed()
     if flags["profile"] is not None:
         reported = _planned(reported, profile)
-    typed, threads = _typed_flags(reported), flags["threads"] or default_threads()
+    typed, threads = _typed_flags(reported, flags["consts"]), flags["threads"] or default_threads()
     # A profile may be another machine's, whose cores count unless a number is given.
     if flags["profile"] is None or flags["threads"] or os.environ.get("PRESK_THREADS"):
         profile = on_threads(profile, threads)
@@ -142,6 +143,9 @@ def _errors(
     inputs = Inputs(
         entry, reported.options.dims, flags["consts"], flags["weights"], seed=flags["seed"]
     )
+    for flag in ("seed", "weights"):
+        if given is not None and flags[flag] and flags[flag] != getattr(given.inputs, flag):
+            note(f"the errors are those on the inputs of {path}, and not of --{flag}")
     return Errors(program, inputs, flags["bits"], flags["exact"], given, flags["remat"])
 
 
@@ -200,10 +204,12 @@ def _typed() -> dict[str, list[str]]:
     return found
 
 
-def _typed_flags(reported: Reported) -> dict[str, list[str]]:
+def _typed_flags(reported: Reported, consts: Constants) -> dict[str, list[str]]:
     """As other commands take them: with what was implied, and with what a budget chose."""
     typed, given = _typed(), reported.options
     typed["--entry"], typed["--dim"] = [str(given.entry)], [f"{name}={n}" for name, n in given.dims]
+    if consts and "--const" not in typed:
+        typed["--const"] = [f"{name}={value}" for name, value in consts]
     if "--profile" in typed and "--plan" not in typed and not given.opt:
         typed.pop("--realize", None)
         typed["--plan"] = ["@artifacts/plan.json"]

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from presk.cli import reports
-from presk.cli.output import print_json
+from presk.cli.output import note, print_json
 from presk.support.diagnostics import UsageError
 
 
@@ -28,6 +28,8 @@ def command(program: str, symbolic: bool, depth: int, as_json: bool, **flags: An
 
     if symbolic and flags["step"]:
         raise UsageError("give either --symbolic or --step")
+    if flags["seed"]:
+        note("--seed is not used: nothing is run")
     reported = reports.reported(program, flags, needs_dims=not symbolic).packed()
     threads = flags["threads"] or default_threads()
     record: dict[str, Any] = {"format": 1}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from presk.cli import options
+from presk.cli.output import note
 from presk.support.diagnostics import UsageError
 
 if TYPE_CHECKING:
@@ -90,6 +91,8 @@ def plan(program: str, **flags: Any) -> None:
     from presk.io.records import write_object
     from presk.tune.machine.planner import record
 
+    if flags["seed"]:
+        note("--seed is not used: nothing is run")
     subject, rows = _rows(program, flags)
     lines = [("nest", "launches", "default", "planned", "layout")]
     for row in rows:
@@ -120,11 +123,11 @@ def autotune(program: str, out: str, **flags: Any) -> None:
     weights = {} if subject.weights is None else subject.weights.arrays()
     arguments = seeded_arguments(subject.compilation, flags["seed"], weights)
 
-    def note(text: str) -> None:
+    def progress(text: str) -> None:
         if sys.stderr.isatty():
             print(f"presk autotune: {text}", end="\r", file=sys.stderr)
 
-    points = Sweep.of(subject.compilation, rows, note).run(arguments, flags["threads"])
+    points = Sweep.of(subject.compilation, rows, progress).run(arguments, flags["threads"])
     lines: list[Sequence[str]] = [("nest", "layouts", "default", "planned", "best", "layout")]
     best, changed = {}, []
     for row in rows:

@@ -71,6 +71,10 @@ def command(program: str, **flags: Any) -> None:
     if not (found := subject.read(path, flags["context"] or usual)):
         raise UsageError(f"{path} is too short: it holds no whole sample")
     samples, progress = calibration.enough(found), Progress(announce=False)
+    if realize == "f64" and subject.machine() is None:
+        settings.note(
+            "f64 is the reference here; `presk check --precision --measure` has a finer one"
+        )
     judge = Judge(subject, limits, samples)
     measured = judge.measure(realize, samples, lambda text: progress(f"measuring: {text}"))
     report = measured.certificate(limits, os.path.basename(path), sha256)

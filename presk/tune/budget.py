@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from presk.numerics.profiles import DEFAULT, Profile
@@ -75,23 +76,21 @@ def is_format(name: str) -> bool:
     return name in (f"int{bits}" for bits in WIDTHS) or (name in NAMED and name != "f64")
 
 
-def flag(keyword: str) -> str:
-    return "--" + keyword.replace("_", "-")
+def _shown(keyword: str, as_flag: bool) -> str:
+    return "--" + keyword.replace("_", "-") if as_flag else f"{keyword}="
 
 
 def limits_of(given: Mapping[str, Any], as_flags: bool = True) -> Limits:
     """`given` has flags or keywords, with None for one that is absent."""
     names = [name for name in METRICS if given.get(name) is not None]
     if len(names) > 1:
-        shown = [flag(name) if as_flags else f"{name}=" for name in names]
+        shown = [_shown(name, as_flags) for name in names]
         raise UsageError(f"give one budget, not {' and '.join(shown)}")
     return tuple((METRICS[name], float(given[name])) for name in names)
 
 
 def budget_of(given: Mapping[str, Any], as_flags: bool = True) -> Budget | None:
-    def shown(name: str) -> str:
-        return flag(name) if as_flags else f"{name}="
-
+    shown = partial(_shown, as_flag=as_flags)
     if not (limits := limits_of(given, as_flags)):
         for name in ("calibration", "minimize"):
             if given.get(name) is not None:
@@ -99,6 +98,10 @@ def budget_of(given: Mapping[str, Any], as_flags: bool = True) -> Budget | None:
         return None
     if given.get("realize") is not None:
         raise UsageError(f"a budget chooses the realization; give it or {shown('realize')}")
+    return Budget(limits, given.get("calibration"), objective_of(given, as_flags))
+
+
+def objective_of(given: Mapping[str, Any], as_flags: bool = True) -> str:
     if (minimize := given.get("minimize") or "time") not in OBJECTIVES:
-        raise UsageError(f"{shown('minimize')} takes time or bytes; got {minimize!r}")
-    return Budget(limits, given.get("calibration"), minimize)
+        raise UsageError(f"{_shown('minimize', as_flags)} takes time or bytes; got {minimize!r}")
+    return minimize

@@ -58,7 +58,7 @@ def _pieces(exact: np.ndarray, realized: np.ndarray) -> Iterator[tuple[np.ndarra
 
 
 def _largest(results: Results) -> float:
-    return max(float(np.maximum(x.max(initial=0), -x.min(initial=0))) for x in results)
+    return max(abs(float(np.maximum(x.max(initial=0), -x.min(initial=0)))) for x in results)
 
 
 def _last_zero(rows: np.ndarray) -> np.ndarray:

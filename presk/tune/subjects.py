@@ -15,7 +15,7 @@ from presk.serve.source import Settings
 from presk.support.diagnostics import UsageError
 from presk.support.signature import SERVED_ENTRY
 from presk.support.source import MAX_SOURCE_BYTES
-from presk.tune.budget import METRICS, Budget, budget_of, is_format, limits_of
+from presk.tune.budget import METRICS, Budget, budget_of, is_format, limits_of, objective_of
 
 if TYPE_CHECKING:
     from presk.tune.subject import Subject
@@ -54,11 +54,14 @@ def subject_of(
         from presk.tune.functions import Encoder
 
         return Encoder(target, replace(options, dims=()), settings.threads, tokenizer)
+    is_language = serving or (entry == target.entry and (target.is_family or target.model))
+    if tokenizer is not None and (target.vision is not None or not is_language):
+        settings.note(f"the tokenizer is not used: `{entry}` is measured on arrays, not on text")
     if target.vision is not None:
         from presk.tune.vision import VisionModel
 
         return VisionModel(target, replace(options, dims=()), settings.threads)
-    if serving or (entry == target.entry and (target.is_family or target.model is not None)):
+    if is_language:
         from presk.tune.language import LanguageModel
 
         kept = tuple(pair for pair in options.dims if serving and not target.is_family)
@@ -92,7 +95,7 @@ def serving_budget(
     elif given.get("calibration") is None and not os.path.exists(str(path)):
         obstacle = f"there is no calibration data at {path}"
     else:
-        return Budget(limits, str(path), given.get("minimize") or "time", formats)
+        return Budget(limits, str(path), objective_of(given, as_flags), formats)
     settings.note(f"`precision = {dict(serving.clauses)['precision']}`: {obstacle}; running in f32")
     return None
 
