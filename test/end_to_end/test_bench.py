@@ -51,6 +51,28 @@ def test_the_sample_has_each_operation_once():
     assert bench.find_case("none") is bench.find_prepared_case("none") is None
 
 
+def test_each_way_to_choose_cases_lists_its_own(cli):
+    def listed(*flags):
+        return cli("bench", "--list", *flags).out.split()
+
+    assert listed() == listed("--all") == list(bench.case_names())
+    assert listed("--sample") == list(bench.sample_case_names())
+    assert listed("--case", SMALL[:-1] + "[6]") == [SMALL]
+
+
+def test_the_flags_of_a_compilation_reach_the_cases(cli, monkeypatch, tmp_path):
+    def stop(_prepared, how, _libraries):
+        given.append(how)
+        raise MemoryError
+
+    given, flags = [], ("bench", "--case", SMALL, "--no-peers")
+    monkeypatch.setattr(records, "measure", stop)
+    cli(*flags, "--backend", "kernel", "--threads", 3, "--insert-pass", "after=core-simplify:cse")
+    assert given == [How("kernel", 3, ("after=core-simplify:cse",))]
+    for more in (("--load", "absent.py"), ("--opt", "--profile", "absent.json")):
+        assert "absent" in cli(*flags, *more).err
+
+
 def test_a_singular_matrix_has_no_inverse():
     prepared = bench.find_prepared_case("inverse_pathological_rank_deficient_64")
     copy = bench.clone_prepared_case(prepared)

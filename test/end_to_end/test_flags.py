@@ -9,7 +9,11 @@ import pytest
 from training_runs import NET, rows, trained, write_data, write_net
 
 from presk.cli.main import main, presk
+from presk.interp.reals import Arithmetic
 from presk.passes.core.differentiate import DifferentiatePass
+from presk.support import keys
+from presk.tune import solving
+from presk.tune.budget import METRICS, Budget
 
 MORE = """
 fn slope(θ : params Net, x : ℝ[batch: 2, 3]) -> ℝ[batch: 2, 5] =
@@ -91,6 +95,10 @@ def flags_of(call):
     return {flag for each in command.params if not getattr(each, "hidden", 0) for flag in each.opts}
 
 
+def having(flag, *but):
+    return [call for call in CALLS if flag in flags_of(call) and not {*but} & {*call.split()}]
+
+
 @pytest.mark.parametrize("call", CALLS)
 def test_a_value_that_names_nothing_is_noticed(cli, call):
     for flag in sorted(flags_of(call) & ABSENT.keys()):
@@ -99,7 +107,7 @@ def test_a_value_that_names_nothing_is_noticed(cli, call):
         assert "absent" in (done.out + done.err).lower() or flag in done.err, (flag, done.err)
 
 
-@pytest.mark.parametrize("call", [call for call in CALLS if "--remat" in flags_of(call)])
+@pytest.mark.parametrize("call", having("--remat"))
 def test_the_policy_reaches_the_derivative(cli, call, monkeypatch, tmp_path):
     def stop(self, *_):
         raise MemoryError if self.remat == "recompute" else AssertionError
@@ -108,6 +116,44 @@ def test_the_policy_reaches_the_derivative(cli, call, monkeypatch, tmp_path):
     monkeypatch.setattr(DifferentiatePass, "apply", stop)
     err = cli(*call.split(), "--remat", "recompute").err
     assert "out of memory" in err or "measured with --remat store" in err
+
+
+def stop_at(monkeypatch, owner, name, is_wanted):
+    """The command runs out of memory when that function is called with the wanted arguments."""
+    original = getattr(owner, name)
+
+    def watched(*arguments):
+        if is_wanted(*arguments):
+            raise MemoryError
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, watched)
+
+
+@pytest.mark.parametrize("call", having("--seed", "scop"))  # whose generator is its own
+def test_the_seed_makes_the_keys_or_is_said_to_be_unused(cli, call, monkeypatch):
+    stop_at(monkeypatch, keys, "key", lambda seed: seed == 77)
+    err = cli(*call.split(), "--seed", 77).err
+    assert "out of memory" in err or "--seed is not used" in err
+
+
+@pytest.mark.parametrize("call", having("--bits"))
+def test_the_bits_reach_the_reference(cli, call, monkeypatch):
+    stop_at(monkeypatch, Arithmetic, "__init__", lambda _, bits, *__: bits == 77)
+    exact = ("--backend", "interp") * ("--backend" in flags_of(call))
+    assert (
+        "out of memory" in cli(*call.replace("--native-only", "").split(), *exact, "--bits", 77).err
+    )
+
+
+@pytest.mark.parametrize("call", having("--minimize", "scop", "pytorch"))
+def test_each_budget_reaches_the_solver(cli, call, monkeypatch):
+    asked, words = [], call.replace("--budget 0.1", "").split()
+    stop_at(monkeypatch, solving, "solve", lambda _, budget, *__: not asked.append(budget))
+    for name in METRICS:
+        flag = "--" + name.replace("_", "-")
+        cli(*words, flag, 0.25, "--calibration", "x.npy", "--minimize", "bytes")
+    assert asked == [Budget(((metric, 0.25),), "x.npy", "bytes") for metric in METRICS.values()]
 
 
 @pytest.mark.parametrize(
@@ -140,6 +186,126 @@ def test_depth_and_box_choose_what_is_shown(cli):
         for more in ((), ("--box", "outer"))
     )
     assert top.startswith("▾ f ") and box.startswith("▾ outer ")
+
+
+def said(cli, call):
+    done = cli(*call.split())
+    assert done.code == 0, done.err
+    return done.out
+
+
+@pytest.mark.parametrize(
+    ("call", "flag"),
+    [
+        ("check net.psk --precision e.json", "--sites"),
+        ("solve net.psk --precision e.json --no-verify", "--sites"),
+        ("data info rows.psk.d", "--samples"),
+    ],
+)
+def test_a_count_is_that_of_the_lines(cli, call, flag):
+    one, two = (said(cli, f"{call} {flag} {count}").splitlines() for count in (1, 2))
+    assert len(two) == len(one) + 1
+
+
+@pytest.mark.parametrize(
+    ("call", "flag", "words"),
+    [
+        (f"plan {ENTRY}", "--cost", "of it: "),
+        pytest.param(
+            "solve net.psk --step --precision step.json --budget 1e-30",
+            "--no-verify",
+            "not measured",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_switch_adds_its_words(cli, call, flag, words):
+    assert words in said(cli, f"{call} {flag}") and words not in said(cli, call)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "calibrate net.psk --step --warmup 0",
+        "quantize net.psk --entry loss --backend interp --const RATE=0",
+    ],
+)
+def test_from_is_as_if_the_file_began_there(cli, call):
+    def figures(data, *more):
+        return said(cli, " ".join([call, "--samples 2 --data", data, *more])).replace(data, "")
+
+    write_data("later.psk.d", *(np.roll(each, -2, axis=0) for each in rows()))
+    assert figures("rows.psk.d", "--from 2") == figures("later.psk.d") != figures("rows.psk.d")
+
+
+def test_unrolling_leaves_no_loop_of_layers(cli):
+    Path("stack.psk").write_text(
+        "module L {\n param g : ℝ[2] init = ones\n fn apply(x : ℝ[2]) -> ℝ[2] = tanh(x * g)\n}\n"
+        "module M {\n use layers : stack{3}(L)\n fn f(x : ℝ[2]) -> ℝ[2] = layers.apply(x)\n}",
+        "utf-8",
+    )
+    call = "dump stack.psk --entry M.f --stage core"
+    looped, unrolled = said(cli, call), said(cli, f"{call} --unroll-stack")
+    assert (looped.count("core.fold"), unrolled.count("core.fold")) == (1, 0)
+    assert unrolled.count("tanh") == 3 * looped.count("tanh")
+
+
+def test_autotune_times_the_nests_and_the_space_that_are_named(cli, monkeypatch):
+    from presk.tune.machine import planner
+
+    asked = []
+    stop_at(monkeypatch, planner, "plan", lambda *given: not asked.append(given[2:]))
+    cli("autotune", *ENTRY.split(), "-o", "tuned", "--nest", "a/%1,b/%2", "--space", "small")
+    assert asked == [(["a/%1", "b/%2"], "small")]
+
+
+def test_a_solve_is_of_the_optimized_function(cli, monkeypatch):
+    stop_at(monkeypatch, solving, "solve", lambda subject, *_: subject.options.opt)
+    assert "out of memory" in cli("solve", *ENTRY.split(), "--budget", 0.1, "--opt").err
+
+
+def test_verify_takes_a_tokenizer_and_each_metric(cli):
+    Path("text.txt").write_text("abcde" * 4)
+    said(cli, "data chars text.txt -o vocab.json")
+    call = "verify net.psk --weights lm.npz --realize f32 --data text.txt --json"
+    assert "there is no tokenizer" in cli(*call.split(), "--budget", 1).err
+    for name in ("budget_abs", "budget_top1"):
+        flags = f"--tokenizer vocab.json --{name.replace('_', '-')} 0.5"
+        report = json.loads(said(cli, f"{call} {flags}"))
+        assert (report["metric"], report["samples"]) == (METRICS[name], 10)
+
+
+def test_solve_reads_text_with_the_tokenizer_or_says_that_it_has_no_use(cli):
+    Path("text.txt").write_text("abcde" * 4)
+    said(cli, "data chars text.txt -o vocab.json")
+    flags = "--tokenizer", "vocab.json", "--budget", 0.1, "--calibration", "text.txt"
+    assert "it has 20 tokens" in cli("solve", "net.psk", "--weights", "lm.npz", *flags).err
+    assert "the tokenizer is not used" in cli("solve", *ENTRY.split(), *flags).err
+
+
+def test_verify_says_that_f64_is_its_own_reference(cli):
+    done = cli(*f"verify {ENTRY} --realize f64 --budget 1e-30 --data x.npy".split())
+    assert done.out.startswith("relative error 0 ") and "f64 is the reference" in done.err
+
+
+def test_an_envelope_brings_its_entry_constants_and_inputs_to_explain(cli):
+    Path("sized.psk").write_text("const N = 3\nfn f(x : ℝ[N]) = exp(x)", "utf-8")
+    said(cli, "calibrate sized.psk --entry f --precision --const N=5 --seed 4 -o sized.json")
+    done = cli("explain", "sized.psk", "--envelope", "sized.json", "--seed", 3, "-o", "sized")
+    assert done.code == 0 and "not of --seed" in done.err
+    kept, given = (
+        json.loads(Path(f).read_text()) for f in ("sized/artifacts/envelope.json", "sized.json")
+    )
+    assert kept["sites"] == given["sites"] and "--const N=5" in Path("sized/explain.md").read_text()
+
+
+def test_exact_bounds_the_errors_of_an_entry_that_is_too_large(cli, monkeypatch):
+    from presk.reports import errors
+
+    monkeypatch.setattr(errors, "MOST_NUMBERS", 0)
+    stop_at(monkeypatch, errors, "propagate", lambda *_: True)
+    stop_at(monkeypatch, errors, "Sampler", lambda *_: pytest.fail("it only samples"))
+    assert "out of memory" in cli("explain", *ENTRY.split(), "-o", "explained", "--exact").err
 
 
 def test_a_schedule_and_a_cadence_of_validation(cli):

@@ -327,6 +327,14 @@ def test_a_key_guards_all_but_health(folder, monkeypatch):
         assert [server.request(path)[0] for path in ("/health", "/metrics")] == [200, 401]
 
 
+def test_a_key_as_a_flag_replaces_that_of_the_environment(folder, monkeypatch):
+    monkeypatch.setenv("PRESK_API_KEY", "sesame")
+    with served(folder, "--no-cache", "--context", "9", "--api-key", "barley") as server:
+        assert server.client_with("barley").models.list().data
+        with pytest.raises(openai.AuthenticationError):
+            server.client_with("sesame").models.list()
+
+
 def test_an_encoder_gives_its_embeddings(tmp_path):
     add_byte_tokenizer(random_model(tmp_path, "bert"))
     with pytest.warns(UserWarning):
