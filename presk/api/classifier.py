@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,11 +11,11 @@ import numpy as np
 
 from presk.api.entry import Native
 from presk.api.trees import argument_value
+from presk.api.warning import warn
 from presk.driver.build import Builder
 from presk.driver.options import Options
 from presk.models import Target
 from presk.models.pictures import Label, pixels_formal
-from presk.support.diagnostics import PreskError
 from presk.support.shapes import bind_shapes
 
 
@@ -31,7 +30,7 @@ class Classifier:
         self._weights = target.weights(self._entry.signature.formals[0])
         self._lock, self._is_prepared = threading.Lock(), False
         for warning in self._entry.warnings:
-            warnings.warn(str(PreskError([warning])), stacklevel=3)
+            warn(warning, UserWarning, 3)
 
     def logits(self, pixels: Any) -> np.ndarray:
         pixels = argument_value(self._spec, pixels)
@@ -43,7 +42,7 @@ class Classifier:
         self._entry.admit(dims)
         outcome = self._entry.run({self._spec.name: pixels}, dims)
         if outcome.warning is not None:
-            warnings.warn(str(PreskError([outcome.warning])), RuntimeWarning, 3)
+            warn(outcome.warning, RuntimeWarning, 3)
         return outcome.values[0]
 
     def pixels(self, images: Sequence[Any]) -> np.ndarray:

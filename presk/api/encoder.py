@@ -13,10 +13,11 @@ import numpy as np
 
 from presk.api.entry import Entry, Native
 from presk.api.trees import argument_value
+from presk.api.warning import warn
 from presk.driver.build import Builder
 from presk.driver.options import Options
 from presk.models import Target
-from presk.support.diagnostics import PreskError, UsageError, error
+from presk.support.diagnostics import UsageError, error
 from presk.support.seeded import Values
 from presk.support.shapes import bind_shapes
 from presk.support.signature import Signature, TensorSpec, TreeSpec
@@ -48,7 +49,7 @@ class Encoder:
         if tokenizer is not None:
             _ = self._tokenizer
         for warning in first.warnings:
-            warnings.warn(str(PreskError([warning])), stacklevel=3)
+            warn(warning, UserWarning, 3)
 
     def states(self, ids: Any, mask: Any, types: Any) -> np.ndarray:
         return self._run(self._forward, ids, mask, types)
@@ -107,7 +108,7 @@ class Encoder:
         entry.admit(dims)
         outcome = entry.run(values, dims)
         if outcome.warning is not None:
-            warnings.warn(str(PreskError([outcome.warning])), RuntimeWarning, 4)
+            warn(outcome.warning, RuntimeWarning, 4)
         return outcome.values[0]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter, itemgetter
@@ -27,11 +26,12 @@ from presk.api.keywords import (
     thread_count,
 )
 from presk.api.trees import bind_call, python_value, tensors_of
+from presk.api.warning import warn
 from presk.driver.options import Options, chip_for
 from presk.io.values import atoms, is_tree
 from presk.models import Target, resolve
 from presk.runtime.counts import total
-from presk.support.diagnostics import Diagnostic, PreskError, UsageError, error
+from presk.support.diagnostics import UsageError, error
 from presk.support.keys import MAX_SEED
 from presk.support.seeded import Values, draw_inputs
 from presk.support.shapes import bind_shapes, open_prefix, prefix_rank
@@ -155,7 +155,7 @@ class Function:
         }
         self._repeats: dict[Any, tuple[Repeat, Callable[[list[Any]], Any]]] = {}
         for warning in first.warnings:
-            _warn(warning, UserWarning, 4)
+            warn(warning, UserWarning, 3)
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         """The entry's result for these arguments."""
@@ -170,7 +170,7 @@ class Function:
             return self._first_call(arguments, named, flat, None if named else key)
         results, warning = known[0](flat)
         if warning is not None:
-            _warn(warning, RuntimeWarning, 3)
+            warn(warning, RuntimeWarning, 2)
         return known[1](results)
 
     def _first_call(
@@ -186,7 +186,7 @@ class Function:
         entry, dims = binding
         outcome = entry.run(values, dims)
         if outcome.warning is not None:
-            _warn(outcome.warning, RuntimeWarning, 4)
+            warn(outcome.warning, RuntimeWarning, 3)
         names = list(values)[: len(flat)]
         if key is not None and set(names).issubset(self._tensors):
             if len(self._repeats) >= _REMEMBERED_CALLS:
@@ -273,7 +273,3 @@ def _admit(entry: Entry, dims: Mapping[str, int], advice: str) -> None:
             what = "`...`" if name.startswith("$") else f"the dimension `{name}`"
             raise error("E7001", f"{what} of `{signature.entry}` has no value; {advice}")
     entry.admit(dims)
-
-
-def _warn(diagnostic: Diagnostic, category: type[Warning], stacklevel: int) -> None:
-    warnings.warn(str(PreskError([diagnostic])), category, stacklevel)

@@ -12,11 +12,10 @@ from presk.driver.options import opt_for
 from presk.io.plans import read_plan, read_profile
 from presk.io.realizations import read_realization
 from presk.numerics.profiles import Profile
+from presk.runtime.threads import MAX_THREADS
 from presk.support import plugins
 from presk.support.diagnostics import UsageError
 from presk.tune.budget import METRICS
-
-_MAX_THREADS = 1024
 
 
 def plug_in(
@@ -79,7 +78,7 @@ def budget_keywords(limits: Sequence[Any], calibration: Any, minimize: Any) -> d
 
 
 def thread_count(threads: Any) -> int | None:
-    return None if threads is None else natural("threads", threads, 1, _MAX_THREADS)
+    return None if threads is None else natural("threads", threads, 1, MAX_THREADS)
 
 
 def real(name: str, value: Any) -> float:

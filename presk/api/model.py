@@ -26,12 +26,13 @@ from presk.api.keywords import (
     realization,
     thread_count,
 )
+from presk.api.warning import warn
 from presk.models import resolve
 from presk.serve.logits import LogitsSource
 from presk.serve.sampling import Sampling
 from presk.serve.server import Generation, Server, Stopping, check_tokens
 from presk.serve.source import Settings
-from presk.support.diagnostics import Diagnostic, PreskError, UsageError, error
+from presk.support.diagnostics import Diagnostic, UsageError, error
 from presk.tune.certificate import past_context, stored_in
 from presk.tune.subjects import serving_budget, subject_of
 
@@ -306,4 +307,4 @@ def _anchored(path: PathName) -> str:
 
 def _warn(diagnostics: Sequence[Diagnostic]) -> None:
     for diagnostic in diagnostics:
-        warnings.warn(str(PreskError([diagnostic])), stacklevel=2)
+        warn(diagnostic, UserWarning, 2)

@@ -273,7 +273,7 @@ def _exports(program: str, explained: Explanation, flags: Mapping[str, Any]) -> 
 
 def _write_records(folder: Path, explained: Explanation, exported: Mapping[str, Content]) -> None:
     from presk.io.records import write_object
-    from presk.numerics.realization import VERSION, with_layouts
+    from presk.numerics.realization import plain_record, with_layouts
     from presk.support.files import write_atomically
     from presk.tune.machine import planner
     from presk.tune.solving import Solution
@@ -282,8 +282,7 @@ def _write_records(folder: Path, explained: Explanation, exported: Mapping[str, 
     realize, names = with_layouts(explained.options.realize, {}), ["realization.json", "plan.json"]
     plan = planner.record("@realization.json", explained.realization.layout)
     write_object(str(folder / "plan.json"), plan)
-    record = {"version": VERSION, "default": realize, "order": {"kind": "standard"}, "fma": True}
-    record = json.loads(realize) if realize.startswith("{") else record
+    record = json.loads(realize) if realize.startswith("{") else plain_record(realize)
     if "certificate" in record or record.get("codes"):
         Solution(record).save(folder / names[0])
         names += (

@@ -16,6 +16,7 @@ from presk.dialects.core.structure import only_function
 from presk.driver.compilation import Compilation
 from presk.numerics.conversions import rounded
 from presk.numerics.formats import parse_format
+from presk.numerics.realization import plain_record
 from presk.runtime.weights import Weights
 from presk.support.seeded import Values, draw_inputs
 from presk.support.signature import TensorSpec
@@ -47,8 +48,7 @@ class Case:
     def compilation(self) -> Compilation:
         realize, function = self.format, self.function
         if self.is_primitive and self.name == _INT4:
-            record = {"default": realize, "order": {"kind": "standard"}, "fma": True}
-            realize = json.dumps({**record, "quant": {"w": {"bits": 4, "over": -2}}})
+            realize = json.dumps(plain_record(realize) | {"quant": {"w": {"bits": 4, "over": -2}}})
             function = function.with_options(training=False)
         weights = self.calls[0].weights.formats(realize)
         return function.with_options(realize=realize, weights=weights)

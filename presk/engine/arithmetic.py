@@ -15,6 +15,7 @@ from presk.engine.tables import LANES
 
 F32 = np.float32
 NAN = 0x7FC00000
+INFINITY = 0x7F800000
 SIGN = 0x80000000
 LEAST_NORMAL = 2.0**-126
 
@@ -42,7 +43,7 @@ def flush(x: np.ndarray | np.float32) -> np.ndarray:
     bits = np.asarray(x, F32).view(np.uint32)
     magnitude = bits & 0x7FFFFFFF
     normal = np.where(magnitude < 0x00800000, bits & SIGN, bits)
-    return floats(np.where(magnitude > 0x7F800000, NAN, normal))
+    return floats(np.where(magnitude > INFINITY, NAN, normal))
 
 
 @_quietly

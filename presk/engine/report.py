@@ -11,6 +11,7 @@ from presk.engine.cycles import Cost, CycleModel, bandwidth_share
 from presk.engine.program import EngineProgram, needs
 from presk.engine.tables import LINE, Block, Job, Op, Table, Tensor, TensorFormat, decode
 from presk.support.diagnostics import UsageError
+from presk.support.wording import counted
 
 USUAL_POSITIONS = 512
 
@@ -68,7 +69,7 @@ class Report:
 
     def __str__(self) -> str:
         program, each = self.program, self.to_json()["kinds"] | {"all": self.total}
-        sequences = f"{program.sequences} sequence{'s' * (program.sequences != 1)}"
+        sequences = counted(program.sequences, "sequence")
         result = "the arg-max" if program.greedy else "logits"
         rows = [
             (

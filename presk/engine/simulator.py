@@ -14,6 +14,7 @@ from presk.engine.build import Build
 from presk.engine.cycles import CycleModel
 from presk.engine.layout import GROUP, TILE, Config
 from presk.engine.tables import (
+    ENTRY_KINDS,
     FUNCTIONS,
     LANES,
     LINE,
@@ -28,23 +29,11 @@ from presk.engine.tables import (
     Op,
     ReduceFn,
     Row,
-    Slot,
     Table,
-    Tensor,
     TensorFormat,
-    Vector,
     beats,
     decode,
 )
-
-_KINDS: dict[int, Any] = {
-    Table.JOBS: Job,
-    Table.ROWS: Row,
-    Table.SLOTS: Slot,
-    Table.TENSORS: Tensor,
-    Table.VECTORS: Vector,
-    Table.BLOCKS: Block,
-}
 
 
 class Cause(IntEnum):
@@ -74,7 +63,8 @@ class Simulator:
         self.build = build
         self.stores = np.zeros((build.contexts, build.store_beats, LANES), fp.F32)
         self.tables: dict[int, list[Any]] = {
-            table: decode(kind, bytes(LINE)) * build.table_entries for table, kind in _KINDS.items()
+            table: decode(kind, bytes(LINE)) * build.table_entries
+            for table, kind in ENTRY_KINDS.items()
         }
         self.rows = [[Row(0, 0, 0)] * build.rows for _ in range(build.contexts)]
         self.configure(Config((0,) * build.channels))
@@ -91,7 +81,7 @@ class Simulator:
             self.stores[context, first:end] = np.frombuffer(data, "<f4").reshape(-1, LANES)
         else:
             entries = self.rows[context] if table == Table.ROWS else self.tables[table]
-            entries[first:end] = decode(_KINDS[table], data)
+            entries[first:end] = decode(ENTRY_KINDS[Table(table)], data)
 
     def write_memory(self, channel: int, line: int, data: bytes | np.ndarray) -> None:
         lines = np.frombuffer(data, np.uint8).reshape(-1, LINE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 LINE = 64
 """The bytes of a line of memory, of a beat of the store, and of an entry."""
@@ -145,6 +145,14 @@ class Block(NamedTuple):
 
 
 Entry = TypeVar("Entry", Job, Row, Slot, Tensor, Vector, Block)
+ENTRY_KINDS: dict[Table, Any] = {
+    Table.JOBS: Job,
+    Table.ROWS: Row,
+    Table.SLOTS: Slot,
+    Table.TENSORS: Tensor,
+    Table.VECTORS: Vector,
+    Table.BLOCKS: Block,
+}
 
 
 def beats(count: int) -> int:

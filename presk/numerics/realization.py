@@ -158,6 +158,11 @@ def parse_realization(text: str, source: str = "the realization") -> Realization
     return parse_record(text, source, _record)
 
 
+def plain_record(default: str) -> dict[str, Any]:
+    """The record that means what the float's name means alone."""
+    return {"version": VERSION, "default": default, "order": {"kind": "standard"}, "fma": True}
+
+
 def with_layouts(realize: str, layouts: Mapping[str, Any]) -> str:
     """A plan travels as its realization's text. No `layouts` takes them out again."""
     plain = {"order": {"kind": "standard"}, "fma": True}

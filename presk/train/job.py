@@ -27,6 +27,7 @@ from presk.support.signature import (
     leaves,
 )
 from presk.support.spans import Span
+from presk.support.wording import counted
 from presk.train.data import Pipeline, Samples, Windows, batch_axis, open_samples
 from presk.train.step import Arrays, Step
 
@@ -217,7 +218,7 @@ class Job:
     def _pipeline(self) -> Pipeline:
         samples, times, take = self.samples, self.request.accumulate, self.training.take
         if samples.count < (size := self.batch_size * times):
-            held = f"{samples.count} sample{'s' * (samples.count != 1)}"
+            held = counted(samples.count, "sample")
             if isinstance(samples, Windows):
                 held = f"{samples.tokens} tokens, which make {held} of {samples.length}"
             raise error("E9003", f"{samples.path} has {held}; one step takes {size}")

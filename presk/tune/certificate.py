@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from presk.numerics.certificates import NAMES, VERSION
+from presk.support.wording import counted
 from presk.tune.budget import Limits
 from presk.tune.confidence import FEWEST
 
@@ -41,8 +42,8 @@ def certify(losses: Losses, limits: Limits, **facts: Any) -> Certificate:
 def summary(certificate: Certificate) -> str:
     claims = "; ".join(map(claim, [certificate, *certificate.get("others", ())]))
     count, context = certificate["samples"], certificate["context"]
-    unit = f"sequence{'s' * (count != 1)} of up to {context} tokens"
-    samples = f"{count} {unit if context else 'sample' + 's' * (count != 1)}"
+    samples = counted(count, "sequence" if context else "sample")
+    samples += f" of up to {context} tokens" if context else ""
     parts = [f"{claims} on {samples} of {certificate['data']['what']}"]
     if "top1_changed" in certificate:
         parts.append(

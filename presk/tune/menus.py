@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from presk.numerics.grouped import WIDTHS
-from presk.numerics.realization import VERSION
+from presk.numerics.realization import plain_record
 from presk.tune.budget import Budget
 from presk.tune.knapsack import Choice, Picks
 from presk.tune.subject import Progress, Sample, Subject
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]
 
-F32: Record = {"version": VERSION, "default": "f32", "order": {"kind": "standard"}, "fma": True}
+F32: Record = plain_record("f32")
 
 _GROUPS = (64, 32)
 _ROWS = 32

@@ -14,7 +14,7 @@ import numpy as np
 
 from presk.driver.options import Options
 from presk.numerics.quantizers import Codes
-from presk.numerics.realization import VERSION
+from presk.numerics.realization import plain_record
 from presk.numerics.rewrites import BIAS, CENTRE, GAIN, MEAN, ROTATION
 from presk.runtime.codes import Rounded, write_codes
 from presk.runtime.weights import Weights
@@ -23,10 +23,8 @@ from presk.tune.folding import Change, hadamard
 from presk.tune.memo import Memo
 from presk.tune.rounding import COLUMNS, factor, round_matrix
 from presk.tune.statistics import Batch, Group, Reader, collect
-from presk.tune.subject import Sample
+from presk.tune.subject import Progress, Sample
 from presk.tune.triangles import Triangle
-
-Progress = Callable[[str], None]
 
 ROTATE = 32
 """Larger blocks cost more at run time and round no better."""
@@ -221,9 +219,8 @@ class Plan:
                     "activations": activations,
                 }
         codes = write_codes(out, tensors, {name: self._weights.leaf(name) for name in quant})
-        plain = {"version": VERSION, "default": "f32", "order": {"kind": "standard"}, "fma": True}
         file = {"file": codes.path, "sha256": codes.sha256}
-        return plain | {"rewrites": rewrites, "quant": quant, "codes": file}
+        return plain_record("f32") | {"rewrites": rewrites, "quant": quant, "codes": file}
 
     def _folded(self, group: _Input, readers: list[_Reader]) -> dict[str, np.ndarray]:
         """The float tensors that the rewrite of `readers` adds."""

@@ -21,6 +21,7 @@ from presk.passes.core.differentiate.activity import active_values
 from presk.passes.core.differentiate.sweep import Sweep
 from presk.passes.core.rewrite import add_argument
 from presk.passes.core.support import CarrySupportPass
+from presk.tune.precision.values import restacked
 
 SIGNS, NUDGE = "$signs", "$nudge"
 """The new inputs: random ±1 in the shape of the result, and zeros, each with a number."""
@@ -72,18 +73,9 @@ def _return_inputs(block: Block, groups: Sequence[Sequence[Matrix]]) -> None:
             end.operands[place] = first.input[0]
         else:
             folds.setdefault(first.fold, {})[place] = first.input[0]
-    for old, inputs in folds.items():
-        inner_end = old.block.last_op
-        assert inner_end is not None
-        inner_end.operands = [*inner_end.operands, *inputs.values()]
-        body, reverse = old.body.detach_block(0), old.reverse is not None
-        new = FoldOp(old.count.data, old.initial, old.stacked, body, origin_of(old), reverse)
-        Builder.replacing(old).insert(new)
-        for before, after in zip(old.results, new.results):
-            before.replace_all_uses_with(after)
-        for place, stack in zip(inputs, new.results[len(old.results) :]):
+    for fold, inputs in folds.items():
+        for place, stack in zip(inputs, restacked(fold, results=list(inputs.values()))):
             end.operands[place] = stack
-        block.erase_op(old)
 
 
 def softmax_noise(build: Builder, logits: SSAValue, signs: SSAValue) -> SSAValue:

@@ -23,7 +23,6 @@ from presk.runtime.cpu import resolve_cpu
 
 _PRODUCT_ROWS = 64
 """Their activations stay in a core's own cache while a matrix passes."""
-_INFINITY = 0x7F800000
 
 
 def _address(array: np.ndarray) -> int:
@@ -143,7 +142,7 @@ class _Rows:
         codes, steps = np.empty(x.shape, np.int16), np.empty((len(x), x.shape[1] // GROUP), fp.F32)
         finer = 8 * bool(self._emulator.program.knobs & tables.TWO_WORDS)
         largest = self._kernels["quantize"](*steps.shape, *map(_address, (x, codes, steps)), finer)
-        if largest >= _INFINITY:
+        if largest >= fp.INFINITY:
             raise Fault(Cause.NOT_FINITE, "a value to quantize is not finite")
         return [codes, steps]
 

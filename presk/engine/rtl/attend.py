@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from amaranth import Cat, Module, Mux, Signal, Value
 
-from presk.engine.arithmetic import SIGN
+from presk.engine.arithmetic import INFINITY, SIGN
 from presk.engine.layout import MAX_HEAD_WIDTH
 from presk.engine.rtl import slow
 from presk.engine.rtl.cells import Cells
 from presk.engine.rtl.client import Client, Surroundings
-from presk.engine.rtl.floats import INFINITY, negated
+from presk.engine.rtl.floats import negated
 from presk.engine.rtl.wires import (
     BEAT,
     FOLDS,

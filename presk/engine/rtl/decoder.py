@@ -13,6 +13,7 @@ from presk.engine.layout import MAX_HEAD_WIDTH, TILE_LINES
 from presk.engine.rtl.memory import Config, line_bits
 from presk.engine.rtl.wires import Ram, beats, chosen, delayed, least, wire, words
 from presk.engine.tables import (
+    ENTRY_KINDS,
     FUNCTIONS,
     LANES,
     UNARY,
@@ -25,14 +26,6 @@ from presk.engine.tables import (
     TensorFormat,
 )
 
-ENTRIES: dict[Table, Any] = {
-    Table.JOBS: tables.Job,
-    Table.ROWS: tables.Row,
-    Table.SLOTS: tables.Slot,
-    Table.TENSORS: tables.Tensor,
-    Table.VECTORS: tables.Vector,
-    Table.BLOCKS: tables.Block,
-}
 DECODING = 4
 """The cycles from a job's word to its decoded form: job, entries, sizes, addresses."""
 
@@ -81,7 +74,7 @@ class Decoded:
         return Cat(*(self._is[Op(op)] for op in ops)).any()
 
     def _read(self, table: Table, entry: Value) -> Any:
-        return ENTRIES[table](*words(self._rams[table].read(entry)))
+        return ENTRY_KINDS[table](*words(self._rams[table].read(entry)))
 
     def _count(self, value: Value) -> Value:
         """A number of values; one that no store holds saturates, and stays too large."""

@@ -14,14 +14,14 @@ from presk.engine.build import Build
 from presk.engine.rtl.attend import attend
 from presk.engine.rtl.cells import Cells
 from presk.engine.rtl.client import Client, Surroundings
-from presk.engine.rtl.decoder import DECODING, ENTRIES, Decoded
+from presk.engine.rtl.decoder import DECODING, Decoded
 from presk.engine.rtl.matvec import matvec
 from presk.engine.rtl.memory import Channel, Config, MemoryUnit
 from presk.engine.rtl.moves import append, load
 from presk.engine.rtl.vector import VectorUnit
 from presk.engine.rtl.wires import BEAT, Ram, index, like, wire, words
 from presk.engine.simulator import Cause
-from presk.engine.tables import Op, Table
+from presk.engine.tables import ENTRY_KINDS, Op, Table
 from presk.support.diagnostics import UsageError
 
 _UNITS = {Op.LOAD: load, Op.MATVEC: matvec, Op.APPEND: append, Op.ATTEND: attend}
@@ -143,7 +143,7 @@ def _configuration(m: Module, build: Build, host: HostPort) -> Config:
 
 def _tables(m: Module, build: Build, host: HostPort) -> dict[Table, Ram]:
     rams = {}
-    for table, kind in ENTRIES.items():
+    for table, kind in ENTRY_KINDS.items():
         size, copies, address = build.table_entries, 1, host.address
         if table == Table.ROWS:
             size, copies = build.rows, build.contexts

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 from amaranth import Cat, Const, Module, Mux, Signal, Value, signed
 
-from presk.engine.arithmetic import NAN, SIGN
+from presk.engine.arithmetic import INFINITY, NAN, SIGN
 from presk.engine.rtl.wires import wire
 from presk.engine.tables import float_bits
 
-INFINITY = 0x7F800000
 BIAS = 127
 
 

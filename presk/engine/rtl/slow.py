@@ -5,11 +5,10 @@ from __future__ import annotations
 from amaranth import Cat, Const, Module, Mux, Signal, Value
 
 from presk.engine import arithmetic
-from presk.engine.arithmetic import NAN
+from presk.engine.arithmetic import INFINITY, NAN
 from presk.engine.rtl.cells import Cells
 from presk.engine.rtl.floats import (
     BIAS,
-    INFINITY,
     constant,
     exponent,
     flushed,

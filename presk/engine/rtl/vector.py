@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from amaranth import Cat, Const, Module, Mux, Signal, Value
 
-from presk.engine.arithmetic import NAN, SIGN
+from presk.engine.arithmetic import INFINITY, NAN, SIGN
 from presk.engine.rtl.cells import Cells
 from presk.engine.rtl.decoder import Decoded
-from presk.engine.rtl.floats import INFINITY, flushed, is_nan, negated, rank
+from presk.engine.rtl.floats import flushed, is_nan, negated, rank
 from presk.engine.rtl.slow import slow_unit
 from presk.engine.rtl.wires import (
     BEAT,

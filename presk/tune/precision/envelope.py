@@ -14,6 +14,7 @@ from presk.numerics.formats import Float, parse_format
 from presk.support.diagnostics import UsageError
 from presk.support.records import at, parse_record, record_of, require_version, typed
 from presk.support.settings import parse_settings
+from presk.support.wording import counted
 from presk.tune.precision.inputs import Inputs
 
 VERSION = 1
@@ -72,7 +73,7 @@ class Envelope:
     def __str__(self) -> str:
         inputs = self.inputs
         dims = ", ".join(f"{name} = {length}" for name, length in inputs.dims)
-        data = f"{self.samples} sample{'s' * (self.samples != 1)} of {inputs.data}"
+        data = f"{counted(self.samples, 'sample')} of {inputs.data}"
         sources = [data if inputs.data else f"inputs of seed {inputs.seed}"]
         sources += [f"the weights {inputs.weights}"] * bool(inputs.weights)
         return f"`{inputs.entry}`{dims and f' with {dims}'}, on {' and '.join(sources)}"

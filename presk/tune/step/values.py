@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from presk.dialects.core.reductions import ContractOp
 from presk.dialects.core.structure import only_function
 from presk.dialects.syntax import site_of
-from presk.numerics.realization import VERSION, parse_realization
+from presk.numerics.realization import parse_realization, plain_record
 from presk.tune.precision.envelope import HUGE, Measured
 from presk.tune.precision.subject import Evaluator, largest
 from presk.tune.precision.values import (
@@ -25,7 +25,7 @@ from presk.tune.step.subject import StepSubject
 
 def record(default: str, key: str = "functions", formats: Mapping[str, str] | None = None) -> str:
     """A realization that differs from the named one, `default`, only in the map `key`."""
-    plain = {"version": VERSION, "default": default, "order": {"kind": "standard"}, "fma": True}
+    plain = plain_record(default)
     return json.dumps(plain | ({key: dict(sorted(formats.items()))} if formats else {}))
 
 
