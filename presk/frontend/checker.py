@@ -182,7 +182,7 @@ class Checker(State):
 
     def warn_if_ambiguous(self, constant: ast.Expr) -> None:
         """As a value a constant wins over a type parameter, which wins in a dimension."""
-        if (name := ast.single_name(constant)) in self.context.scope.dims:
+        if (name := ast.single_name(constant)) and name in self.context.scope.dims:
             self.complain(means_the_constant(name, "type parameter", constant.at))
 
     def _path(self, path: ast.Path) -> Value:

@@ -27,7 +27,6 @@ from presk.reports.timing import measure
 from presk.reports.trace import Trace
 from presk.reports.words import reason, shown_path
 from presk.support.diagnostics import PreskError
-from presk.support.signature import TRAINED_ENTRY
 
 FORMAT = 4
 
@@ -113,10 +112,8 @@ class Explanation:
         return record
 
     def _is_objective(self) -> bool:
-        if not any(config.kind == "training" for config in self.trace.program.main.configs):
-            return False
-        run = self.reported.compilation.with_options(entry=TRAINED_ENTRY).signature.training
-        return run is not None and run.objective == self.options.entry
+        runs = [config for config in self.trace.program.main.configs if config.kind == "training"]
+        return bool(runs) and runs[0].fields["objective"].name == self.options.entry
 
     @property
     def compiler(self) -> str:

@@ -280,3 +280,27 @@ def test_a_dropout_has_two_sites_in_training_and_none_outside(tmp_path, training
     ops = [op for op in function.body.ops if op.name in ("core.map", "core.dropout_mask")]
     assert [origin_of(op).site for op in ops] == [f"f/%{n}" for n in numbers]
     assert within_of(ops[-2]) == f"f/%{numbers[-1]}"
+
+
+@pytest.mark.parametrize("entry", ["inference.serve", "training.run", "training.step"])
+@pytest.mark.parametrize("formal", ["s : f64 = 1.0 / 8.0", "s : ℝ = real(2)"])
+def test_a_blocks_function_cannot_lose_a_computed_default(cli, tmp_path, entry, formal):
+    (path := tmp_path / "m.psk").write_text(
+        f"""
+module M {{ param w : ℝ[9, 9] }}
+fn next(θ : params M, k : key, ids : idx[9][batch: 1, seq: 2], {formal}) -> idx[9][batch: 1] =
+  argmax(embed(θ.w, ids[seq: -1]) * (s : ℝ))
+fn loss(θ : params M, x : ℝ[batch: 1, 9], {formal}) -> ℝ = sum(x · θ.w) * (s : ℝ)
+optimizer adamw {{ }}
+training run {{
+  model = M
+  objective = loss
+  optimizer = adamw
+}}
+inference serve {{ model = M }}
+""",
+        "utf-8",
+    )
+    outcome = cli("run", path, "--entry", entry)
+    assert outcome.code == 1
+    assert "[E7001] Error: the default of `s`" in outcome.err

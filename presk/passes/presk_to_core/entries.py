@@ -14,7 +14,7 @@ from presk.dialects.core.builder import Builder
 from presk.dialects.core.draws import SampleOp
 from presk.dialects.core.reductions import ArgmaxOp
 from presk.dialects.core.structure import Argument, FunctionOp, Interface, YieldOp, yielded
-from presk.dialects.core.types import Axis, tensor_of
+from presk.dialects.core.types import Axis, KeyType, tensor_of
 from presk.dialects.core.views import SliceOp
 from presk.dialects.presk.declarations import ConfigOp, FunctionDefinitionOp, ModuleDefinitionOp
 from presk.dialects.presk.types import Instance, TreeType
@@ -104,13 +104,24 @@ def _generation_function(program: Program) -> FunctionDefinitionOp:
         form = "(θ : params M, ctx : idx[V][batch: B, seq: T]) -> idx[V][batch: B]"
         message = "no function of the file can generate tokens"
         raise error("E7001", message, span_of(blocks[0]), help=f"write one of the form {form}")
-    return program.function(blocks[0].fields["generate"])
+    return _with_literal_defaults(program.function(blocks[0].fields["generate"]))
 
 
 def objective_of(program: Program) -> FunctionDefinitionOp:
     if not (runs := program.configs("training")):
         raise UsageError("the program has no `training run` block")
-    return program.function(runs[0].fields["objective"])
+    return _with_literal_defaults(program.function(runs[0].fields["objective"]))
+
+
+def _with_literal_defaults(function: FunctionDefinitionOp) -> FunctionDefinitionOp:
+    """A block gives only the tree, a key and the input. Other defaults are computed by calls."""
+    has_key = any(isinstance(each, KeyType) for each in function.block.arg_types[1:2])
+    for formal, default in function.formals[2 + has_key :]:
+        if default is None:
+            message = f"the default of `{formal}` in `{function.header.data.name}` is computed"
+            advice = "a block's function takes only a literal or a constant as a default"
+            raise error("E7001", message, span_of(function), help=advice)
+    return function
 
 
 def _unknown(program: Program, entry: str) -> PreskError:
