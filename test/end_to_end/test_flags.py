@@ -259,6 +259,17 @@ def test_autotune_times_the_nests_and_the_space_that_are_named(cli, monkeypatch)
     assert asked == [(["a/%1", "b/%2"], "small")]
 
 
+def test_a_machine_is_calibrated_as_asked_and_on_no_program(cli, monkeypatch):
+    from presk.tune.machine import calibrate
+
+    asked = []
+    monkeypatch.setattr(calibrate, "calibrate", lambda *given: asked.append(given[:3]))
+    assert not cli("bench", "--calibrate", "p.json", "--space", "small", "--threads", 3).err
+    for flag in ("--entry=f", "--dim=B=1", "--const=N=1", "--realize=f32"):
+        assert "are not used" in cli("bench", "--calibrate", "p.json", flag).err
+    assert asked[:2] == [("p.json", 3, True), ("p.json", None, False)]
+
+
 def test_a_solve_is_of_the_optimized_function(cli, monkeypatch):
     stop_at(monkeypatch, solving, "solve", lambda subject, *_: subject.options.opt)
     assert "out of memory" in cli("solve", *ENTRY.split(), "--budget", 0.1, "--opt").err
