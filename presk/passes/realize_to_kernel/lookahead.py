@@ -29,12 +29,14 @@ class Lookahead:
         *_, self._summed = product.reduction.over
 
     def rows(self, rows: list[Point], panel: Int, depth: int) -> None:
-        """`depth` terms of the left factor, from each of these points."""
+        """`depth` terms of the left factor, from each of these points, which need not exist."""
+        unsure = dict.fromkeys((*self._product.rows, *self._product.reduction.over), 0)
         line = _CACHE_LINE // STORAGE_BYTES[rows[0].around.format]
         share = -(-depth // (line * self._panels))
         for row in rows:
             for n in range(share):
-                prefetch(row, self._product.left, {self._summed: (panel * share + n) * line})
+                ahead = {**unsure, self._summed: (panel * share + n) * line}
+                prefetch(row, self._product.left, ahead)
 
     def chain(self, corner: Point, block: Int, panel: Int) -> None:
         """Both factors, whose terms are far apart. `corner` is a register tile's first term."""
@@ -55,7 +57,7 @@ class Lookahead:
 
 
 def prefetch(point: Point, factor: Expr, ahead: Mapping[str, Int | int]) -> None:
-    """The place need not exist, so no index that moves may be looked up."""
+    """The place need not exist, so no index that `ahead` names may be looked up."""
     read = read_behind(factor)
     lookups = (
         t for i in (read.indices if read else ()) for t, _ in i.terms if not isinstance(t, str)
