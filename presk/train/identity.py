@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from presk.driver.options import is_plain_cpu
 from presk.io.checkpoint import Checkpoint
 from presk.io.hub import Repository
 from presk.models.target import DROPPING, FORWARD
@@ -29,7 +30,7 @@ _PROGRAM, _CONSTANTS = "the program", "--const"
 
 
 def identity_of(job: Job, realize: str, ranks: int, folder: str | None = None) -> Identity:
-    """Threads, chip, `--remat`, and `native` or `kernel` are absent: they change no bit."""
+    """Threads, the CPU, `--remat`, and `native` or `kernel` are absent: they change no bit."""
     request, training = job.request, job.training
     is_exact, is_scheduled = request.backend == "interp", job.optimizer["schedule"] != "constant"
     named = {
@@ -52,6 +53,7 @@ def identity_of(job: Job, realize: str, ranks: int, folder: str | None = None) -
         "--bits": request.bits if is_exact else None,
         "the realization": None if is_exact else _realization_name(realize),
         "--insert-pass": request.inserted,
+        "--chip": None if is_plain_cpu(request.chip or "cpu") else request.chip,
     }
     return json.loads(json.dumps(named))
 
@@ -70,6 +72,8 @@ def with_dropout_of(before: Identity, job: Job, folder: str) -> Job:
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     changed = [name for name in {**now, **before} if before.get(name) != now.get(name)]
+    if "--chip" in changed and "--chip" not in before:
+        changed.remove("--chip")  # not every checkpoint has recorded it
     if "the batch size" in changed or "the data" in changed:
         changed = [name for name in changed if name != "the dimensions"]
     is_resized = before.get("the dimensions") != now.get("the dimensions")

@@ -85,3 +85,11 @@ def test_an_update_is_measured_against_the_cpu(cli):
     flags = "--load", "chip.py", "--budget", 1e-3, "--lr", 0.5
     assert trained(cli, *flags, program="p.psk")["certificate"]["realization"] == "f32"
     assert cli("train", "p.psk", *flags, *COARSE).code == 3
+
+
+def test_a_run_resumes_only_on_the_chip_that_rounds_as_its_own_did(cli):
+    flags = "p.psk", "--load", "chip.py", "--ckpt", "run", "--checkpoint-every", 1
+    assert cli("train", *flags, "--steps", 1).code == 0
+    refused = cli("train", *flags, "--steps", 2, "--resume", *COARSE)
+    assert refused.code == 2
+    assert "--chip was none and is coarse" in refused.err
