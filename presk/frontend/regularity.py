@@ -21,6 +21,8 @@ from presk.support.source import Place
 
 Class = tuple[int, Place | None]
 """A regularity class, and the operation responsible."""
+Given = tuple[tuple[Value, tuple[Class, ...]], ...]
+"""Formals that are functions, each with the classes of what a call passes."""
 
 _SMOOTH: Class = (SMOOTH, None)
 _DRAWS = ("sample", "dropout", "split_key")
@@ -40,15 +42,29 @@ def _callees_first(program: Program) -> list[tuple[Function, Body]]:
 
 
 def check_regularity(program: Program, report: Report) -> None:
+    bodies = _Bodies(report)
     for function, body in _callees_first(program):
-        classes = _Flow(report).through(body)
-        function.classes = [classes.get(parameter, _SMOOTH) for parameter in body.parameters]
+        function.classes = bodies.classes(body, ())
+
+
+class _Bodies:
+    """A body is followed again for each way in which the functions given to it are regular."""
+
+    def __init__(self, report: Report) -> None:
+        self.report, self.refused = report, set[Value]()
+        self._known: dict[tuple[Body, Given], list[Class]] = {}
+
+    def classes(self, body: Body, given: Given) -> list[Class]:
+        if (body, given) not in self._known:
+            self._known[body, given] = []  # ends a recursion, which is an error of its own
+            found = _Flow(self, dict(given)).through(body)
+            self._known[body, given] = [found.get(each, _SMOOTH) for each in body.parameters]
+        return self._known[body, given]
 
 
 class _Flow:
-    def __init__(self, report: Report) -> None:
-        self.report = report
-        self.parameters: dict[Value, list[Class]] = {}
+    def __init__(self, bodies: _Bodies, parameters: dict[Value, Sequence[Class]]) -> None:
+        self.bodies, self.parameters = bodies, parameters
         """Of each function value whose definition is in sight."""
         self.captures: dict[Value, dict[Value, Class]] = {}
 
@@ -62,6 +78,8 @@ class _Flow:
             elif value.op in DERIVATIVES:
                 self.parameters[value] = self.parameters.get(value.operands[0], [_SMOOTH])
                 self._check_grad(value, *self.parameters[value][0])
+            elif "callee" in value.details:
+                self._of_call(value)
         worst = {body.result: _SMOOTH}
         for value in reversed(body.values):
             if (later := worst.pop(value, None)) is None:
@@ -82,19 +100,26 @@ class _Flow:
             parameters = self.parameters.get(value.operands[0], ())
             state = _worst(parameters[: value.details["carried"]])
             classes = [state, state, _worst(parameters)]
-        elif callee := value.details.get("callee"):
-            classes = callee.classes
+        elif "callee" in value.details:
+            classes = self._of_call(value)
         return list(zip(value.operands, [*classes, *[_SMOOTH] * len(value.operands)]))
 
+    def _of_call(self, call: Value) -> Sequence[Class]:
+        callee: Function = call.details["callee"]
+        pairs = zip(callee.body.parameters if callee.body else (), call.operands)
+        given = tuple((p, tuple(self.parameters[x])) for p, x in pairs if x in self.parameters)
+        return self.bodies.classes(callee.body, given) if callee.body and given else callee.classes
+
     def _check_grad(self, grad: Value, regularity: int, culprit: Place | None) -> None:
-        if regularity == DISCONTINUOUS and culprit:
+        if regularity == DISCONTINUOUS and culprit and grad not in self.bodies.refused:
+            self.bodies.refused.add(grad)
             message = f"the function under `{grad.op}` is discontinuous in its parameter"
             also = [(culprit, "the parameter reaches the result through this discrete operation")]
             notes = ["a tuple counts as one value, so keep indices out of the parameter"]
             is_tuple = isinstance(types.children(grad.type)[0], types.Tuple)
             help, label = "`stop_grad(x)` holds a choice constant", "differentiated here"
             notes *= is_tuple
-            self.report.add(
+            self.bodies.report.add(
                 Fault("E3001", message, grad.at, label, also=also, notes=notes, help=help)
             )
 

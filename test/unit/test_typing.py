@@ -359,6 +359,19 @@ fn slope(x : ℝ[3]) = grad(λ v. outer(v))(x)
     assert [labelled(text, label) for label in error.labels] == ["grad(λ v. outer(v))", "argmax(z)"]
 
 
+@pytest.mark.parametrize(
+    "higher",
+    [
+        "fn d(h, x : ℝ[3]) = grad(h)(x)\nfn f(x : ℝ[3]) = d(λ u. BODY, x)",
+        "fn d(h, x : ℝ[3]) = grad(λ a. h(a))(x)\nfn f(x : ℝ[3]) = d(λ u. BODY, x)",
+        "fn d(h, x : ℝ[3]) = h(x)\nfn f(x : ℝ[3]) = grad(λ a. d(λ u. BODY, a))(x)",
+    ],
+)
+def test_regularity_follows_a_function_that_is_passed(higher):
+    assert codes(higher.replace("BODY", "sum(real(argmax(u)) * u)")) == "E3001"
+    assert codes(higher.replace("BODY", "sum(relu(u))")) == ""
+
+
 def test_a_tuple_is_one_value_for_regularity():
     loss = "fn loss(p : (ℝ[2, 2], idx[2])) -> ℝ =\n let (w, i) = p\n sum(embed(w, i))\n"
     assert codes(loss + "fn f(p : (ℝ[2, 2], idx[2])) = grad(λ q. loss(q))(p)") == "E3001"
