@@ -199,8 +199,10 @@ class NibblePlace(Place):
         if lanes is None or not any(coordinate.varies for coordinate in at):
             words, place = super().load(at, None), emit.numeric(first, "i32") & 1
         elif self._fills_words(at, lanes) and first.is_multiple(2):
-            (pointer, displacement), kind = self.address_of(first), Value("i32", lanes.width // 8)
+            # As bytes, since a row need not begin at a multiple of four.
+            (pointer, displacement), kind = self.address_of(first), Value("i8", lanes.width // 2)
             loaded = emit.number(emit.pure(LoadOp, (displacement,), [pointer], kind, True))
+            loaded = emit.reinterpret(loaded, "i32", lanes.width // 8)
             words = emit.shuffle([lane // 8 for lane in range(lanes.width)], loaded)
             place = emit.counting(lanes.width, "i32") & 7
         else:
