@@ -257,7 +257,8 @@ class GroupKernel:
             quantize_rows(point, op.root, first, self._ranges(point, nest, first), kept)
             return
         if self._older and self._patches:
-            wait = not reads_in_step(first, self._older)
+            # Two slices may cross, or be the same one.
+            wait = len(self._patches) > 1 or not reads_in_step(first, self._older)
             write_patches(point, first, self._patches, target, schedule.width, wait)
             return
         if not schedule.lanes:

@@ -32,8 +32,9 @@ def write_patches(
     def slices() -> None:
         waiting = list[tuple[Ranges, Place]]()
         for variable, index in patches:
-            # The piece holds everywhere, so any slice will do for an index that is past the end.
+            # The piece holds everywhere, so any slice will do for an index that is out of range.
             start = emit.least(point.coordinate(Index.of(index)).first, whole[variable].count - 1)
+            start = emit.most(start, 0)
             ranges, place = whole | {variable: Range(start, Int.of(1))}, target
             if wait:
                 axes = [each.variable for each in piece.write]
