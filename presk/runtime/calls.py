@@ -24,6 +24,18 @@ _Array = tuple[int, tuple[int, ...], np.dtype]
 """Its slot of the table, its shape and its type."""
 
 
+def _references_when_unused() -> int:
+    """As `take` counts them: the tuple's, `block` and, before Python 3.14, the argument."""
+    known = [(np.empty(0), 0)]
+    for block, _ in known:
+        # A debugger may add one.
+        return min(sys.getrefcount(block), 3)
+    return 0
+
+
+_UNUSED = _references_when_unused()
+
+
 class Recycler:
     """Memory for an entry's large results. What nobody refers to any more is used again.
 
@@ -36,8 +48,7 @@ class Recycler:
     def take(self, number: int, shape: tuple[int, ...], dtype: np.dtype, size: int) -> np.ndarray:
         known = self._blocks.get(number, ())
         for block, start in known:
-            # The references are the tuple's, `block` and the argument.
-            if sys.getrefcount(block) == 3 and len(block) == size + LINE:
+            if sys.getrefcount(block) == _UNUSED and len(block) == size + LINE:
                 return np.ndarray(shape, dtype, block, start)
         block = np.empty(size + LINE, np.uint8)
         start = -block.ctypes.data % LINE

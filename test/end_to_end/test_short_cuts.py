@@ -20,6 +20,10 @@ fn turn(m : Matrix, old : Matrix, j : idx[N]) -> (Matrix, Matrix) =
   let new = update(axis col, m, j, m[col: j] * real(2))
   (where(m[col: j] > real(0), old - new, old), new)
 fn trades(a : Matrix) -> (Matrix, Matrix) = loop(j: N, (a, -a), λ (m, old, j). turn(m, old, j))
+fn marked(m : Matrix, j : idx[M], k : idx[M]) -> Matrix =
+  let others = where(positions(row: M) == k, m + real(1), where(positions(col: N) == k, -m, m))
+  where(positions(row: M) == j, m * real(2), others)
+fn overlaps(a : Matrix, p : idx[M][row: M]) -> Matrix = loop(j: M, a, λ (m, j). marked(m, j, p[j]))
 fn decays(a : Matrix) -> Matrix =
   loop(j: 9, a, λ (m, j). where(m > real(1), m / real(2), m))
 
@@ -64,17 +68,27 @@ def trades(m):
     return m, old
 
 
+def overlaps(a, p):
+    for j, k in enumerate(p):
+        old = a.copy()
+        a[:, k] = -old[:, k]
+        a[k] = old[k] + 1
+        a[j] = old[j] * 2
+    return a
+
+
 def decays(a):
     for _ in range(9):
         a = np.where(a > 1, a / 2, a)
     return a
 
 
-@pytest.mark.parametrize("peer", [swaps, crosses, trades, decays])
+@pytest.mark.parametrize("peer", [swaps, crosses, trades, overlaps, decays])
 def test_loops_that_work_in_place_keep_their_meaning_and_their_arguments(compiled, peer):
     function = compiled(peer.__name__)
     for size in (1, 37, 150):
-        arguments = [normal(size, size) * 50, np.arange(size) * 7 % size][: 1 + (peer is swaps)]
+        arguments = [normal(size, size) * 50, np.arange(size) * 7 % size]
+        arguments = arguments[: peer.__code__.co_argcount]
         kept = [each.copy() for each in arguments]
         found = function(*arguments)
         np.testing.assert_array_equal(arguments[0], kept[0])
@@ -119,3 +133,12 @@ def test_the_last_maximum_wins_in_any_lane(compiled, realize):
 def test_columns_are_looked_up_lane_by_lane(compiled):
     x, at = normal(3, 37), np.arange(37) * 5 % 37
     np.testing.assert_array_equal(compiled("shuffled")(x, at), x[:, at])
+
+
+@pytest.mark.parametrize("hold", [np.asarray, np.transpose, memoryview, np.from_dlpack])
+def test_a_result_is_used_again_only_when_nothing_holds_it(compiled, hold):
+    running, ones = compiled("running"), np.ones((80, 80), "f4")
+    held = hold(running(ones))
+    addresses = {running(-ones).ctypes.data for _ in range(4)}
+    assert len(addresses) == 1
+    assert np.asarray(held).min() == 1
