@@ -11,7 +11,6 @@ from __future__ import annotations
 import argparse
 import statistics
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
@@ -60,7 +59,7 @@ def main() -> None:
     parser.add_argument("--space", choices=list(SPACES), default="full")
     parser.add_argument("--profile", metavar="P.json")
     flags = parser.parse_args()
-    profile = replace(read_profile(flags.profile), workers=flags.threads)
+    profile = read_profile(flags.profile).on_threads(flags.threads)
     race(compiled(random_einsums(flags.seed, flags.count), profile, flags.space), flags.threads)
 
 

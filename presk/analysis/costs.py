@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from xdsl.ir import SSAValue
+
 from presk.analysis.blocking import Blocking, Geometry, length_of
 from presk.analysis.layout_model import events, longest_share
 from presk.analysis.nests import Nest, Product, read_behind
@@ -31,13 +33,21 @@ def repeats(group: GroupOp, dims: Dims | None = None) -> int:
     return count
 
 
+def _grouping(value: SSAValue) -> Grouping | None:
+    maker = maker_of(value)
+    return Grouping.parse(maker.values) if isinstance(maker, Storage) else None
+
+
 def _work(nest: Nest, dims: Dims | None) -> int:
+    """In float operations, or as many as would take the same time."""
     total = 0
     for piece in nest.pieces:
         calls = [node.function for node in walk(piece.value) if isinstance(node, Call)]
         each = sum(SCALARS[name].work if name in SCALARS else 1 for name in calls)
         points = math.prod(length_of(extent, dims) for extent in piece.extents.values())
         total += points * (each + (piece.reduction is not None))
+    if (weights := nest.grouped_weights) and (how := _grouping(weights.source)):
+        return round(total / 2 * how.arithmetic)
     return total
 
 
@@ -50,11 +60,8 @@ def work_and_traffic(group: GroupOp, dims: Dims | None = None) -> tuple[int, flo
         touched = {read.source for read in nest.reads} - inside
         for value in touched | ({nest.op.result} & set(yielded(group.block))):
             elements = math.prod(length_of(n, dims) for n in tensor_of(value).lengths)
-            maker = maker_of(value)
-            how = Grouping.parse(maker.values) if isinstance(maker, Storage) else None
-            item = STORAGE_BYTES[format_of(value)]
-            if how is not None:
-                item = max(how.group_bytes(bits) for _, bits in how.runs([1])) / how.group
+            how = _grouping(value)
+            item = how.mean(how.group_bytes) / how.group if how else STORAGE_BYTES[format_of(value)]
             moved[value] = max(moved.get(value, 0), min(elements, points) * item)
     return sum(_work(nest, dims) for nest in nests), sum(moved.values())
 

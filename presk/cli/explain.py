@@ -69,7 +69,6 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
     """Show where a function's error, time and memory go, in the lines of its source."""
     from presk.export.folder import check_folder, write_folder
     from presk.io.plans import read_profile
-    from presk.reports.costs import on_threads
     from presk.reports.document import markdown
     from presk.reports.explanation import Explanation, Request, dumps
     from presk.reports.sections import Sections
@@ -105,7 +104,7 @@ def command(program: str, out: str, form: str, **flags: Any) -> None:
     typed, threads = _typed_flags(reported, flags["consts"]), flags["threads"] or default_threads()
     # A profile may be another machine's, whose cores count unless a number is given.
     if flags["profile"] is None or flags["threads"] or os.environ.get("PRESK_THREADS"):
-        profile = on_threads(profile, threads)
+        profile = profile.on_threads(threads)
     request = Request(
         *(_shown(program), typed, flags["seed"], threads),
         *(targets, flags["sites"], flags["measure"], _digests(reported), profile),

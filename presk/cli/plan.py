@@ -6,7 +6,7 @@ import os
 import statistics
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -61,7 +61,7 @@ def _rows(program: str, flags: dict[str, Any]) -> tuple[Reported, list[Row]]:
     from presk.tune.machine.planner import plan
 
     profile = read_profile(flags["profile"])
-    profile = replace(profile, workers=flags["threads"] or profile.workers)
+    profile = profile.on_threads(flags["threads"] or profile.workers)
     subject = reported(program, flags | {"inserted": ()}).packed()
     nests = [name.strip() for listed in flags["nests"] for name in listed.split(",")]
     if not (rows := plan(subject.compilation, profile, nests, flags["space"])):

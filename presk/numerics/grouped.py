@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -20,6 +20,8 @@ from presk.support.diagnostics import error
 WIDTHS = (8, 7, 6, 5, 4, 3, 2)
 GROUPS = (32, 64)
 ACTIVATIONS = (8, 16)
+ARITHMETIC = {2: 1.0, 3: 1.0, 4: 1.0, 5: 1.0, 6: 1.1, 7: 1.4, 8: 1.9}
+"""By the weights' bits, the time of a term with 8-bit activations. A term in `f32` takes 2."""
 
 BLOCK = 32
 ROW_STEP = 32
@@ -74,6 +76,16 @@ class Grouping:
 
     def runs(self, shape: Sequence[int]) -> Runs:
         return ((shape[0], self.bits),) if isinstance(self.bits, int) else self.bits
+
+    def mean(self, of_width: Callable[[int], float]) -> float:
+        """Over all weights."""
+        runs = self.runs([1])
+        return sum(n * of_width(bits) for n, bits in runs) / sum(n for n, _ in runs)
+
+    @property
+    def arithmetic(self) -> float:
+        """The float operations that take as long as one term of a product."""
+        return self.mean(ARITHMETIC.__getitem__) if self.activations == 8 else ARITHMETIC[8]
 
     def columns(self, rank: int) -> int:
         return rank - 1 - (self.over == rank - 1)

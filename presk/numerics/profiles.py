@@ -63,6 +63,11 @@ class Profile:
     uncertainty: float = 0.07
     """The median relative residual of the layout model."""
 
+    def on_threads(self, threads: int) -> Profile:
+        """Each worker keeps its own rates, but more of them find no more bandwidth."""
+        factor = threads / self.workers
+        return replace(self, pi=self.pi * factor, beta=self.beta * min(factor, 1), workers=threads)
+
     def roofline(self, work: float, traffic: float, item: int = 4) -> float:
         """Seconds for a launch of `work` operations on floats of `item` bytes."""
         return self.latency + max(work * max(item, 4) / 4 / self.pi, traffic / self.beta)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
@@ -41,13 +41,6 @@ class Cost:
 def count(lengths: Mapping[str, Dim] | tuple[Dim, ...]) -> int:
     each = lengths.values() if isinstance(lengths, Mapping) else lengths
     return math.prod(int(length.evaluate({})) for length in each)
-
-
-def on_threads(profile: Profile, threads: int) -> Profile:
-    """Each worker keeps its own rates, but more of them find no more bandwidth."""
-    factor = threads / profile.workers
-    beta = profile.beta * min(factor, 1)
-    return replace(profile, pi=profile.pi * factor, beta=beta, workers=threads)
 
 
 def turns(op: Operation) -> int:

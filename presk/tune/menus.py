@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from presk.numerics.grouped import WIDTHS
+from presk.numerics.grouped import ARITHMETIC, WIDTHS
 from presk.numerics.realization import plain_record
 from presk.tune.budget import Budget
 from presk.tune.knapsack import Choice, Picks
@@ -30,10 +30,8 @@ _POOLED = 0.1
 """The share of a row's estimate that is its matrix's mean: other text has other words."""
 _ACTIVATION_NOISE = {8: 3e-5, 16: 0.0}
 """Beside `rounding.NOISE`. It is less than the true noise, as the weights' estimates are."""
-_ARITHMETIC = {2: 1.0, 3: 1.0, 4: 1.0, 5: 1.0, 6: 1.1, 7: 1.4, 8: 1.9}
-"""The time of a product of many rows, by the weights' bits."""
 _PROMPT_OPERATIONS = 0.53
-"""What a unit of that costs in a generation, in float operations a weight and a token."""
+"""What a unit of `ARITHMETIC` costs in a generation, in float operations a weight and a token."""
 _ROW_OPERATIONS = 1.0
 """What it costs for the generated row itself."""
 _TIE_BREAK = 0.01
@@ -125,8 +123,8 @@ class Widths:
         if self._budget.minimize == "bytes":
             return size
         if self._subject.has_many_rows:
-            return _ARITHMETIC[bits] + _TIE_BREAK * size
-        arithmetic = _ARITHMETIC[bits] / self._budget.balance
+            return ARITHMETIC[bits] + _TIE_BREAK * size
+        arithmetic = ARITHMETIC[bits] / self._budget.balance
         step = max(size, _ROW_OPERATIONS * arithmetic) + _TIE_BREAK * size * (size < arithmetic)
         return step + _PROMPT_OPERATIONS * arithmetic * (not part.is_head)
 

@@ -13,8 +13,8 @@ from presk.driver.compilation import Compilation
 from presk.driver.executors import load
 from presk.driver.options import Options
 from presk.io.plans import read_profile
-from presk.numerics.profiles import COSTS
-from presk.numerics.realization import with_layouts
+from presk.numerics.profiles import COSTS, DEFAULT
+from presk.numerics.realization import plain_record, with_layouts
 from presk.tune.machine import sweeps
 from presk.tune.machine.calibrate import fit_costs
 from presk.tune.machine.einsums import Einsum, random_einsum
@@ -214,3 +214,23 @@ def test_an_overflow_is_noticed_after_a_tile_that_fills_the_registers(tmp_path):
         x[0, row] = y[0, column] = 1e30
         with pytest.warns(RuntimeWarning, match="inf or nan"):
             assert np.isinf(function(x, y)).sum() == 1
+
+
+def test_an_integer_product_is_priced_by_its_bits_and_the_threads(cli, tmp_path):
+    (path := tmp_path / "wide.psk").write_text(
+        "module Net {\n  param w : ℝ[512, 512]  init = normal(std = 0.2)\n"
+        "  fn apply(x : ℝ[256, 512]) -> ℝ[256, 512] = x · w\n}\n",
+        "utf-8",
+    )
+
+    def operations_a_term(threads, **how):
+        quant = {"θ.w": {"group": 64, "over": 0, **how}}
+        (tmp_path / "R.json").write_text(json.dumps(plain_record("f32") | {"quant": quant}))
+        flags = "--entry=Net.apply", f"--realize=@{tmp_path}/R.json", f"--threads={threads}"
+        total = cli("plan", path, *flags, "--space=small").out.splitlines()[-1].split()[2]
+        rate = DEFAULT.pi / DEFAULT.workers * threads
+        return float(total.replace(",", "")) * 1e-6 * rate / (256 * 512 * 512)
+
+    assert operations_a_term(1, bits=4) == pytest.approx(1, abs=0.15)
+    assert operations_a_term(2, bits=8) == pytest.approx(1.9, abs=0.15)
+    assert operations_a_term(1, bits=4, activations=16) == pytest.approx(1.9, abs=0.15)
