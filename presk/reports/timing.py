@@ -9,14 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from presk.driver.compilation import Compilation
 from presk.driver.parameters import packed_for_one_run
 from presk.reports.subject import Reported, arguments
 from presk.runtime.executable import Executable
-from presk.runtime.jit import LLVM_LOCK, load_object, target_machine
+from presk.runtime.jit import load_object, parsed, target_machine
 
 T = TypeVar("T")
 WARM, TIMED = 3, 21
@@ -45,8 +44,8 @@ class Timing:
 
 def _counter() -> tuple[Callable[[], int], object]:
     """The clock that launches are timed by, and what keeps its code loaded."""
-    with LLVM_LOCK:
-        code = target_machine().emit_object(llvm.parse_assembly(_COUNTER, llvm.create_context()))
+    with parsed(_COUNTER) as module:
+        code = target_machine().emit_object(module)
     loaded = load_object(code, ["now"])
     return ctypes.CFUNCTYPE(ctypes.c_int64)(loaded["now"]), loaded
 

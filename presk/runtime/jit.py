@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
-LLVM_LOCK = threading.Lock()
+_LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A child forked in the middle of another thread's compilation would wait for it for ever.
+    os.register_at_fork(
+        before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+    )
 
 _ENTRIES = ("presk_run", "presk_work", "presk_fill")
 _numbers = itertools.count()
@@ -26,6 +33,17 @@ def target_machine() -> Any:
     return target.create_target_machine(opt=2, reloc="pic", codemodel="small")
 
 
+@contextmanager
+def parsed(*texts: str) -> Iterator[Any]:
+    """One module of all the IR `texts`. No other thread compiles until the block ends."""
+    # A context frees its modules. The garbage collector may take it first, and free them twice.
+    with _LOCK, llvm.create_context() as context, ExitStack() as modules:
+        whole, *others = (modules.enter_context(llvm.parse_assembly(t, context)) for t in texts)
+        for other in others:
+            whole.link_in(other)
+        yield whole
+
+
 @cache
 def _linker() -> Any:
     target_machine()
@@ -38,7 +56,7 @@ def load_object(code: bytes, names: Iterable[str]) -> Any:
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in names:
         builder.export_symbol(name)
-    with LLVM_LOCK:
+    with _LOCK:
         return builder.link(_linker(), f"presk{next(_numbers)}")
 
 

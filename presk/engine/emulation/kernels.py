@@ -16,7 +16,7 @@ from presk.engine.emulation.writer import BEAT, F32, I8, I16, I32, I64, Value, W
 from presk.engine.layout import GROUP, TILE
 from presk.engine.tables import LANES, LINE, MapFn, ReduceFn, float_bits
 from presk.numerics.cpus import Cpu
-from presk.runtime.jit import LLVM_LOCK, load_object, target_machine
+from presk.runtime.jit import load_object, parsed, target_machine
 
 TOGETHER = 4
 """Rows that an integer product takes at once. Every count of rows is a multiple."""
@@ -296,8 +296,8 @@ def _compiled(text: str, cpu: Cpu) -> bytes:
     target = llvm.Target.from_triple(llvm.get_process_triple())
     features = ",".join(f"+{feature}" for feature in cpu.features)
     machine = target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small")
-    with LLVM_LOCK:
-        return machine.emit_object(llvm.parse_assembly(text, llvm.create_context()))
+    with parsed(text) as module:
+        return machine.emit_object(module)
 
 
 @cache

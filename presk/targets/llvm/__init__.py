@@ -12,12 +12,9 @@ __all__ = ["compile_artifact", "emit_llvm"]
 
 
 def compile_artifact(module: ModuleOp) -> Artifact:
-    import llvmlite.binding as llvm
+    from presk.runtime.jit import parsed, target_machine
 
-    from presk.runtime.jit import LLVM_LOCK, target_machine
-
-    text = emit_llvm(module)
-    with LLVM_LOCK:
+    with parsed(emit_llvm(module)) as functions:
         # Kernel is already shared, hoisted and vectorised: LLVM only selects and allocates.
-        code = target_machine().emit_object(llvm.parse_assembly(text, llvm.create_context()))
+        code = target_machine().emit_object(functions)
     return Artifact(code, *artifact_fields(module))

@@ -11,13 +11,12 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import Any
 
-import llvmlite.binding as llvm
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from presk.dialects.kernel.program import FunctionOp, only_host
 from presk.numerics.cpus import CPUS, Cpu
-from presk.runtime.jit import LLVM_LOCK, target_machine
+from presk.runtime.jit import parsed, target_machine
 from presk.targets.llvm.function import FunctionWriter, kernel_symbol
 from presk.targets.llvm.module import cpu_attributes
 
@@ -132,9 +131,10 @@ def machine_code(module: ModuleOp) -> dict[str, dict[str, Any]]:
     if not any(isinstance(op, FunctionOp) for op in module.ops):
         return {}
     text = _located(module)
-    with LLVM_LOCK:
-        assembly = target_machine().emit_assembly(llvm.parse_assembly(text, llvm.create_context()))
-        code = target_machine().emit_object(llvm.parse_assembly(text, llvm.create_context()))
+    with parsed(text) as kernels:
+        assembly = target_machine().emit_assembly(kernels)
+    with parsed(text) as kernels:
+        code = target_machine().emit_object(kernels)
     placed = _from_elf(code) if code.startswith(b"\x7fELF") else {}
     return {
         name: {"disasm": runs, **placed.get(name, {})} for name, runs in _assembly(assembly).items()

@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 import subprocess
 import sys
-from typing import Any
 
 import llvmlite.binding as llvm
 from xdsl.dialects.builtin import ModuleOp
 
 from presk.dialects.kernel.program import only_host
 from presk.numerics.cpus import CPUS
-from presk.runtime.jit import LLVM_LOCK
+from presk.runtime.jit import parsed
 from presk.support.diagnostics import UsageError
 from presk.targets.llvm.module import cpu_attributes, emit_functions
 
@@ -108,12 +107,7 @@ class ObjectFile:
 
     def finish(self) -> tuple[str, bytes]:
         """The IR, and the object file."""
-        with LLVM_LOCK:
-            context = llvm.create_context()
-            head = f'target triple = "{self._triple}"\n'
-            head += f'target datalayout = "{self._machine.target_data}"\n'
-            modules: list[Any] = [llvm.parse_assembly(head + t, context) for t in self._texts]
-            whole, *others = modules
-            for other in others:
-                whole.link_in(other)
+        head = f'target triple = "{self._triple}"\n'
+        head += f'target datalayout = "{self._machine.target_data}"\n'
+        with parsed(*(head + text for text in self._texts)) as whole:
             return str(whole), self._machine.emit_object(whole)
