@@ -70,6 +70,7 @@ def llama_engine(model: str, options: argparse.Namespace) -> Callable[[], Feed]:
     llama = llama_cpp.Llama(
         options.gguf[model],
         n_ctx=max(512, options.prompt + options.steps),
+        n_batch=max(512, options.prompt),
         n_threads=options.threads,
         n_threads_batch=options.threads,
         flash_attn=not options.no_flash,

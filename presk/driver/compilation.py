@@ -34,6 +34,8 @@ class Compilation:
         self.path, self.options, self._text = os.fspath(path), options or Options(), text
         self.summary = ""
         """What `--opt` did, once Core is made."""
+        self._is_one_of_all = False
+        """Then it was not lowered by its name, which may lack a module's arguments."""
 
     def with_options(self, **changes: Any) -> Compilation:
         """Another compilation of the same program, which is not read and checked again."""
@@ -42,7 +44,8 @@ class Compilation:
         other = Compilation(self.path, replace(self.options, **changes), self._text)
         if other.options.consts == self.options.consts:
             other.program, other.presk = self.program, self.presk
-            if "_lowered" in vars(self) and entry_pass(other.options) == entry_pass(self.options):
+            is_lowered = "_lowered" in vars(self) and not self._is_one_of_all
+            if is_lowered and entry_pass(other.options) == entry_pass(self.options):
                 other._lowered = self._lowered
         return other
 
@@ -53,7 +56,7 @@ class Compilation:
         compilations = []
         for lowered in entry_pass(self.options).lower_each(self.presk, wanted):
             compilations.append(one := self.with_options(entry=lowered[1].entry))
-            one._lowered = _in_a_module([lowered])
+            one._lowered, one._is_one_of_all = _in_a_module([lowered]), True
         return compilations
 
     @cached_property
