@@ -37,8 +37,11 @@ bench: $(VENV)/.bench $(VENV)/.dev
 	$(BIN)/python tools/race.py
 	$(BIN)/python tools/race_encoder.py
 	$(BIN)/python tools/race_vision.py
-	$(BIN)/python tools/race_einsum.py --seed 31
+	$(BIN)/python tools/race_einsum.py --seed 82409
+	$(BIN)/python tools/race_planner.py --seed 70994
 	$(BIN)/python tools/race_budget.py
+	$(BIN)/python tools/race_budget.py HuggingFaceTB/SmolLM2-135M-Instruct --minimize time --prompt 2048
+	$(BIN)/python tools/race_http.py
 	$(BIN)/python tools/race_encoder.py --budget 0.2
 	$(BIN)/python tools/race_training.py
 	$(BIN)/python tools/race_examples.py
