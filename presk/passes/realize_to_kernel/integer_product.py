@@ -23,7 +23,7 @@ from presk.passes.realize_to_kernel.conversions import widened
 from presk.passes.realize_to_kernel.grouped import GroupedPlace, load, store
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point
-from presk.passes.realize_to_kernel.places import Lanes, Place
+from presk.passes.realize_to_kernel.places import CACHE_LINE, Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.support.dims import Dim
 
@@ -33,7 +33,6 @@ _AHEAD = 576
 """Bytes between the weights in use and those asked for."""
 _ROWS_AHEAD = 2048
 """Likewise for the activations of many rows, which outgrow a core's own cache."""
-_CACHE_LINE = 64
 
 
 class IntegerProduct:
@@ -125,7 +124,7 @@ class IntegerProduct:
                 panels, lambda n: self._by_width(self._beside(point, n), partial(add, number, n))
             )
 
-        self._weights.prefetch(self._entry(point) + _CACHE_LINE)
+        self._weights.prefetch(self._entry(point) + CACHE_LINE)
         self._clear(panels)
         emit.loop(self._groups, group)
         emit.loop(panels, lambda n: self._write(self._beside(point, n), self._kept(n, 1)))
@@ -162,7 +161,7 @@ class IntegerProduct:
                 first = n * tall
                 rows = [row(emit.least(first + i, count - 1) if i else first) for i in range(tall)]
                 header = self._header(rows[0], number)
-                for line in range(0, tall * self._quantized.size, _CACHE_LINE):
+                for line in range(0, tall * self._quantized.size, CACHE_LINE):
                     self._codes.prefetch(header + (_ROWS_AHEAD + line))
                 self._update(
                     first, self._add_group(rows, number, at, bits, self._kept(first, tall))
@@ -184,7 +183,7 @@ class IntegerProduct:
     def _reach(self, start: Int, group: Int, bits: int) -> Int:
         """Where a group of a panel lies. It asks for as many bytes further on."""
         size = self._panel * self._how.group_bytes(bits)
-        for line in range(0, size, _CACHE_LINE):
+        for line in range(0, size, CACHE_LINE):
             self._weights.prefetch(start + group * size + (_AHEAD + line))
         return start + group * size
 

@@ -14,6 +14,9 @@ from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.emitter import Emitter, lanes_of
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 
+CACHE_LINE = 64
+"""The bytes that one prefetch asks for."""
+
 
 @dataclass(frozen=True)
 class Lanes:
