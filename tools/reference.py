@@ -212,7 +212,8 @@ def passes() -> str:
 def diagnostics() -> str:
     """Its last section."""
     written = (DOCS / "diagnostics.md").read_text("utf-8").partition("## Codes\n")[0]
-    rows = ((f"`{code.code}`", code.title) for code in all_codes().values() if code.wrong)
+    raised = (x for x in all_codes().values() if not x.explanation.startswith("Not raised"))
+    rows = ((f"`{code.code}`", code.title) for code in raised)
     return f"{written}## Codes\n\n{_table(('Code', 'Meaning'), rows)}\n"
 
 
