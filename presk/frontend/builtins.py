@@ -130,7 +130,28 @@ def _argument(c: Checker, argument: ast.Argument) -> Any:
     return c.operand(argument.value)
 
 
-@added("erf", "x")
+def plain_form(count: int) -> str:
+    return ", ".join("xyz"[:count] if count <= 3 else (f"x{n + 1}" for n in range(count)))
+
+
+def elementwise_forms(count: int, regularity: int) -> Forms:
+    """For a row of the scalar table. Its operands are broadcast as those of `+` are."""
+
+    def rule(use: Use, *operands: Operand) -> Value:
+        tensors = [use.tensor(operand) for operand in operands]
+        shape, subscripts = operators.joined(use.c, use.user, operands, tensors, use.at)
+        result = Tensor("real", shape.axes, shape.prefix)
+        values, classes = [operand.value for operand in operands], (regularity,) * count
+        return use.c.add(
+            "map", values, result, use.at, subscripts, classes=classes, function=use.name
+        )
+
+    return {plain_form(count): rule}
+
+
+ADDED["erf"] = elementwise_forms(1, SMOOTH)
+
+
 @builtin("exp log sqrt sin cos tanh sigmoid gelu relu abs", "x")
 def _elementwise(use: Use, x: Operand) -> Value:
     regularity = KINKED if use.name in ("relu", "abs") else SMOOTH

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from presk.frontend import operators
 from presk.frontend import syntax as ast
-from presk.frontend.builtins import Forms, Use, call_builtin
+from presk.frontend.builtins import Forms, Use, call_builtin, plain_form
 from presk.frontend.program import DISCONTINUOUS, Value
 from presk.frontend.state import LETTERS, Operand, labels
 from presk.frontend.types import Axis, Tensor
@@ -33,25 +32,6 @@ def call_foreign(c: Checker, name: str, call: ast.Call) -> Value | None:
     return call_builtin(c, name, call, FOREIGN_BUILTINS[name])
 
 
-def _form(count: int) -> str:
-    return ", ".join("xyz"[:count] if count <= 3 else (f"x{n + 1}" for n in range(count)))
-
-
-def elementwise_forms(count: int, regularity: int) -> Forms:
-    """For a row of the scalar table. Its operands are broadcast as those of `+` are."""
-
-    def rule(use: Use, *operands: Operand) -> Value:
-        tensors = [use.tensor(operand) for operand in operands]
-        shape, subscripts = operators.joined(use.c, use.user, operands, tensors, use.at)
-        result = Tensor("real", shape.axes, shape.prefix)
-        values, classes = [operand.value for operand in operands], (regularity,) * count
-        return use.c.add(
-            "map", values, result, use.at, subscripts, classes=classes, function=use.name
-        )
-
-    return {_form(count): rule}
-
-
 @dataclass(frozen=True)
 class ShapeRule:
     """The type rule of a tensor op, as subscripts in which `.` stands for shared leading axes."""
@@ -66,7 +46,7 @@ class ShapeRule:
 
     @property
     def forms(self) -> Forms:
-        forms: Forms = {_form(len(self.operands)): self._on_last_axes}
+        forms: Forms = {plain_form(len(self.operands)): self._on_last_axes}
         if len(self.operands) == 1 and len(self.operands[0]) == 2 and "." in self.operands[0]:
             forms["axis a, x"] = self._on_an_axis
         return forms

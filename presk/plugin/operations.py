@@ -12,8 +12,8 @@ from xdsl.utils.exceptions import VerifyException
 from presk.dialects.core.base import Subscripts, TensorOp, Typing
 from presk.dialects.core.index_form import Piece
 from presk.dialects.core.terms import Term
-from presk.frontend.builtins import Forms
-from presk.frontend.foreign import ShapeRule, elementwise_forms
+from presk.frontend.builtins import Forms, elementwise_forms
+from presk.frontend.foreign import ShapeRule
 from presk.frontend.program import DISCONTINUOUS, KINKED, SMOOTH
 from presk.numerics.machine import Number
 from presk.numerics.reals import Array
