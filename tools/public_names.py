@@ -58,17 +58,19 @@ def _tools() -> Iterator[str]:
 
 
 def _python() -> Iterator[str]:
-    """A class's member is public if the manual names it."""
+    """A member of a class becomes public when the manual names it, and then stays so."""
     pages = "".join((DOCS / f"{n}.md").read_text("utf-8") for n in ("python", "plugins", "chips"))
     documented = {"__call__", "__len__", *re.findall(r"(?:`|\.|def |    )([A-Za-z]\w*)", pages)}
+    known = listed()
     reached = {"Model.sequence()": Context, "Diagnostic": Diagnostic, "Label": Label}
     named = {f"{m.__name__}.{n}": getattr(m, n) for m in (presk, presk.plugin) for n in m.__all__}
     for name, value in (named | reached).items():
         yield from of_value(name, value)
         for owner in value.__mro__ if inspect.isclass(value) else ():
             if owner.__module__.startswith("presk"):
-                for member in documented & {*vars(owner), *inspect.get_annotations(owner)}:
-                    yield from of_value(f"{name}.{member}", getattr(value, member, None))
+                for member in {*vars(owner), *inspect.get_annotations(owner)}:
+                    if member in documented or f"{name}.{member}" in known:
+                        yield from of_value(f"{name}.{member}", getattr(value, member, None))
 
 
 def of_value(name: str, value: Any) -> Iterator[str]:
