@@ -106,7 +106,8 @@ def commands() -> str:
             blocks.append(_wrapped("Shared: " + ", ".join(f"`{x}`" for x in names) + "."))
     opening = (
         "Every command and flag, as `--help` prints them. [The command line](cli.md) explains"
-        " `check`, `run` and `dump`, and leads to the page of each other command."
+        " `check`, `run` and `dump`, and leads to the page of each other command. A flag that"
+        " *repeats* may be given several times, and [the index](README.md#words) defines the terms."
     )
     return _page("Commands and flags", opening, "the commands", blocks)
 

@@ -29,21 +29,32 @@ _MAX_RUNS = 1_000_000
 @options.seed
 @options.weights
 @click.option(
-    "--bits", type=click.IntRange(2, 1 << 20), metavar="B", help="Of the reference (default 64)."
+    "--bits",
+    type=click.IntRange(2, 1 << 20),
+    metavar="B",
+    help="Significand bits of the reference interpreter (default 64).",
 )
 @options.realize
 @options.chip
 @options.threads
 @options.remat
 @click.option(
-    "--repeat", type=click.IntRange(1, _MAX_RUNS), default=5, metavar="N", help="Timed runs (5)."
+    "--repeat",
+    type=click.IntRange(1, _MAX_RUNS),
+    default=5,
+    metavar="N",
+    help="Timed runs (default 5).",
 )
 @click.option(
-    "--warmup", type=click.IntRange(0, _MAX_RUNS), default=0, metavar="N", help="Runs before (0)."
+    "--warmup",
+    type=click.IntRange(0, _MAX_RUNS),
+    default=0,
+    metavar="N",
+    help="Untimed runs before those (default 0).",
 )
 @click.option("--native-only", is_flag=True, help="Leave out the two interpreters, as for a model.")
 @click.option("--plan-only", is_flag=True, help="Time the --plan alone.")
-@click.option("--llvm", is_flag=True, help="Time machine code, as is always done.")
+@click.option("--llvm", is_flag=True, help="Has no effect: machine code is always timed.")
 @click.option("--host-profile", is_flag=True, help="Print each kernel's share of the time.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 @options.load

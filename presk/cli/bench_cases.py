@@ -24,7 +24,13 @@ _JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON doc
 
 
 @click.command("bench")
-@click.option("--case", "patterns", multiple=True, metavar="ID", help="As 'mul_*' too. Repeats.")
+@click.option(
+    "--case",
+    "patterns",
+    multiple=True,
+    metavar="ID",
+    help="A case's id, or a pattern such as 'mul_*'. Repeats.",
+)
 @click.option("--sample", is_flag=True, help="One case of each operation.")
 @click.option("--all", "every", is_flag=True, help="Every case. Some download a model.")
 @click.option("--list", "listing", is_flag=True, help="Print the ids, and run nothing.")
@@ -32,7 +38,10 @@ _JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON doc
 @click.option("--no-peers", is_flag=True, help="Leave out NumPy and PyTorch.")
 @click.option("--fixtures", metavar="DIR", help="Where inputs are kept (default: the disk cache).")
 @click.option(
-    "--backend", type=click.Choice(["native", "kernel"]), default="native", help="What runs them."
+    "--backend",
+    type=click.Choice(["native", "kernel"]),
+    default="native",
+    help="What runs the cases (default native).",
 )
 @click.option("-o", "--out", metavar="RUN.json", help="Record the run, for --compare.")
 @_JSON

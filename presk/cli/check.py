@@ -24,7 +24,9 @@ from presk.support.render import to_json
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the diagnostics as one JSON document.")
 @click.option(
-    "--precision", metavar="ENV.json", help="Bound a realization's error, by an envelope."
+    "--precision",
+    metavar="ENV.json",
+    help="Bound the error of --realize, from this file of `presk calibrate`.",
 )
 @options.realize
 @click.option(
@@ -32,7 +34,7 @@ from presk.support.render import to_json
     type=click.Choice(["cond", "normwise", "k", "rss", "all"]),
     help="How the errors of a sum's terms add up (default cond).",
 )
-@click.option("--measure", is_flag=True, default=None, help="Measure the gap too.")
+@click.option("--measure", is_flag=True, default=None, help="Also run it, and measure the error.")
 @click.option("--sites", type=click.IntRange(0), metavar="N", help="Print the N largest errors.")
 @click.pass_context
 def command(

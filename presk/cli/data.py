@@ -118,7 +118,9 @@ def lm_windows(source: str, vocab: int, seq: int, stride: int | None, out: str) 
 
 @command.command()
 @click.argument("file", metavar="F")
-@click.option("--samples", type=_NATURAL, default=3, metavar="N", help="How many (default 3).")
+@click.option(
+    "--samples", type=_NATURAL, default=3, metavar="N", help="How many samples to show (default 3)."
+)
 def info(file: str, samples: int) -> None:
     """Show a data file's header and its first samples."""
     header = read_header(file)

@@ -70,7 +70,12 @@ _STAGE_NAMES = ", ".join((*_OF_THE_SOURCE, *_OF_AN_ENTRY, _NETWORK))
 @options.load
 @options.insert_pass
 @options.planning
-@click.option("--sites", type=click.IntRange(0), metavar="N", help="How many sensitivities (20).")
+@click.option(
+    "--sites",
+    type=click.IntRange(0),
+    metavar="N",
+    help="How many sensitivities to print (default 20).",
+)
 @click.option("--standalone", is_flag=True, help="Make latex or tikz a whole document.")
 @click.option("--level", metavar="N|all", help="Open the network's boxes this deep (default 1).")
 @click.option("--box", metavar="NAME", help="Draw only this box of the network.")

@@ -55,14 +55,23 @@ class _Command(click.Command):
 @options.budgets
 @click.option("--profile", metavar="P", help="Price on this machine profile, and plan the layouts.")
 @click.option("--menu", metavar="LIST", help="Spend the budget site by site, on these formats.")
-@click.option("--envelope", metavar="ENV.json", help="From `presk calibrate`, not measured again.")
+@click.option(
+    "--envelope",
+    metavar="ENV.json",
+    help="Take the values' magnitudes from this file of `presk calibrate`.",
+)
 @click.option(
     "--exact/--no-exact",
     default=None,
     help="Bound the errors even of a large entry, or run nothing to find them.",
 )
 @precision.bits
-@click.option("--target", default="native", metavar="LIST", help="Of native, c and pytorch.")
+@click.option(
+    "--target",
+    default="native",
+    metavar="LIST",
+    help="Also write these exports, from native, c and pytorch.",
+)
 @click.option("--measure", is_flag=True, help="Run it, and time each launch.")
 @click.option("--site", "sites", multiple=True, metavar="S", help="Trace this site. Repeats.")
 def command(program: str, out: str, form: str, **flags: Any) -> None:

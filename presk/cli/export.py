@@ -29,7 +29,7 @@ _LISTED_FILES = 24
 @click.option(
     "--mode",
     metavar="|".join(row.mode for row in EXPORTERS if row.mode),
-    help="The target's form.",
+    help="scop goes with --target c; readable (the default) and graph with pytorch.",
 )
 @click.option("-o", "--out", required=True, metavar="DIR", help="The folder, which is created.")
 @click.option("--serve", is_flag=True, help="Export a program that generates tokens.")
@@ -62,7 +62,9 @@ _LISTED_FILES = 24
     metavar="E|train:K",
     help="PyTorch: write a test of the entry E, or of K steps, against the reference.",
 )
-@click.option("--shapes", type=click.Choice(["check"]), help="PyTorch: assert every closed shape.")
+@click.option(
+    "--shapes", type=click.Choice(["check"]), help="PyTorch: assert every shape that has no `...`."
+)
 @click.option(
     "--stack",
     type=click.Choice(["loop", "unroll"]),

@@ -59,7 +59,7 @@ dims = click.option(
     multiple=True,
     metavar="NAME=N",
     callback=lambda _c, _p, texts: _pairs("--dim", texts, natural, "a natural number"),
-    help="Bind a dimension of the entry. Repeats.",
+    help="The value of a dimension. Repeats.",
 )
 consts = click.option(
     "--const",
@@ -102,7 +102,7 @@ threads = click.option(
     "--threads",
     type=click.IntRange(1, MAX_THREADS),
     metavar="N",
-    help="Native workers (default: PRESK_THREADS, or the number of cores).",
+    help="How many threads (default: PRESK_THREADS, or the number of cores).",
 )
 remat = click.option(
     "--remat",
@@ -158,7 +158,7 @@ def _profile(command: Callable[..., Any]) -> Any:
             raise UsageError("--profile prices the choices of --opt or a budget; neither is given")
         return command(*arguments, **flags)
 
-    help = "The machine that --opt or a budget prices for, from presk bench --calibrate."
+    help = "The machine that --opt or a budget chooses for, from presk bench --calibrate."
     return click.option("--profile", metavar="P.json", help=help)(without_profile)
 
 
@@ -231,24 +231,39 @@ def _all_of(*decorators: Decorator) -> Decorator:
 
 
 limits = _all_of(
-    click.option("--budget", type=float, metavar="ε", help="Bound the error, relative to max |y|."),
-    click.option("--budget-abs", type=float, metavar="ε", help="Bound the largest error."),
     click.option(
-        "--budget-kl", type=float, metavar="ε", help="Bound the logits' mean KL, in nats."
+        "--budget",
+        type=float,
+        metavar="ε",
+        help="The error that you accept, relative to the largest element of the result.",
     ),
     click.option(
-        "--budget-top1", type=float, metavar="δ", help="Bound the share of arg-maxes that change."
+        "--budget-abs", type=float, metavar="ε", help="The error that you accept in any element."
+    ),
+    click.option(
+        "--budget-kl",
+        type=float,
+        metavar="ε",
+        help="The mean KL divergence of the logits that you accept, such as 0.01.",
+    ),
+    click.option(
+        "--budget-top1",
+        type=float,
+        metavar="δ",
+        help="The share of likeliest tokens or classes that may change.",
     ),
 )
 budgets = _all_of(
     limits,
     click.option(
-        "--calibration", metavar="FILE", help="A budget's data (default: the model's own samples)."
+        "--calibration",
+        metavar="FILE",
+        help="The data that a budget is measured on (default: a language model's own text).",
     ),
     click.option(
         "--minimize",
         type=click.Choice(["time", "bytes"]),
-        help="What a budget is spent on (default time).",
+        help="What a budget should save (default time).",
     ),
 )
 optimizing = _all_of(opt, _profile)

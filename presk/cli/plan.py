@@ -47,7 +47,7 @@ def _planned(command: Any) -> Any:
             "--space",
             type=click.Choice(["full", "small"]),
             default="full",
-            help="About 48 or 12 layouts of a product.",
+            help="Try about 48 layouts of each product (the default), or 12.",
         ),
     )
     for decorate in reversed(flags):

@@ -74,10 +74,17 @@ def _real(flag: str, default: float | None, least: float, help: str) -> options.
 @click.command("solve")
 @click.argument("program", metavar="FILE.psk|MODEL")
 @click.option("--precision", "envelope", metavar="ENV.json", help="From `presk calibrate`.")
-@_real("--budget", None, 0, "The gap, over the largest result (default 1e-3).")
-@_real("--budget-abs", None, 0, "The gap itself.")
+@_real(
+    "--budget", None, 0, "The error that you accept, relative to the largest result (default 1e-3)."
+)
+@_real("--budget-abs", None, 0, "The error that you accept in any element.")
 @options.weights
-@click.option("--seed", type=click.IntRange(0, 2**64 - 1), metavar="S", help="Not the envelope's.")
+@click.option(
+    "--seed",
+    type=click.IntRange(0, 2**64 - 1),
+    metavar="S",
+    help="Draw other inputs than the envelope's.",
+)
 @precision.bits
 @options.remat
 @click.option("--menu", metavar="LIST", help="Floats, int8 and int4 (default f64,f32,bf16).")
@@ -86,18 +93,44 @@ def _real(flag: str, default: float | None, least: float, help: str) -> options.
 @click.option("--target", metavar="T.json", help="A machine's formats, in place of the menu.")
 @_real("--range-margin", 2, 1, "A format must hold this many times the largest value (default 2).")
 @_real("--min-gain", 1e-3, 0, "Leave alone what saves less than this share (default 1e-3).")
-@_choice("--rounding", "measured", "unit", help="The envelope's errors, or their bound.")
-@_choice("--estimate", "sum", "rss", help="How the terms add up.")
+@_choice(
+    "--rounding",
+    "measured",
+    "unit",
+    help="Take each rounding's error from the envelope (the default), or its worst case.",
+)
+@_choice("--estimate", "sum", "rss", help="Add the errors (the default), or their squares.")
 @_choice("--narrow", "off", "measured", "heldout", help="Go on narrowing, by measurement.")
-@click.option("--heldout", type=click.IntRange(1), metavar="N", help="The samples held out.")
-@_real("--margin", 2.5, 1, "--estimate rss and --narrow aim at the budget over this (default 2.5).")
+@click.option(
+    "--heldout",
+    type=click.IntRange(1),
+    metavar="N",
+    help="How many samples --narrow heldout checks on.",
+)
+@_real("--margin", 2.5, 1, "--estimate rss and --narrow divide the budget by this (default 2.5).")
 @click.option("--no-verify", is_flag=True, help="Trust the estimate: measure nothing.")
-@_choice("--sweep", "exact", "f64", help="What takes the derivatives.", default=False)
+@_choice(
+    "--sweep",
+    "exact",
+    "f64",
+    help="Find the sensitivities by the reference, or by compiled f64.",
+    default=False,
+)
 @_choice("--measure", "kernel", "native", help="What runs each candidate.", default=False)
-@click.option("--sites", type=click.IntRange(0), default=8, metavar="N", help="Terms to print.")
+@click.option(
+    "--sites",
+    type=click.IntRange(0),
+    default=8,
+    metavar="N",
+    help="How many of the largest errors to print (default 8).",
+)
 @click.option("-o", "--out", metavar="R.json", help="Save the realization.")
 @click.option("--refused", metavar="F", help="Save the nearest one, if none meets the budget.")
-@click.option("--offers", metavar="F", help="Save what was offered, and each move.")
+@click.option(
+    "--offers",
+    metavar="F",
+    help="Save the formats that were considered, and each step of the search.",
+)
 @options.load
 @options.only_with("--step", "--grain")
 @profiles.option

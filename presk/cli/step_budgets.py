@@ -28,7 +28,9 @@ _INTERPRETED_OPERATIONS = 3_000_000
 """Up to here the interpreter takes a step in seconds."""
 _NATURAL = click.IntRange(0, 2**31 - 1)
 
-_step = click.option("--step", is_flag=True, expose_value=False, help="Of a training run.")
+_step = click.option(
+    "--step", is_flag=True, expose_value=False, help="Work on a step of the training run."
+)
 _bits = click.option(
     "--bits",
     type=click.IntRange(64, 1 << 20),
@@ -91,19 +93,38 @@ def _subject(
 @click.argument("program", metavar="FILE.psk|MODEL")
 @_step
 @click.option("--weights", metavar="W", help="Start from these (default: the initial weights).")
-@click.option("--data", metavar="D", help="In place of the run's own.")
-@click.option("--samples", type=click.IntRange(1), metavar="N", help="In the step (default 2).")
-@click.option("--from", "start", type=_NATURAL, default=0, metavar="I", help="The first of them.")
-@click.option("--warmup", type=_NATURAL, default=10, metavar="N", help="Steps before (default 10).")
-@click.option("--steps", type=click.IntRange(1, 2**31 - 1), metavar="N", help="Of the schedule.")
+@click.option("--data", metavar="D", help="Samples in place of the run's own.")
+@click.option(
+    "--samples",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Samples in the measured step (default 2).",
+)
+@click.option("--from", "start", type=_NATURAL, default=0, metavar="I", help="Start at sample I.")
+@click.option(
+    "--warmup",
+    type=_NATURAL,
+    default=10,
+    metavar="N",
+    help="Steps to take before the measured one (default 10).",
+)
+@click.option(
+    "--steps",
+    type=click.IntRange(1, 2**31 - 1),
+    metavar="N",
+    help="The length of the learning rate's schedule.",
+)
 @click.option(
     "--realize",
     multiple=True,
     metavar="FORMAT|recipe|@FILE",
-    help="One to measure; `recipe` is bf16 with the optimizer in f32. Repeats.",
+    help="A realization to measure; `recipe` is bf16 with the optimizer in f32. Repeats.",
 )
 @click.option(
-    "--reference", type=click.Choice(["exact", "f64"]), default="exact", help="The step's judge."
+    "--reference",
+    type=click.Choice(["exact", "f64"]),
+    default="exact",
+    help="Compare with the reference (the default), or with compiled f64.",
 )
 @click.option("-o", "--out", metavar="ENV.json", help="Save the envelope, for `solve --step`.")
 @options.consts
@@ -178,12 +199,18 @@ def _envelope(
 @click.argument("program", metavar="FILE.psk|MODEL")
 @_step
 @click.option("--precision", "envelope", metavar="ENV.json", help="From `presk calibrate --step`.")
-@click.option("--budget", type=float, default=1e-3, metavar="ε", help="The gap (default 1e-3).")
+@click.option(
+    "--budget",
+    type=float,
+    default=1e-3,
+    metavar="ε",
+    help="The relative error that you accept in one update (default 1e-3).",
+)
 @click.option(
     "--grain",
     type=click.Choice(["function", "value"]),
     default="function",
-    help="What has a format of its own.",
+    help="Choose a format for each function (the default), or for each value.",
 )
 @click.option("--no-verify", is_flag=True, help="Trust the estimate: do not measure the whole.")
 @click.option("-o", "--out", metavar="R.json", help="Save the realization, for `presk train`.")

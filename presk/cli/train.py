@@ -43,7 +43,7 @@ def _real(flag: str, help: str) -> options.Decorator:
 
 @click.command("train")
 @click.argument("program", metavar="FILE.psk|MODEL")
-@click.option("--data", metavar="F", help="Samples, or a text, in place of the run's own.")
+@click.option("--data", metavar="F", help="The samples or the text to train on.")
 @click.option("--weights", metavar="W", help="Start from these: .psk.d, .safetensors or a model.")
 @click.option("--ckpt", metavar="DIR", help="Where checkpoints and the result go.")
 @click.option("--resume", is_flag=True, help="Go on from the newest complete checkpoint.")
@@ -56,13 +56,22 @@ def _real(flag: str, help: str) -> options.Decorator:
 @_count("--seq", 1, "Tokens in a sample of a text (default 128).")
 @click.option("--tokenizer", metavar="F", help="For a text: a tokenizer.json, or a vocabulary.")
 @_real("--lr", "The learning rate.")
-@_real("--weight-decay", "AdamW's decay.")
+@_real("--weight-decay", "AdamW's weight decay.")
 @click.option(
-    "--schedule", type=click.Choice(["constant", "linear", "cosine"]), help="Of the learning rate."
+    "--schedule",
+    type=click.Choice(["constant", "linear", "cosine"]),
+    help="How the learning rate falls.",
 )
-@_count("--warmup", 0, "Steps in which the rate rises.")
-@click.option("--freeze", multiple=True, metavar="PATH", help="Parameters to keep. Repeats.")
-@click.option("--no-decay", multiple=True, metavar="PATH", help="Exempt from decay, as '*.b'.")
+@_count("--warmup", 0, "Steps in which the learning rate rises from 0.")
+@click.option(
+    "--freeze", multiple=True, metavar="PATH", help="Parameters that are not trained. Repeats."
+)
+@click.option(
+    "--no-decay",
+    multiple=True,
+    metavar="PATH",
+    help="Parameters without weight decay, such as '*.b'. Repeats.",
+)
 @click.option("--no-dropout", is_flag=True, help="Leave out the dropout of a model's config.")
 @click.option("--validate", metavar="FILE", help="Held-out data whose loss is reported.")
 @_count("--validate-every", 0, "Steps between validations (default: an epoch; 0: at the end).")
@@ -70,7 +79,9 @@ def _real(flag: str, help: str) -> options.Decorator:
 @click.option("--plot", metavar="F.svg", help="Draw the loss curve, and keep it up to date.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document at the end.")
 @click.option("--host-profile", is_flag=True, help="Print where the time went.")
-@click.option("--budget", type=float, metavar="ε", help="Bound an update's relative error.")
+@click.option(
+    "--budget", type=float, metavar="ε", help="The relative error that you accept in one update."
+)
 @options.refusing(_OF_RESULTS, "is for a function's result; a step has only --budget")
 @options.consts
 @options.seed
