@@ -1,4 +1,4 @@
-"""Each instruction against machine code, and each fault of memory, on hand-written Kernel."""
+"""Each instruction against machine code, and each fault of memory, on Kernel given as text."""
 
 import itertools
 from fractions import Fraction
