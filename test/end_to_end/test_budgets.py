@@ -29,7 +29,7 @@ from presk.tune.subjects import subject_of
 
 CONTEXT, KL = 24, 0.004
 TEMPLATE = "<user>{{ messages[0].content }}<end><bot>"
-PROSE = (Path(__file__).parents[2] / "docs" / "language.md").read_text("utf-8")[:6000]
+PROSE = (Path(__file__).parents[2] / "LICENSE").read_text("utf-8")[:6000]
 
 
 @pytest.fixture(autouse=True)
