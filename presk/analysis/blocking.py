@@ -16,6 +16,7 @@ GUESSED_LENGTH = 256
 _ONE_OF_SEVERAL = 24
 _LARGE = 512 << 10
 LINE = 64
+"""The bytes of a line of the cache."""
 LONG_RUN = 32
 """Elements of a loop whose start and ragged end hardly count."""
 

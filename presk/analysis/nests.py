@@ -121,17 +121,13 @@ def runs_along(factor: Expr, variable: str) -> bool:
     return read is not None and lane_axis(read.indices, variable) == len(read.indices) - 1
 
 
-def _is_plain(pipeline: Pipeline) -> bool:
-    return pipeline == Pipeline.of(pipeline.arith) and not pipeline.is_emulated
-
-
 def sums_columns(piece: Piece, pipeline: Pipeline) -> bool:
     """Whether it is a long sum or maximum whose results, not its terms, are neighbours."""
     reduction, last = piece.reduction, piece.write[-1].variable if piece.write else None
     if not reduction or reduction.kind not in ("sum", "max", "greatest") or reduction.support:
         return False
     terms = math.prod(length.constant or SHORT_ROW + 1 for length in reduction.over.values())
-    if last is None or terms <= SHORT_ROW or not _is_plain(pipeline):
+    if last is None or terms <= SHORT_ROW or not pipeline.is_plain:
         return False
     reads = [read for read in piece.reads() if variables(read) > {last}]
     return bool(reads) and all(runs_along(read, last) for read in reads)
@@ -142,7 +138,7 @@ def dots_rows(piece: Piece, pipeline: Pipeline) -> bool:
     reduction, value = piece.reduction, piece.value
     if not reduction or reduction.kind != "contract" or reduction.support:
         return False
-    if len(reduction.over) != 1 or not _is_plain(pipeline) or not isinstance(value, Call):
+    if len(reduction.over) != 1 or not pipeline.is_plain or not isinstance(value, Call):
         return False
     ((summed, length),) = reduction.over.items()
     is_shared = len({frozenset(variables(factor)) for factor in value.arguments}) > 1
@@ -191,7 +187,7 @@ class Product:
 
     def can_be_copied(self, nest: Nest) -> bool:
         """Whether tiles of its factors can be copied into plain matrices."""
-        is_plain = _is_plain(nest.op.pipeline.data) and not nest.grouped_weights
+        is_plain = nest.op.pipeline.data.is_plain and not nest.grouped_weights
         if not is_plain or self.runs or self.reduction.support is not None:
             return False
         if any(extent.constant == 0 for extent in self.piece.extents.values()):
@@ -203,7 +199,7 @@ class Product:
     def streams(self, pipeline: Pipeline) -> bool:
         """Whether a few rows can meet `right` as it lies, in long rows."""
         over, read = self.reduction.over, read_behind(self.right)
-        if len(over) != 1 or self.reduction.support is not None or not _is_plain(pipeline):
+        if len(over) != 1 or self.reduction.support is not None or not pipeline.is_plain:
             return False
         is_long = (self.piece.domain[self.lanes].constant or SHORT_ROW) >= SHORT_ROW
         return is_long and read is not None and runs_along(read, self.lanes)
@@ -215,7 +211,7 @@ class Product:
     def takes_chains(self, pipeline: Pipeline) -> bool:
         """Whether it can run a chain at a time, with the running sums in its result."""
         over, support = self.reduction.over, self.reduction.support
-        if self.runs or not self.rows or not _is_plain(pipeline):
+        if self.runs or not self.rows or not pipeline.is_plain:
             return False
         if support is None:
             return len(over) == 1 or (bool(over) and self.has_columns_for_rows)

@@ -61,3 +61,8 @@ class Pipeline:
     def is_emulated(self) -> bool:
         """Whether its sum has a format that no CPU adds or multiplies in."""
         return not {self.product, self.accum} <= {None, F32, F64}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every step is in `f32`, or every step in `f64`, and in the standard order."""
+        return self == Pipeline.of(self.arith) and not self.is_emulated

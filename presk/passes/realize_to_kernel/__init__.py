@@ -1,4 +1,9 @@
-"""Realize to Kernel: a kernel for each group, and a host function that launches them."""
+"""Realize to Kernel: a kernel for each group, and a host function that launches them.
+
+`host` knows where each tensor is stored, and `group` cuts a group into tasks. A task's share of a
+nest goes to `products` if it has a register tile, and else to `nests`. Both write `loops` over
+`points`, which compute index forms from `places` in memory. The `emitter` makes the ops.
+"""
 
 from __future__ import annotations
 

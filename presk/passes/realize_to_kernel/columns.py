@@ -9,12 +9,19 @@ from __future__ import annotations
 from presk.dialects.core.index_form import Piece, walk
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
 from presk.numerics.machine import Number
-from presk.passes.realize_to_kernel.copies import SLACK
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
-from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point, each_vector
-from presk.passes.realize_to_kernel.places import Coordinate, Lanes, Place
+from presk.passes.realize_to_kernel.loops import (
+    Range,
+    Ranges,
+    count_of,
+    each_point,
+    each_vector,
+    point_at,
+    whole_ranges,
+)
+from presk.passes.realize_to_kernel.places import SLACK, Coordinate, Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
-from presk.passes.realize_to_kernel.reductions import LANES, MONOIDS, whole_ranges
+from presk.passes.realize_to_kernel.reductions import LANES, MONOIDS
 from presk.support.dims import Dim
 
 _COLUMNS = 512
@@ -30,10 +37,9 @@ def reduce_columns(point: Point, piece: Piece, ranges: Ranges, target: Place, wi
     spare = -(-SLACK // (_COLUMNS * STORAGE_BYTES[format]))
     shape = [Dim.of(LANES + spare), Dim.of(_COLUMNS + width)]
     partials = point.around.scratch(format, shape, ROW_MAJOR)
-    rows, along = whole_ranges(point, reduction), ranges[variable]
-    lengths = [span.count for span in rows.values()]
+    rows, along = whole_ranges(point, reduction.over), ranges[variable]
     is_cheap = len(list(walk(piece.value))) <= _CHEAP
-    blocks = emit.quotient(Int.product(lengths), LANES * _TOGETHER) if is_cheap else NOUGHT
+    blocks = emit.quotient(count_of(rows), LANES * _TOGETHER) if is_cheap else NOUGHT
 
     def band(outer: Point, columns: Range) -> None:
         def place(at: Point, lane: Int) -> list[Coordinate]:
@@ -51,8 +57,7 @@ def reduce_columns(point: Point, piece: Piece, ranges: Ranges, target: Place, wi
             def add(at: Point) -> None:
                 total = partial(at, lane)
                 for number in numbers:
-                    row = at.moved(dict(zip(rows, emit.unflatten(number, lengths))))
-                    total = monoid.combine(total, row.value(piece.value))
+                    total = monoid.combine(total, point_at(at, rows, number).value(piece.value))
                 partials.store(place(at, lane), total, whole)
 
             each_vector(outer, variable, columns, width, add)
@@ -72,7 +77,7 @@ def reduce_columns(point: Point, piece: Piece, ranges: Ranges, target: Place, wi
 
         each_vector(outer, variable, columns, width, clear)
         emit.loop(blocks, add_block)
-        emit.loop(Int.product(lengths) - blocks * (LANES * _TOGETHER), add_last)
+        emit.loop(count_of(rows) - blocks * (LANES * _TOGETHER), add_last)
         each_vector(outer, variable, columns, width, fold)
 
     def bands(outer: Point) -> None:

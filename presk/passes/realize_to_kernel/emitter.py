@@ -173,6 +173,14 @@ class Emitter:
         inputs, result = [each.handle for each in vectors], Value(vectors[0].format, len(lanes))
         return self.number(self.pure(ShuffleOp, tuple(lanes), inputs, result))
 
+    def halved(
+        self, vector: Number, combine: Callable[[Number, Number], Number], lanes: int = 1
+    ) -> Number:
+        """Combines its low half with its high half, until `lanes` are left."""
+        while (half := lanes_of(vector) // 2) >= lanes:
+            vector = combine(*(self.shuffle(range(n, n + half), vector) for n in (0, half)))
+        return vector
+
     def reinterpret(self, vector: Number, format: str, lanes: int) -> Number:
         return self.number(self.pure(ArithOp, ("bitcast",), [vector.handle], Value(format, lanes)))
 

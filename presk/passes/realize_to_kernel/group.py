@@ -10,7 +10,6 @@ from functools import cached_property
 
 from xdsl.ir import Block, SSAValue
 
-from presk.analysis.blocking import Geometry
 from presk.analysis.nests import Nest, Product, factor_sources
 from presk.analysis.overwriting import patches, reads_in_step
 from presk.dialects.core.index_form import Index, Piece, Position, Read, variables
@@ -25,14 +24,9 @@ from presk.dialects.syntax import origin_of
 from presk.numerics.buffers import SCRATCH_ALIGNMENT, Buffer, Launch
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES, Layout
 from presk.numerics.machine import Number
-from presk.numerics.pipeline import CHAIN
-from presk.passes.realize_to_kernel.blocked_product import BlockedProduct
-from presk.passes.realize_to_kernel.contraction import TiledProduct
-from presk.passes.realize_to_kernel.copied_product import CopiedProduct
 from presk.passes.realize_to_kernel.emitter import Emitter, remove_unused
-from presk.passes.realize_to_kernel.grouped import GroupedPlace, quantize_rows
+from presk.passes.realize_to_kernel.grouped import GroupedPlace
 from presk.passes.realize_to_kernel.host import Host, Stored, stored_shape
-from presk.passes.realize_to_kernel.integer_product import IntegerProduct
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.limits import find_limits, tile_axis
 from presk.passes.realize_to_kernel.loops import Range, each_point
@@ -41,7 +35,9 @@ from presk.passes.realize_to_kernel.nodes import describe
 from presk.passes.realize_to_kernel.patches import write_patches
 from presk.passes.realize_to_kernel.places import NibblePlace, Place, strides_of
 from presk.passes.realize_to_kernel.points import Point, Surroundings
-from presk.passes.realize_to_kernel.routed_product import RoutedProduct
+from presk.passes.realize_to_kernel.products import lower_product, scheduled_product
+from presk.passes.realize_to_kernel.products.task import Task
+from presk.passes.realize_to_kernel.quantizer import quantize_rows
 from presk.support.diagnostics import UsageError
 from presk.support.dims import Dim
 
@@ -110,7 +106,7 @@ class GroupKernel:
         found = {}
         for nest in self._nests:
             schedule = nest.op.schedule.data
-            product = nest.kind == "contract" and Product.along(nest.pieces[0], schedule.lanes)
+            product = scheduled_product(nest)
             if product and product.runs and product.matrices and product.runs in schedule.tiled:
                 found[schedule.tiled.index(product.runs)] = product.matrices
         return {axis: count for axis, count in found.items() if self._group.tiles.data[axis] > 1}
@@ -210,12 +206,12 @@ class GroupKernel:
         return NOUGHT, whole
 
     def _own_tile(self, nest: Nest) -> Place:
-        """Scratch for the nest's result. A contraction's has whole panels along its last axis."""
+        """Scratch for the nest's result. A product in panels has whole ones along its last axis."""
         tensor, schedule = tensor_of(nest.op.result), nest.op.schedule.data
         written = [*nest.written, None]
         spans = [self._tile_length(nest, v, n) for v, n in zip(written, stored_shape(tensor))]
         origin, shape, layout = [start for start, _ in spans], [n for _, n in spans], ROW_MAJOR
-        if schedule.lanes:
+        if schedule.lanes and not schedule.across:
             axis, panel = nest.written.index(schedule.lanes), schedule.width
             known = shape[axis].constant
             shape[axis] += panel if known is None else -known % panel
@@ -225,96 +221,58 @@ class GroupKernel:
     # Nests
 
     def _lower(self, nest: Nest) -> None:
-        op, schedule, tensor = nest.op, nest.op.schedule.data, tensor_of(nest.op.result)
-        around = Surroundings(
-            self._emit,
-            self._place,
-            self._scratch,
-            self._overflow_flag,
-            op.pipeline.data,
-            self._host.cpu,
-        )
-        point, first = Point(around, {}), nest.pieces[0]
+        op, memory = nest.op, (self._place, self._scratch, self._overflow_flag)
+        point = Point(Surroundings(self._emit, *memory, op.pipeline.data, self._host.cpu), {})
         if isinstance(op.root, CheckOp):
-            flag = Buffer(
-                op.root.message.data, "check", "mask", "i8", (), origin=origin_of(op.root)
-            )
-            stored = self._host.declare(flag)
-            self._places[op.result] = self._reach(stored)
-            if op.result in self._outputs:
-                self._host.stored[self._outputs[op.result]] = stored
-            lower_check(point, first, self._places[op.result])
+            self._check(point, nest, op.root)
             return
         output = self._outputs.get(op.result)
         kept = None if output is None else self._reach(self._host.destination(output))
-        if schedule.across:
-            self._copied(point, nest, kept)
+        if product := scheduled_product(nest):
+            self._product(point, nest, product, kept)
             return
-        target = self._own_tile(nest) if kept is None or schedule.lanes else kept
-        self._places[op.result] = target
+        self._places[op.result] = target = kept or self._own_tile(nest)
+        first = nest.pieces[0]
         if isinstance(op.root, QuantizeOp):
             assert kept is not None, "no rule fuses a quantizer with its product"
             quantize_rows(point, op.root, first, self._ranges(point, nest, first), kept)
-            return
-        if self._older and self._patches:
+        elif self._older and self._patches:
             # Two slices may cross, or be the same one.
             wait = len(self._patches) > 1 or not reads_in_step(first, self._older)
-            write_patches(point, first, self._patches, target, schedule.width, wait)
-            return
-        if not schedule.lanes:
-            for piece in nest.pieces:
-                lower_piece(
-                    point, piece, self._ranges(point, nest, piece), tensor, target, schedule.width
-                )
-            if rest := self._rests.get(nest):
-                ranges, whole = self._ranges(point, nest, first), nest.domain[rest.variable]
-                done = ranges[rest.variable].count
-                ranges[rest.variable] = Range(done, self._emit.dim(whole) - done)
-                lower_piece(point, rest.piece, ranges, tensor, target, schedule.width)
-            return
-        if nest.kind != "contract" or not (product := Product.along(first, schedule.lanes)):
-            raise UsageError(f'{op.root.name} cannot have panels along "{schedule.lanes}"')
-        ranges = self._ranges(point, nest, first)
-        most = {v: self._tile_length(nest, v, length)[1] for v, length in nest.domain.items()}
-        if nest.grouped_weights:
-            IntegerProduct(point, product, schedule, ranges, target).lower()
-        elif schedule.depth:
-            if not product.takes_chains(op.pipeline.data) or schedule.depth != CHAIN:
-                raise UsageError(f"{op.root.name} cannot run {schedule.depth} terms at a time")
-            BlockedProduct(point, product, schedule, ranges, most, target).lower()
+            write_patches(point, first, self._patches, target, op.schedule.data.width, wait)
         else:
-            kind = RoutedProduct if product.is_routed else TiledProduct
-            kind(product, schedule, ranges, most[product.lanes], target).lower(point)
-        if kept is not None:
-            with self._emit.fence():
-                copy = replace(first, value=Read(op.result, first.write), reduction=None)
-                lower_piece(point, copy, ranges, tensor, kept, min(schedule.width, 16))
+            self._pieces(point, nest, target)
 
-    def _copied(self, point: Point, nest: Nest, kept: Place | None) -> None:
-        op, first, schedule = nest.op, nest.pieces[0], nest.op.schedule.data
-        product = Product.along(first, schedule.lanes) if nest.kind == "contract" else None
+    def _check(self, point: Point, nest: Nest, check: CheckOp) -> None:
+        flag = Buffer(check.message.data, "check", "mask", "i8", (), origin=origin_of(check))
+        stored, result = self._host.declare(flag), nest.op.result
+        self._places[result] = self._reach(stored)
+        if result in self._outputs:
+            self._host.stored[self._outputs[result]] = stored
+        lower_check(point, nest.pieces[0], self._places[result])
+
+    def _pieces(self, point: Point, nest: Nest, target: Place) -> None:
+        tensor, width = tensor_of(nest.op.result), nest.op.schedule.data.width
+        for piece in nest.pieces:
+            lower_piece(point, piece, self._ranges(point, nest, piece), tensor, target, width)
+        if rest := self._rests.get(nest):
+            ranges, whole = self._ranges(point, nest, nest.pieces[0]), nest.domain[rest.variable]
+            done = ranges[rest.variable].count
+            ranges[rest.variable] = Range(done, self._emit.dim(whole) - done)
+            lower_piece(point, rest.piece, ranges, tensor, target, width)
+
+    def _product(self, point: Point, nest: Nest, product: Product, kept: Place | None) -> None:
+        """Only a copied product that is alone writes its result where that is kept."""
+        piece, result, schedule = product.piece, nest.op.result, nest.op.schedule.data
+        is_direct = schedule.across and len(self._nests) == 1
+        self._places[result] = target = kept if kept and is_direct else self._own_tile(nest)
+        ranges = self._ranges(point, nest, piece)
         most = {v: self._tile_length(nest, v, length)[1] for v, length in nest.domain.items()}
-        if (
-            not product
-            or not product.can_be_copied(nest)
-            or set(schedule.down) != set(product.rows)
-            or not variables(product.left).isdisjoint(schedule.across)
-            or not all((schedule.rows, schedule.sweep, schedule.depth))
-            or not all(length.constant for length in most.values())
-            or schedule.depth % CHAIN
-        ):
-            raise UsageError(f'{op.root.name} cannot have the columns "{schedule.across}"')
-        ranges, tensor, target = self._ranges(point, nest, first), tensor_of(op.result), kept
-        if target is None or self._nests[1:]:
-            spans = [self._tile_length(nest, *x) for x in zip(nest.written, stored_shape(tensor))]
-            origin, lengths = [start for start, _ in spans], [length for _, length in spans]
-            target = self._scratch(point.around.format, lengths, ROW_MAJOR, origin)
-        self._places[op.result], shape = target, Geometry.of(nest, product)
-        CopiedProduct(point, product, shape, schedule, ranges, most, target).lower()
+        lower_product(nest, Task(point, product, schedule, ranges, most, target))
         if kept is not None and kept is not target:
             with self._emit.fence():
-                copy = replace(first, value=Read(op.result, first.write), reduction=None)
-                lower_piece(point, copy, ranges, tensor, kept, schedule.width)
+                copy = replace(piece, value=Read(result, piece.write), reduction=None)
+                lower_piece(point, copy, ranges, tensor_of(result), kept, min(schedule.width, 16))
 
     def _description(self, name: str) -> Launch:
         products = [nest for nest in self._nests if nest.kind == "contract"]

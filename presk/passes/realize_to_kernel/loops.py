@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from presk.analysis.nests import lane_axis
-from presk.dialects.core.index_form import Index
+from presk.dialects.core.index_form import Domain, Index
 from presk.numerics.machine import Number
-from presk.passes.realize_to_kernel.integers import Int
+from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.places import Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
 
@@ -22,6 +22,20 @@ class Range:
 Ranges = Mapping[str, Range]
 Visit = Callable[..., Sequence[Number] | None]
 """Of a point and the carried values; gives the next ones."""
+
+
+def whole_ranges(point: Point, domain: Domain) -> dict[str, Range]:
+    return {v: Range(NOUGHT, point.around.emit.dim(extent)) for v, extent in domain.items()}
+
+
+def count_of(ranges: Ranges) -> Int:
+    return Int.product(span.count for span in ranges.values())
+
+
+def point_at(point: Point, ranges: Ranges, place: Int) -> Point:
+    """The point of `ranges` at a place in their row-major order."""
+    indices = point.around.emit.unflatten(place, [span.count for span in ranges.values()])
+    return point.moved({v: span.start + n for (v, span), n in zip(ranges.items(), indices)})
 
 
 def each_point(
@@ -51,8 +65,7 @@ def each_vector(
     whole = emit.quotient(along.count, width)
 
     def at(number: Int, live: Int | None) -> Point:
-        place = {**point.at, variable: along.start + number * width}
-        return Point(point.around, place, Lanes(variable, width, live))
+        return point.along(Lanes(variable, width, live), along.start + number * width)
 
     carried = emit.loop(whole, lambda n, *values: visit(at(n, None), *values), carried)
     rest = along.count - whole * width

@@ -10,15 +10,21 @@ from presk.dialects.core.types import Tensor
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.choices import choose_by_rows, chooses_by_rows
 from presk.passes.realize_to_kernel.columns import reduce_columns
-from presk.passes.realize_to_kernel.contraction import contract_at
 from presk.passes.realize_to_kernel.conversions import widened
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
-from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element, each_point
+from presk.passes.realize_to_kernel.loops import (
+    Range,
+    Ranges,
+    each_element,
+    each_point,
+    whole_ranges,
+)
 from presk.passes.realize_to_kernel.masks import draw_mask, is_mask
 from presk.passes.realize_to_kernel.places import Place
 from presk.passes.realize_to_kernel.points import Point
-from presk.passes.realize_to_kernel.reductions import reduce_row, whole_ranges
-from presk.passes.realize_to_kernel.row_dots import ROWS, dot_rows
+from presk.passes.realize_to_kernel.products.chains import contract_at
+from presk.passes.realize_to_kernel.products.row_dots import ROWS, dot_rows
+from presk.passes.realize_to_kernel.reductions import reduce_row
 from presk.passes.realize_to_kernel.short_rows import has_short_rows, reduce_lanes
 from presk.passes.realize_to_kernel.sums import Sums
 
@@ -108,7 +114,7 @@ def _running(piece: Piece, target: Place, *rows: Point) -> None:
         return added
 
     zero = sums.zero(point.lanes.width if point.lanes else 1)
-    each_point(point, whole_ranges(point, piece.reduction), add, [zero] * len(rows))
+    each_point(point, whole_ranges(point, piece.reduction.over), add, [zero] * len(rows))
 
 
 def _scatter(
@@ -134,4 +140,4 @@ def _scatter(
     def source(at: Point) -> None:
         each_element(at, ranges, target, piece.write, width, add)
 
-    each_point(point, whole_ranges(point, piece.reduction), source)
+    each_point(point, whole_ranges(point, piece.reduction.over), source)

@@ -9,7 +9,7 @@ from presk.analysis.overwriting import Patch
 from presk.dialects.core.index_form import Index, Piece
 from presk.numerics.layouts import ROW_MAJOR
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
-from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element
+from presk.passes.realize_to_kernel.loops import Range, Ranges, each_element, whole_ranges
 from presk.passes.realize_to_kernel.places import Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.support.dims import ONE
@@ -20,7 +20,7 @@ def write_patches(
 ) -> None:
     """With `wait` all slices are computed before any is written, as a swap of two rows needs."""
     emit = point.around.emit
-    whole = {variable: Range(NOUGHT, emit.dim(length)) for variable, length in piece.domain.items()}
+    whole = whole_ranges(point, piece.domain)
 
     def compute(place: Place, at: Point) -> None:
         at.write(place, piece.write, at.exact(piece.value))

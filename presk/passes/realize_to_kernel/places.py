@@ -14,8 +14,8 @@ from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.emitter import Emitter, lanes_of
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 
-CACHE_LINE = 64
-"""The bytes that one prefetch asks for."""
+SLACK = 4096
+"""Bytes after a worker's scratch. A core fetches past the end, and would take another's lines."""
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,10 @@ class Point:
     def moved(self, at: Mapping[str, Int]) -> Point:
         return Point(self.around, {**self.at, **at}, self.lanes)
 
+    def along(self, lanes: Lanes, first: Int) -> Point:
+        """With these lanes, the first of which is at `first`."""
+        return Point(self.around, {**self.at, lanes.variable: first}, lanes)
+
     def coordinate(self, index: Index) -> Coordinate:
         emit = self._emit
         first, step, irregular = emit.dim(index.offset), Int.of(0), None

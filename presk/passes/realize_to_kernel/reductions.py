@@ -19,9 +19,15 @@ from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
 from presk.numerics.machine import Number
 from presk.numerics.pipeline import STANDARD
 from presk.numerics.scalars import SCALARS
-from presk.passes.realize_to_kernel.emitter import Emitter, lanes_of
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
-from presk.passes.realize_to_kernel.loops import Range, each_element, each_point, each_vector
+from presk.passes.realize_to_kernel.loops import (
+    Range,
+    count_of,
+    each_element,
+    each_point,
+    each_vector,
+    whole_ranges,
+)
 from presk.passes.realize_to_kernel.places import Place
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.sums import Sums
@@ -43,10 +49,6 @@ MONOIDS = {
     "greatest": _Monoid(-math.inf, SCALARS["max"].recipe),
     "any": _Monoid(0, Number.__or__),
 }
-
-
-def whole_ranges(point: Point, reduction: Reduction) -> dict[str, Range]:
-    return {v: Range(NOUGHT, point.around.emit.dim(n)) for v, n in reduction.over.items()}
 
 
 def reduce_row(point: Point, piece: Piece) -> Number:
@@ -78,7 +80,7 @@ def _fold(point: Point, piece: Piece, reduction: Reduction) -> Number:
 
     def fold(span: Range) -> Number:
         (total,) = each_vector(point, variable, span, LANES, step, [emit.spread(start, LANES)])
-        return _folded(emit, total, combine)
+        return emit.halved(total, combine)
 
     if not is_sum:
         return fold(Range(NOUGHT, count))
@@ -95,7 +97,7 @@ def _row(
     point: Point, piece: Piece, reduction: Reduction, unit: Number
 ) -> tuple[str, Int, Callable[[Point], Number]]:
     """The terms as one row: its variable, its length, and the term at a point of it."""
-    emit, ranges = point.around.emit, whole_ranges(point, reduction)
+    emit, ranges = point.around.emit, whole_ranges(point, reduction.over)
 
     def term(at: Point) -> Number:
         value = at.value(piece.value)
@@ -120,7 +122,7 @@ def _row(
     # Several axes count as one, row-major. Laying the terms out makes that a plain row.
     format = "i8" if unit.format == "i1" else unit.format
     terms = point.around.scratch(format, list(reduction.over.values()), ROW_MAJOR)
-    write, count = [Index.of(v) for v in ranges], Int.product(r.count for r in ranges.values())
+    write, count = [Index.of(v) for v in ranges], count_of(ranges)
     each_element(point, ranges, terms, write, LANES, lambda at: at.write(terms, write, term(at)))
     flat = Place(emit, terms.pointer, format, [count], ROW_MAJOR)
 
@@ -139,7 +141,7 @@ def _place_in_row(at: Point, reduction: Reduction) -> Number:
 def _argmax(point: Point, piece: Piece, reduction: Reduction) -> Number:
     """No order changes it. So a vector is one register, and its places are as wide as its reals."""
     emit, format = point.around.emit, point.around.format
-    ranges, is_long = whole_ranges(point, reduction), _is_long_and_contiguous(piece, reduction)
+    ranges, is_long = whole_ranges(point, reduction.over), _is_long_and_contiguous(piece, reduction)
     width = point.around.cpu.vector_bytes // STORAGE_BYTES[format] if is_long else 1
 
     def step(at: Point, best: Number, place: Number, here: Number) -> list[Number]:
@@ -156,14 +158,8 @@ def _argmax(point: Point, piece: Piece, reduction: Reduction) -> Number:
         return each_point(point, ranges, step, start)[1]
     ((variable, span),) = ranges.items()
     best, place, _ = each_vector(point, variable, span, width, step, start)
-    is_best = best.equals(_folded(emit, best, MONOIDS["max"].combine))
-    return _folded(emit, is_best.select(place, 0).convert("i32"), lambda a, b: a.apply("max", b))
-
-
-def _folded(emit: Emitter, vector: Number, combine: Callable[[Number, Number], Number]) -> Number:
-    while half := lanes_of(vector) // 2:
-        vector = combine(*(emit.shuffle(range(n, n + half), vector) for n in (0, half)))
-    return vector
+    is_best = best.equals(emit.halved(best, MONOIDS["max"].combine))
+    return emit.halved(is_best.select(place, 0).convert("i32"), lambda a, b: a.apply("max", b))
 
 
 def _is_long_and_contiguous(piece: Piece, reduction: Reduction) -> bool:
@@ -177,7 +173,7 @@ def _is_long_and_contiguous(piece: Piece, reduction: Reduction) -> bool:
 def _draw(point: Point, piece: Piece, reduction: Reduction) -> Number:
     """In binary64 and in order: the first index whose running probability passes the seed."""
     assert reduction.seed is not None
-    emit, ranges = point.around.emit, whole_ranges(point, reduction)
+    emit, ranges = point.around.emit, whole_ranges(point, reduction.over)
     zero, uniform = emit.literal(0, "f64"), point.value(reduction.seed)
 
     def logit(at: Point) -> Number:

@@ -11,7 +11,7 @@ import math
 from presk.analysis.nests import SHORT_ROW, lane_axis
 from presk.dialects.core.index_form import Piece
 from presk.numerics.machine import Number
-from presk.numerics.pipeline import STANDARD, Pipeline
+from presk.numerics.pipeline import Pipeline
 from presk.passes.realize_to_kernel.integers import Int
 from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.reductions import LANES, MONOIDS
@@ -24,10 +24,8 @@ def has_short_rows(piece: Piece, pipeline: Pipeline) -> bool:
     if reduction is None or reduction.kind not in _KINDS or reduction.support or not last:
         return False
     lengths = [length.constant or 0 for length in reduction.over.values()]
-    is_plain = pipeline.order == STANDARD and pipeline == Pipeline.of(pipeline.arith)
     return (
-        is_plain
-        and not pipeline.is_emulated
+        pipeline.is_plain
         and 0 < math.prod(lengths) <= SHORT_ROW
         and any(lane_axis(read.indices, last) == len(read.indices) - 1 for read in piece.reads())
     )

@@ -10,18 +10,21 @@ from presk.analysis.blocking import LINE, LONG_RUN, square_side
 from presk.dialects.core.index_form import Expr, Index
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
 from presk.numerics.machine import Number
-from presk.passes.realize_to_kernel.flat import Flat, each_piece, factor_strides, strides_in
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point, each_vector
-from presk.passes.realize_to_kernel.places import Coordinate, Lanes, Place
+from presk.passes.realize_to_kernel.places import SLACK, Coordinate, Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
+from presk.passes.realize_to_kernel.products.flat import (
+    Flat,
+    each_piece,
+    factor_strides,
+    strides_in,
+)
 from presk.passes.realize_to_kernel.transposes import transposed
 from presk.support.dims import Dim
 
-SLACK = 4096
-"""Bytes after a worker's scratch. A core fetches past the end, and would take another's lines."""
 _SPARE_ROWS = 4
-"""Likewise, for a core that goes down a column."""
+"""As `SLACK`, for a core that goes down a column."""
 
 
 class Matrix:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from presk.analysis.blocking import square_side
 from presk.dialects.core.index_form import Call, Expr, Piece, variables
 from presk.numerics.layouts import STORAGE_BYTES
 from presk.numerics.machine import Number
@@ -19,8 +20,6 @@ from presk.passes.realize_to_kernel.transposes import transposed
 
 ROWS = 8
 _SIDE_BY_SIDE = 2
-_SQUARE_BYTES = 32
-"""Of a row of a square that is transposed in registers."""
 
 
 def dot_rows(point: Point, piece: Piece) -> Number:
@@ -29,7 +28,7 @@ def dot_rows(point: Point, piece: Piece) -> Number:
     assert isinstance(piece.value, Call)
     emit, rows, factors = point.around.emit, point.lanes, piece.value.arguments
     ((summed, extent),), format = piece.reduction.over.items(), point.around.format
-    side, length = min(rows.width, _SQUARE_BYTES // STORAGE_BYTES[format]), emit.dim(extent)
+    side, length = min(rows.width, square_side(STORAGE_BYTES[format])), emit.dim(extent)
     last = rows.width - 1 if rows.live is None else rows.live - 1
     places = [point.at[rows.variable] + emit.least(Int.of(n), last) for n in range(rows.width)]
     zero = emit.literal(0, format, rows.width)
@@ -37,8 +36,8 @@ def dot_rows(point: Point, piece: Piece) -> Number:
     def terms(factor: Expr, first: Int, count: int) -> Sequence[Number]:
         if count == 1 or rows.variable not in variables(factor):
             return [point.moved({summed: first + n}).value(factor) for n in range(count)]
-        at = ({**point.at, rows.variable: row, summed: first} for row in places)
-        read = [Point(point.around, x, Lanes(summed, side)).value(factor) for x in at]
+        each_row = (point.moved({rows.variable: row}) for row in places)
+        read = [row.along(Lanes(summed, side), first).value(factor) for row in each_row]
         low, *high = (transposed(emit, read[n : n + side]) for n in range(0, rows.width, side))
         return [emit.shuffle(range(rows.width), *x) for x in zip(low, *high)] if high else low
 

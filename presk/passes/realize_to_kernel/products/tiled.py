@@ -1,227 +1,53 @@
-"""The one contraction: register tiles of rows by packed panels.
-
-Each result is the running sum of chains of terms, as the nest's order says. A lane is a result of
-its own, so no tile shape changes a bit.
-"""
+"""Register tiles of rows by panels, each of which takes all of its terms at once."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import cache, partial, reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
-from presk.analysis.forms import Bounds, support_bounds
-from presk.analysis.nests import Product, lane_axis, read_behind
-from presk.dialects.core.index_form import Call, Expr, Index, Piece, Position, Read, variables
-from presk.dialects.realize import Schedule
-from presk.numerics.formats import Affine
+from presk.analysis.nests import lane_axis, read_behind
+from presk.dialects.core.index_form import Index, Read, variables
 from presk.numerics.layouts import Layout
 from presk.numerics.machine import Number
-from presk.numerics.pipeline import CHAIN, STANDARD
-from presk.passes.realize_to_kernel.conversions import held
-from presk.passes.realize_to_kernel.few_rows import FewRows
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import (
     Range,
     Ranges,
+    count_of,
     each_element,
     each_point,
     each_vector,
+    point_at,
+    whole_ranges,
 )
-from presk.passes.realize_to_kernel.panel_fetches import PanelFetches, Round
 from presk.passes.realize_to_kernel.places import Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
-from presk.passes.realize_to_kernel.reductions import whole_ranges
-from presk.passes.realize_to_kernel.sums import Sums
-from presk.support.diagnostics import error
-from presk.support.dims import Dim
+from presk.passes.realize_to_kernel.products.chains import sum_chains, unrolling
+from presk.passes.realize_to_kernel.products.few_rows import FewRows
+from presk.passes.realize_to_kernel.products.panel_fetches import PanelFetches, Round
+from presk.passes.realize_to_kernel.products.task import Task
 
-_UNROLL = 4
 _BAND_BYTES = 160 << 10
 """Of panels that stay in a core's own cache, beside the next band and the rows."""
 _BLOCKS_PER_PANEL = 4
-
-Step = Callable[[dict[str, Int]], Iterable[tuple[Number, Number]]]
-"""The two factors of each running sum, at the given summed indices. Those that are made only when
-they are taken need a register for less long."""
-
-
-def _chains(
-    piece: Piece,
-    rows: Sequence[Point],
-    width: int,
-    per_row: int,
-    step: Step,
-    unroll: int,
-    each_round: Round | None = None,
-    kept: tuple[Int, Int] | None = None,
-) -> Sequence[Number]:
-    """The results of a register tile, column by column."""
-    reduction = piece.reduction
-    assert reduction is not None
-    emit, ranges = rows[0].around.emit, whole_ranges(rows[0], reduction)
-    lengths = [span.count for span in ranges.values()]
-    always, end = kept or _kept(piece, rows, Int.product(lengths))
-    start = None if kept else _bounds(piece, rows).start
-    earliest, latest = (NOUGHT, NOUGHT) if start is None else _spread(rows, start, end)
-    pipeline = rows[0].around.pipeline
-    arithmetic, order = Sums(emit, pipeline, rows[0].live), pipeline.order
-    zeros = [arithmetic.zero(width)] * (len(rows) * per_row)
-    is_chain_level, is_round_level = (
-        order == STANDARD and len(lengths) > 1 and lengths[-1].is_multiple(n)
-        for n in (CHAIN, unroll)
-    )
-
-    def add(k: Int, sums: Sequence[Number], masked: bool, ahead: Int = NOUGHT) -> list[Number]:
-        """The term `ahead` of `k` along the last summed axis."""
-        places = emit.unflatten(k, lengths)
-        at = dict(zip(ranges, [*places[:-1], *(last + ahead for last in places[-1:])]))
-        factors, support = step(at), reduction.support if masked else None
-        if support is not None and pipeline.is_emulated:
-            keeps = rows[0].moved(at).value(support)
-            factors = [(keeps.select(left, 0), keeps.select(right, 0)) for left, right in factors]
-        added = [arithmetic.add_product(total, *pair) for pair, total in zip(factors, sums)]
-        if support is None:
-            return added
-        kept = [row.moved(at).value(support) for row in rows]
-        return [kept[n % len(rows)].select(*pair) for n, pair in enumerate(zip(added, sums))]
-
-    def chain(first: Int, stride: Int, count: Int, sure: Int, done: Int) -> Sequence[Number]:
-        """Of `count` terms, all rows keep `sure`. `done` rounds have come before."""
-        rounds = NOUGHT if always == 0 else emit.quotient(sure, unroll)
-
-        def unrolled(n: Int, *sums: Number) -> Sequence[Number]:
-            if each_round is not None:
-                each_round(done + n)
-            for offset in range(unroll):
-                ahead = (n * unroll + offset) * stride
-                # Terms that differ only in their last index share the divisions for the others.
-                shared = ahead if is_chain_level else Int.of(offset * is_round_level)
-                sums = tuple(add(first + ahead - shared, sums, False, shared))
-            return sums
-
-        sums, taken = emit.loop(rounds, unrolled, zeros), rounds * unroll
-        return emit.loop(
-            count - taken, lambda n, *s: add(first + (taken + n) * stride, s, True), sums
-        )
-
-    def run(number: Int, *totals: Number) -> list[Number]:
-        number += skipped
-        first = number * size
-        count = Int.of(size) if end.is_multiple(size) else emit.least(end - first, size)
-        sure = count if always == end else emit.most(emit.least(always - first, count), 0)
-        if start is not None:  # a chain in which some row starts is masked throughout
-            sure = emit.least(sure, emit.most(first - latest + 1, 0) * size)
-        sums = chain(first, Int.of(1), count, sure, number * (size // unroll))
-        return list(map(arithmetic.add, totals, sums))
-
-    def interleaved(number: Int, *totals: Number) -> list[Number]:
-        count, sure = (
-            emit.quotient(emit.most(limit - number, 0) + partials - 1, partials)
-            for limit in (end, always)
-        )
-        return list(map(arithmetic.add, totals, chain(number, partials, count, sure, NOUGHT)))
-
-    if order.kind == "interleaved":
-        length = Int.product(lengths)
-        divides = Int.of(1) - emit.least(length - emit.quotient(length, order.size) * order.size, 1)
-        partials = divides * (order.size - 1) + 1
-        totals = emit.loop(emit.least(partials, end), interleaved, zeros)
-    elif size := CHAIN if order == STANDARD else order.size * (order.kind == "chunked"):
-        skipped = emit.quotient(earliest, size)
-        totals = emit.loop(emit.covering(end, size) - skipped, run, zeros)
-    else:
-        totals = chain(NOUGHT, Int.of(1), end, always, NOUGHT)
-    return list(map(arithmetic.real, totals))
-
-
-def _bounds(piece: Piece, rows: Sequence[Point]) -> Bounds:
-    """Those of the support that are the same in all lanes."""
-    reduction, lanes = piece.reduction, rows[0].lanes
-    assert reduction is not None
-    if len(reduction.over) == 1:
-        bounds = support_bounds(reduction.support, *reduction.over)
-        used = (v for index in bounds[:2] if index for v in variables(Position(index)))
-        if lanes is None or lanes.variable not in used:
-            return bounds
-    return Bounds(None, None, reduction.support is None)
-
-
-def _spread(rows: Sequence[Point], index: Index, length: Int) -> tuple[Int, Int]:
-    """The least and the greatest value of `index` in the rows, from 0 to `length`."""
-    emit, values = rows[0].around.emit, [row.coordinate(index).first for row in rows]
-    least, most = reduce(emit.least, values), reduce(emit.most, values)
-    return emit.most(emit.least(least, length), 0), emit.most(emit.least(most, length), 0)
-
-
-def _kept(piece: Piece, rows: Sequence[Point], length: Int) -> tuple[Int, Int]:
-    """Up to where all rows keep the terms past their starts, and past where none keeps any."""
-    start, end, is_exact = _bounds(piece, rows)
-    always, last = (length, length) if end is None else _spread(rows, end, length)
-    by_chains = rows[0].around.pipeline.order == STANDARD
-    return always if is_exact and (start is None or by_chains) else NOUGHT, last
-
-
-def contract_at(point: Point, piece: Piece) -> Number:
-    """Without a register tile: for factors that share all their free variables."""
-    value = piece.value
-    assert isinstance(value, Call)
-
-    def step(at: dict[str, Int]) -> list[tuple[Number, Number]]:
-        here = point.moved(at)
-        left, right = (
-            map(partial(_code, here), value.arguments, codes)
-            if codes
-            else map(here.value, value.arguments)
-        )
-        return [(left, right)]
-
-    if not (codes := point.around.pipeline.codes):
-        return _chains(piece, [point], point.lanes.width if point.lanes else 1, 1, step, 1)[0]
-    left, right = map(partial(_scale, point, piece), value.arguments, codes)
-    (total,) = _chains(piece, [point], point.lanes.width if point.lanes else 1, 1, step, 1)
-    return total.convert("f64") * (left * right)
-
-
-def _code(point: Point, factor: Expr, format: Affine | None) -> Number:
-    """Less its zero. An affine value is stored as a real, from which its code comes back."""
-    if format is not None:
-        return held(point.exact(factor), replace(format, quotient="f64"), point.live) - format.zero
-    assert isinstance(factor, Read)
-    place = point.around.place(factor.source)
-    return place.load(point.coordinates(factor.indices), point.lanes).convert("i64")
-
-
-def _scale(point: Point, piece: Piece, factor: Expr, format: Affine | None) -> Number:
-    if format is not None:
-        return point.around.emit.literal(format.scale, "f64")
-    assert piece.reduction is not None
-    if isinstance(factor, Read) and (scales := point.around.place(factor.source).scales):
-        own = (Position(i) for i, length in zip(factor.indices, scales.lengths) if length != 1)
-        if all(variables(index).isdisjoint(piece.reduction.over) for index in own):
-            return point.scale(factor).convert("f64")
-    message = "an integer product needs weights that are not merged, and have one scale in a sum"
-    raise error("E7001", message, help="quantize them `over` the axis that is summed")
 
 
 class TiledProduct:
     """Writes whole panels and may write a row twice, so `target` is padded scratch."""
 
-    def __init__(
-        self, product: Product, schedule: Schedule, ranges: Ranges, columns: Dim, target: Place
-    ) -> None:
+    def __init__(self, task: Task) -> None:
+        self._point, product, schedule, ranges, most, target = task
         self._product, self._schedule, self._ranges = product, schedule, ranges
-        self._columns, self._target, self._emit = columns, target, target.emit
+        self._columns, self._target, self._emit = most[product.lanes], target, target.emit
         self._panels = self._emit.covering(ranges[product.lanes].count, schedule.width)
         self._lanes = Lanes(product.lanes, schedule.width)
         self._kept: tuple[Int, Int] | None = None
         self._staged: Place | None = None
-        self._unroll = _UNROLL
+        self._unroll = unrolling(self._point.around.cpu)
 
-    def lower(self, point: Point) -> None:
-        if not point.around.cpu.features:
-            self._unroll = 1  # without FMA instructions each term is a call
+    def lower(self) -> None:
+        point = self._point
         if not self._is_packed(point):
             lengths = [self._columns, *self._product.reduction.over.values()]
             layout = Layout(tuple(range(len(lengths))), 0, self._schedule.width)
@@ -275,7 +101,7 @@ class TiledProduct:
             source = at.moved({lanes: at.at[lanes] + columns.start})
             at.write(staged, write, source.value(self._product.right))
 
-        right, summed = self._product.right, whole_ranges(point, self._product.reduction)
+        right, summed = self._product.right, whole_ranges(point, self._product.reduction.over)
         local, width = Range(NOUGHT, columns.count), min(self._lanes.width, 16)
         if isinstance(right, Read) and lane_axis(right.indices, lanes) != len(right.indices) - 1:
             # It is transposed: finish with one vector's rows of the source while they are near.
@@ -301,7 +127,7 @@ class TiledProduct:
             return [unbroken.select(here + 1, always), kept.select(here + 1, end)]
 
         zeros = [emit.literal(0, "i64")] * 2
-        always, end = each_point(point, whole_ranges(point, reduction), scan, zeros)
+        always, end = each_point(point, whole_ranges(point, reduction.over), scan, zeros)
         return emit.integer(always), emit.integer(end)
 
     def _matrix(self, point: Point, rows: Ranges) -> None:
@@ -317,7 +143,7 @@ class TiledProduct:
         if self._staged is not None:
             self._stage(point, self._staged)
         self._kept = self._shared_support(point)
-        count = Int.product(span.count for span in rows.values())
+        count = count_of(rows)
         # A short, broad tile takes the last few rows. Three rows are worth their spills only where
         # they are often all there is: a group of heads, in decoding.
         short = tall // 2 if self._product.runs else tall // 4 * 2
@@ -325,13 +151,8 @@ class TiledProduct:
 
         def block(first: Int, height: int) -> list[Point]:
             """Past the last row it repeats that one."""
-            points = []
-            for n in range(height):
-                flat = emit.least(first + n, count - 1) if n else first
-                places = emit.unflatten(flat, [span.count for span in rows.values()])
-                at = {v: span.start + place for (v, span), place in zip(rows.items(), places)}
-                points.append(point.moved(at))
-            return points
+            places = (emit.least(first + n, count - 1) if n else first for n in range(height))
+            return [point_at(point, rows, place) for place in places]
 
         with emit.fence():
             self._tall_tiles(point, blocks, lambda n: block(n * tall, tall))
@@ -407,7 +228,7 @@ class TiledProduct:
 
         def panel(at: Point, column: Int) -> Number:
             if self._staged is not None:
-                local = Point(at.around, {**at.at, product.lanes: column}, lanes)
+                local = at.along(lanes, column)
                 return self._staged.load(local.coordinates(self._staged_indices()), lanes)
             if paired is None:
                 return self._along(at, column, lanes).value(product.right)
@@ -423,7 +244,7 @@ class TiledProduct:
                 right = panel(point.moved(at), column)
                 yield from ((left(row), right) for row in range(len(rows)))
 
-        sums = _chains(
+        sums = sum_chains(
             product.piece, rows, width, len(columns), step, self._unroll, each_round, self._kept
         )
         for total, (column, row) in zip(sums, itertools.product(columns, rows)):
@@ -443,5 +264,4 @@ class TiledProduct:
 
     def _along(self, point: Point, column: Int, lanes: Lanes) -> Point:
         """With lanes from a column of this tile."""
-        first = self._ranges[lanes.variable].start + column
-        return Point(point.around, {**point.at, lanes.variable: first}, lanes)
+        return point.along(lanes, self._ranges[lanes.variable].start + column)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
+from presk.analysis.blocking import LINE
 from presk.analysis.nests import Product
 from presk.dialects.core.index_form import Read
 from presk.numerics.layouts import STORAGE_BYTES
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
-from presk.passes.realize_to_kernel.places import CACHE_LINE
 from presk.passes.realize_to_kernel.points import Point
 
 _PAGE = 4096
@@ -40,9 +40,9 @@ class PanelFetches:
         emit, first, summed = self._place.emit, self._start(following), self._product.reduction.over
         rounds = emit.quotient(Int.product(map(emit.dim, summed.values())), self._unroll)
         # Two fetches a round cover all of a narrow panel even under one block, as in a small batch.
-        streams = 2 if self._round_bytes == 2 * CACHE_LINE else 1
+        streams = 2 if self._round_bytes == 2 * LINE else 1
         share = self._round_bytes // streams
-        stride = emit.least(emit.quotient(blocks + (share - 1), blocks), CACHE_LINE)
+        stride = emit.least(emit.quotient(blocks + (share - 1), blocks), LINE)
         apart = rounds * share * band
 
         def fetch(number: Int) -> None:
@@ -62,7 +62,7 @@ class PanelFetches:
             return None
 
         def fetch(number: Int) -> None:
-            for start, line in itertools.product(starts, range(0, share, CACHE_LINE)):
+            for start, line in itertools.product(starts, range(0, share, LINE)):
                 self._place.prefetch(start + number * share + line)
 
         return fetch

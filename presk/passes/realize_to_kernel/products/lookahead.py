@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from presk.analysis.blocking import LINE
 from presk.analysis.nests import Product, read_behind
 from presk.dialects.core.index_form import Expr, variables
 from presk.dialects.kernel.instructions import PrefetchOp
 from presk.dialects.realize import Schedule
 from presk.numerics.layouts import STORAGE_BYTES
 from presk.passes.realize_to_kernel.integers import Int
-from presk.passes.realize_to_kernel.places import CACHE_LINE
 from presk.passes.realize_to_kernel.points import Point
 
 _MAX_SHARE = 16
@@ -31,7 +31,7 @@ class Lookahead:
     def rows(self, rows: list[Point], panel: Int, depth: int) -> None:
         """`depth` terms of the left factor, from each of these points, which need not exist."""
         unsure = dict.fromkeys((*self._product.rows, *self._product.reduction.over), 0)
-        line = CACHE_LINE // STORAGE_BYTES[rows[0].around.format]
+        line = LINE // STORAGE_BYTES[rows[0].around.format]
         share = -(-depth // (line * self._panels))
         for row in rows:
             for n in range(share):
@@ -41,7 +41,7 @@ class Lookahead:
     def chain(self, corner: Point, block: Int, panel: Int) -> None:
         """Both factors, whose terms are far apart. `corner` is a register tile's first term."""
         product, schedule, emit = self._product, self._schedule, corner.around.emit
-        line, depth = CACHE_LINE // STORAGE_BYTES[corner.around.format], schedule.depth
+        line, depth = LINE // STORAGE_BYTES[corner.around.format], schedule.depth
         share = min(-(-depth // self._blocks), _MAX_SHARE)
         first = emit.least(block * share, depth - share)
         for n in range(share):

@@ -10,12 +10,11 @@ from collections.abc import Callable
 from presk.analysis.nests import FEW_ROWS, Product
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
 from presk.numerics.pipeline import CHAIN
-from presk.passes.realize_to_kernel.copies import SLACK
 from presk.passes.realize_to_kernel.integers import Int
-from presk.passes.realize_to_kernel.lookahead import prefetch
-from presk.passes.realize_to_kernel.loops import Range, Ranges, each_vector
-from presk.passes.realize_to_kernel.places import Coordinate, Lanes, Place
+from presk.passes.realize_to_kernel.loops import Range, Ranges, count_of, each_vector, point_at
+from presk.passes.realize_to_kernel.places import SLACK, Coordinate, Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
+from presk.passes.realize_to_kernel.products.lookahead import prefetch
 from presk.support.dims import Dim
 
 _TERMS = 4
@@ -34,7 +33,7 @@ class FewRows:
 
     def lower_or(self, point: Point, rows: Ranges, otherwise: Callable[[], None]) -> None:
         """Which of the two runs may be known only at run time."""
-        emit, count = point.around.emit, Int.product(span.count for span in rows.values())
+        emit, count = point.around.emit, count_of(rows)
         if not (self._product.streams(point.around.pipeline) and self._product.may_have_few_rows()):
             otherwise()
             return
@@ -43,11 +42,8 @@ class FewRows:
 
     def _lower(self, point: Point, rows: Ranges) -> None:
         emit, product, columns, whole = point.around.emit, self._product, self._columns, self._whole
-        ((summed, extent),), counts = (
-            product.reduction.over.items(),
-            [r.count for r in rows.values()],
-        )
-        count, length, format = Int.product(counts), emit.dim(extent), point.around.format
+        ((summed, extent),) = product.reduction.over.items()
+        count, length, format = count_of(rows), emit.dim(extent), point.around.format
         spare = -(-SLACK // ((self._most.constant or SLACK) * STORAGE_BYTES[format]))
         shape = [Dim.of((count.constant or FEW_ROWS) + spare), self._most + whole.width]
         chains, zero = point.around.scratch(format, shape, ROW_MAJOR), emit.literal(0, format)
@@ -58,9 +54,7 @@ class FewRows:
                     column = at.at[whole.variable] - columns.start
                     visit(at, [Coordinate(n), Coordinate(column, Int.of(1))])
 
-                places = zip(rows.items(), emit.unflatten(n, counts))
-                here = point.moved({v: span.start + place for (v, span), place in places})
-                each_vector(here, whole.variable, columns, whole.width, vector)
+                each_vector(point_at(point, rows, n), whole.variable, columns, whole.width, vector)
 
             with emit.fence():
                 emit.loop(count, row)

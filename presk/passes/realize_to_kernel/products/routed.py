@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from presk.numerics.layouts import ROW_MAJOR
 from presk.numerics.machine import Number
-from presk.passes.realize_to_kernel.contraction import TiledProduct
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
-from presk.passes.realize_to_kernel.loops import Range, each_point
+from presk.passes.realize_to_kernel.loops import Range, count_of, each_point
 from presk.passes.realize_to_kernel.places import Coordinate, Place
 from presk.passes.realize_to_kernel.points import Point
+from presk.passes.realize_to_kernel.products.tiled import TiledProduct
 
 _LISTED = "#listed"
 _NO_KEY = 2**31 - 1
@@ -35,7 +35,7 @@ class RoutedProduct(TiledProduct):
         emit, (key,) = self._emit, self._product.keys
         rows = {v: self._ranges[v] for v in self._product.rows}
         whole = [self._product.piece.domain[v] for v in rows]
-        total = Int.product(span.count for span in rows.values())
+        total = count_of(rows)
         rooms = (point.around.scratch("i32", whole, ROW_MAJOR) for _ in rows)
         listed = [Place(emit, room.pointer, "i32", [total], ROW_MAJOR) for room in rooms]
 

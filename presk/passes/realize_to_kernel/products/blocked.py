@@ -11,20 +11,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from presk.analysis.forms import support_bounds
-from presk.analysis.nests import Product, runs_along
-from presk.dialects.realize import Schedule
+from presk.analysis.nests import runs_along
 from presk.numerics.layouts import ROW_MAJOR, Layout
 from presk.numerics.machine import Number
-from presk.passes.realize_to_kernel.few_rows import FewRows
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
-from presk.passes.realize_to_kernel.lookahead import Lookahead
-from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point, each_vector
+from presk.passes.realize_to_kernel.loops import (
+    Range,
+    count_of,
+    each_point,
+    each_vector,
+    point_at,
+    whole_ranges,
+)
 from presk.passes.realize_to_kernel.places import Coordinate, Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
+from presk.passes.realize_to_kernel.products.chains import unrolling
+from presk.passes.realize_to_kernel.products.few_rows import FewRows
+from presk.passes.realize_to_kernel.products.lookahead import Lookahead
+from presk.passes.realize_to_kernel.products.task import Task
 from presk.passes.realize_to_kernel.transposes import transposed
 from presk.support.dims import Dim
 
-_UNROLL = 4
 _SQUARE = 8
 """The side of a square that is transposed in registers."""
 _PADDING = 2
@@ -66,27 +73,18 @@ class _Panels:
 class BlockedProduct:
     """Writes whole panels and may write a row twice, so `target` is padded scratch."""
 
-    def __init__(
-        self,
-        point: Point,
-        product: Product,
-        schedule: Schedule,
-        ranges: Ranges,
-        most: dict[str, Dim],
-        target: Place,
-    ) -> None:
-        """`most` has the greatest count of each of the `ranges`."""
+    def __init__(self, task: Task) -> None:
+        point, product, schedule, ranges, most, target = task
         self._point, self._product, self._ranges, self._target = point, product, ranges, target
         self._emit = emit = target.emit
         self._width, self._tall, self._depth = schedule.width, schedule.rows, schedule.depth
-        self._summed = {v: emit.dim(n) for v, n in product.reduction.over.items()}
-        self._length = Int.product(self._summed.values())
+        self._summed = whole_ranges(point, product.reduction.over)
+        self._length = count_of(self._summed)
         self._columns, self._rows = ranges[product.lanes], {v: ranges[v] for v in product.rows}
-        self._count = Int.product(span.count for span in self._rows.values())
+        self._count = count_of(self._rows)
         self._panels = emit.covering(self._columns.count, self._width)
         self._blocks = emit.covering(self._count, self._tall)
-        # Without FMA instructions each term is a call.
-        self._unroll = _UNROLL if point.around.cpu.features else 1
+        self._unroll = unrolling(point.around.cpu)
         depth = min(self._length.constant or self._depth, self._depth)
         rows, columns = math.prod(most[v].constant or 0 for v in product.rows), most[product.lanes]
         blocks, panels = -(-rows // self._tall), -(-(columns.constant or 0) // self._width)
@@ -106,12 +104,10 @@ class BlockedProduct:
         each_point(self._point, {v: self._ranges[v] for v in self._product.batch}, matrix)
 
     def _term(self, point: Point, k: Int) -> Point:
-        places = self._emit.unflatten(k, list(self._summed.values()))
-        return point.moved(dict(zip(self._summed, places)))
+        return point_at(point, self._summed, k)
 
     def _row(self, point: Point, flat: Int) -> Point:
-        places = self._emit.unflatten(flat, [span.count for span in self._rows.values()])
-        return point.moved({v: r.start + n for (v, r), n in zip(self._rows.items(), places)})
+        return point_at(point, self._rows, flat)
 
     def _block(self, number: Int) -> list[Int]:
         """Its rows. Past the last row it repeats that one."""
@@ -119,11 +115,6 @@ class BlockedProduct:
         if self._count.is_multiple(self._tall):
             return rows
         return [rows[0], *(self._emit.least(row, self._count - 1) for row in rows[1:])]
-
-    def _along(
-        self, point: Point, variable: str, first: Int, width: int, live: Int | None
-    ) -> Point:
-        return Point(point.around, {**point.at, variable: first}, Lanes(variable, width, live))
 
     def _terms(self, first: Point, last: Point, start: Int, count: Int) -> _Terms:
         """Of the chain of `count` terms from `start`, for the rows from `first` to `last`."""
@@ -209,7 +200,7 @@ class BlockedProduct:
             here = self._term(point, start + terms.start + n)
 
             def copy(block: Int, live: Int | None = None) -> None:
-                at = self._along(here, variable, rows.start + block * self._tall, width, live)
+                at = here.along(Lanes(variable, width, live), rows.start + block * self._tall)
                 staged.store(block, terms.start + n, NOUGHT, at.value(self._product.left), width)
 
             emit.loop(whole, copy)
@@ -272,7 +263,7 @@ class BlockedProduct:
     ) -> None:
         emit, write, target = self._emit, self._product.piece.write, self._target
         column = self._columns.start + panel * self._width
-        places = [self._along(row, self._product.lanes, column, self._width, None) for row in rows]
+        places = [row.along(Lanes(self._product.lanes, self._width), column) for row in rows]
         totals = [emit.literal(0, target.format, self._width)] * len(rows)
         if chain != 0:
             with emit.fence():

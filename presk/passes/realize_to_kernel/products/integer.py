@@ -11,20 +11,20 @@ import itertools
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from presk.analysis.nests import Product
+from presk.analysis.blocking import LINE
 from presk.dialects.core.index_form import Read
 from presk.dialects.kernel.instructions import DotOp
 from presk.dialects.kernel.types import Value
-from presk.dialects.realize import Schedule
 from presk.numerics.grouped import ENTRY_BYTES, HEADER_BYTES, Quantized, fields
 from presk.numerics.layouts import ROW_MAJOR
 from presk.numerics.machine import Number
 from presk.passes.realize_to_kernel.conversions import widened
 from presk.passes.realize_to_kernel.grouped import GroupedPlace, load, store
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
-from presk.passes.realize_to_kernel.loops import Range, Ranges, each_point
-from presk.passes.realize_to_kernel.places import CACHE_LINE, Lanes, Place
+from presk.passes.realize_to_kernel.loops import Range, each_point
+from presk.passes.realize_to_kernel.places import Lanes
 from presk.passes.realize_to_kernel.points import Point
+from presk.passes.realize_to_kernel.products.task import Task
 from presk.support.dims import Dim
 
 _BAND = 144
@@ -38,21 +38,16 @@ _ROWS_AHEAD = 2048
 class IntegerProduct:
     """Writes whole panels, so `target` is padded scratch."""
 
-    def __init__(
-        self, point: Point, product: Product, schedule: Schedule, ranges: Ranges, target: Place
-    ) -> None:
+    def __init__(self, task: Task) -> None:
+        point, product, schedule, ranges, _, target = task
         left, right, around = product.left, product.right, point.around
         assert isinstance(left, Read) and isinstance(right, Read)
         weights = around.place(right.source)
         assert isinstance(weights, GroupedPlace) and weights.panel == schedule.width
         self._point, self._product, self._ranges, self._target = point, product, ranges, target
         self._left, self._right, self._codes = left, right, around.place(left.source)
-        self._weights, self._how, self._emit, self._cpu = (
-            weights,
-            weights.how,
-            around.emit,
-            around.cpu,
-        )
+        self._weights, self._how = weights, weights.how
+        self._emit, self._cpu = around.emit, around.cpu
         self._panel, self._vector, self._tall = schedule.width, schedule.width // 2, schedule.rows
         self._groups = self._emit.quotient(weights.lengths[self._how.over], self._how.group)
         self._quantized = Quantized(self._how.activations, self._how.group, self._cpu.sums_quads)
@@ -124,7 +119,7 @@ class IntegerProduct:
                 panels, lambda n: self._by_width(self._beside(point, n), partial(add, number, n))
             )
 
-        self._weights.prefetch(self._entry(point) + CACHE_LINE)
+        self._weights.prefetch(self._entry(point) + LINE)
         self._clear(panels)
         emit.loop(self._groups, group)
         emit.loop(panels, lambda n: self._write(self._beside(point, n), self._kept(n, 1)))
@@ -161,7 +156,7 @@ class IntegerProduct:
                 first = n * tall
                 rows = [row(emit.least(first + i, count - 1) if i else first) for i in range(tall)]
                 header = self._header(rows[0], number)
-                for line in range(0, tall * self._quantized.size, CACHE_LINE):
+                for line in range(0, tall * self._quantized.size, LINE):
                     self._codes.prefetch(header + (_ROWS_AHEAD + line))
                 self._update(
                     first, self._add_group(rows, number, at, bits, self._kept(first, tall))
@@ -174,16 +169,15 @@ class IntegerProduct:
         emit.loop(count, lambda n: self._write(row(n), self._kept(n, 1)))
 
     def _write(self, point: Point, totals: Sequence[Number]) -> None:
-        variable = self._product.lanes
+        lanes = Lanes(self._product.lanes, self._vector)
         for n, total in enumerate(totals):
-            at = {**point.at, variable: point.at[variable] + n * self._vector}
-            lanes = Lanes(variable, self._vector)
-            Point(point.around, at, lanes).write(self._target, self._product.piece.write, total)
+            at = point.along(lanes, point.at[lanes.variable] + n * self._vector)
+            at.write(self._target, self._product.piece.write, total)
 
     def _reach(self, start: Int, group: Int, bits: int) -> Int:
         """Where a group of a panel lies. It asks for as many bytes further on."""
         size = self._panel * self._how.group_bytes(bits)
-        for line in range(0, size, CACHE_LINE):
+        for line in range(0, size, LINE):
             self._weights.prefetch(start + group * size + (_AHEAD + line))
         return start + group * size
 

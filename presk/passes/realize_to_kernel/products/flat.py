@@ -9,7 +9,7 @@ from presk.analysis.nests import read_behind
 from presk.dialects.core.index_form import Expr, Index
 from presk.passes.realize_to_kernel.emitter import Emitter
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
-from presk.passes.realize_to_kernel.loops import Range, Ranges
+from presk.passes.realize_to_kernel.loops import Range, Ranges, count_of
 from presk.passes.realize_to_kernel.places import Place
 from presk.passes.realize_to_kernel.points import Point
 
@@ -41,7 +41,7 @@ class Flat:
         """`most` has the greatest count of each range."""
         self.ranges = {v: ranges[v] for v in axes}
         self.moving = {v: span for v, span in self.ranges.items() if span.count != 1}
-        self.count = Int.product(span.count for span in self.moving.values())
+        self.count = count_of(self.moving)
         self.most = math.prod(most.get(v, 0) for v in axes)
 
     def indices(self, emit: Emitter, flat: Int) -> dict[str, Int]:

@@ -7,27 +7,26 @@ into a matrix, by vectors, by transposed squares or by elements, as the factor l
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from presk.analysis.blocking import Geometry
-from presk.analysis.nests import Product
 from presk.dialects.core.index_form import Expr
-from presk.dialects.realize import Schedule
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
 from presk.numerics.machine import Number
 from presk.numerics.pipeline import CHAIN
-from presk.passes.realize_to_kernel.copies import SLACK, Copy, Matrix, Results
-from presk.passes.realize_to_kernel.flat import Flat, factor_strides
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
-from presk.passes.realize_to_kernel.lookahead import prefetch
-from presk.passes.realize_to_kernel.loops import Range, Ranges
-from presk.passes.realize_to_kernel.places import Coordinate, Place
+from presk.passes.realize_to_kernel.loops import Range, Ranges, whole_ranges
+from presk.passes.realize_to_kernel.places import SLACK, Coordinate, Place
 from presk.passes.realize_to_kernel.points import Point
+from presk.passes.realize_to_kernel.products.chains import unrolling
+from presk.passes.realize_to_kernel.products.copies import Copy, Matrix, Results
+from presk.passes.realize_to_kernel.products.flat import Flat, factor_strides
+from presk.passes.realize_to_kernel.products.lookahead import prefetch
+from presk.passes.realize_to_kernel.products.task import Task
 from presk.support.dims import Dim
 
-_UNROLL = 4
 _AHEAD = 21
 """Rows: past the register tile, and a line more."""
 
@@ -78,17 +77,8 @@ class _InPlace:
 
 
 class CopiedProduct:
-    def __init__(
-        self,
-        point: Point,
-        product: Product,
-        shape: Geometry,
-        schedule: Schedule,
-        ranges: Ranges,
-        most: Mapping[str, Dim],
-        target: Place,
-    ) -> None:
-        """`most` has the greatest count of each of the `ranges`, which is a constant."""
+    def __init__(self, task: Task, shape: Geometry) -> None:
+        point, product, schedule, ranges, most, target = task
         self._point, self._schedule, self._emit = point, schedule, point.around.emit
         sizes = {v: n.constant or 0 for v, n in most.items()}
         shape = replace(shape, rows=tuple(schedule.down), columns=tuple(schedule.across))
@@ -96,7 +86,7 @@ class CopiedProduct:
         self._batch, self._rows, self._columns = (
             Flat(ranges, axes, sizes) for axes in (batch, schedule.down, schedule.across)
         )
-        summed = {v: Range(NOUGHT, self._emit.dim(n)) for v, n in product.reduction.over.items()}
+        summed = whole_ranges(point, product.reduction.over)
         self._terms = Flat(summed, list(summed))
         self._tall, self._wide = schedule.rows, schedule.sweep * schedule.width
         depth = min(self._terms.count.constant or schedule.depth, schedule.depth)
@@ -122,8 +112,7 @@ class CopiedProduct:
         tile = self._as_tile([index.variable for index in write], ranges)
         self._results = Results(ranges, sizes, self._columns, write, tile, target)
         self._is_direct = self._results.line_up and self._columns.most >= self._wide
-        # Without FMA instructions each term is a call.
-        self._unroll = _UNROLL if point.around.cpu.features else 1
+        self._unroll = unrolling(point.around.cpu)
 
     def _as_tile(self, written: Sequence[str | None], ranges: Ranges) -> Place:
         """The running sums, with the axes of the result."""
