@@ -35,6 +35,7 @@ fn few(x : ℝ[2, 64], w : ℝ[64, 40]) -> ℝ[2, 40] = x · w
 fn one(x : ℝ[64], w : ℝ[64, 3]) -> ℝ[3] = x · w
 fn experts(x : ℝ[r: R, e: 3, k: 64], w : ℝ[e: 3, k: 64, n: 40]) -> ℝ[r: R, e: 3, n: 40] =
   ein[r, e, n](x * w)
+fn weighed(x : ℝ[r: 40, k: 32, n: 40], w : ℝ[k: 32, n: 40]) -> ℝ[r: 40] = ein[r](x * w)
 fn free(x : ℝ[3, R], w : ℝ[R, 5]) -> ℝ[3, 5] = x · w
 
 module Layer {
@@ -235,6 +236,12 @@ def test_a_sum_along_another_axis_is_one_of_floats(path, make):
     x, w = draw(7, 70), draw(70, 128, seed=1)
     expected = presk.compile(path, "across")(x, dequantized(w.T, 6, 64).T)
     same(make("across", grouped(6, 64, 1))(x, w), expected)
+
+
+def test_a_copied_product_reads_grouped_weights_within_their_axes(make):
+    x, w = draw(40, 32, 40), draw(32, 40, seed=1)
+    expected = np.einsum("rkn,kn->r", x, dequantized(w, 8, 32))
+    np.testing.assert_allclose(make("weighed", grouped(8))(x, w), expected, atol=1e-3)
 
 
 def compiled(path, entry, leaves, realization, threads=2, **options):

@@ -63,6 +63,10 @@ class GroupedPlace(Place):
         self.columns = how.columns(len(lengths))
         self.entries = directory_strides(emit, lengths, how, panel)
 
+    @property
+    def is_strided(self) -> bool:
+        return False
+
     def _fetch(self, offsets: Number, format: str) -> Number:
         emit, lanes = self.emit, lanes_of(offsets)
         if lanes == 1:

@@ -78,6 +78,11 @@ class Place:
         self.strides, self.size = strides_of(emit, lengths, layout, self._item)
         self.lengths, self.scales = lengths, scales
 
+    @property
+    def is_strided(self) -> bool:
+        """Whether an element is found by its strides alone, so that an index may pass its axis."""
+        return not self.layout.panel and self.scales is None
+
     def contiguous_axis(self) -> int | None:
         if self.layout.panel:
             return self.layout.blocked

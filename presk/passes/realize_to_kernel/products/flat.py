@@ -19,7 +19,7 @@ Strides = Mapping[str, Int]
 
 def strides_in(place: Place, indices: Sequence[Index]) -> Strides:
     terms = [(t, n, s) for i, s in zip(indices, place.strides) for t, n in i.terms]
-    if place.layout.panel or place.scales is not None:
+    if not place.is_strided:
         return {}
     found: dict[str, Int] = {}
     for term, coefficient, stride in terms:
