@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 from presk.driver.options import Options
 from presk.numerics.realization import parse_realization
 from presk.support import plugins
-from presk.support.diagnostics import Diagnostic, UsageError
+from presk.support.diagnostics import Diagnostic, PreskError, UsageError
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -71,12 +72,15 @@ class Compilation:
         realization = parse_realization(self.options.realize)
         if not realization.sites and not realization.functions and not realization.layout:
             return tuple(self.program.warnings)
-        from presk.driver.sites import idle_layouts, idle_sites, unknown_names
+        from presk.driver.sites import idle_layouts, idle_sites, idle_splits, unknown_names
 
         found = [*self.program.warnings, *unknown_names(realization, self.presk)]
         found += idle_layouts(realization, self.presk, self.options.opt)
         if realization.sites and self.options.entry is not None:
             found += idle_sites(realization, self._in_parts())
+        if any(x.split for x in realization.layout.values()) and self.options.entry is not None:
+            with suppress(PreskError):  # whoever needs the stage meets it again
+                found += idle_splits(realization, self.flat, self.realize)
         return tuple(found)
 
     @plugins.blamed()

@@ -5,20 +5,21 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
 from presk.analysis.formats import SUMS, reduction_kind
 from presk.dialects.core.base import TensorOp
+from presk.dialects.core.structure import only_function
 from presk.dialects.presk.declarations import ConfigOp
 from presk.dialects.syntax import site_of, within_of
+from presk.numerics.plans import is_derived
 from presk.numerics.realization import Realization
 from presk.support.diagnostics import Diagnostic, error
 from presk.support.wording import did_you_mean
 
 _DERIVATIVES = re.compile(r"(\.vjp|\.bwd)+(?=/%|$)")
-_MADE = re.compile(r"\.(vjp|bwd|fwd|grad|value_vjp)/%")
 _SHOWN = 5
 
 
@@ -41,23 +42,36 @@ def idle_layouts(realization: Realization, program: ModuleOp, opt: bool) -> list
     """Refuses a plan that is not for `program`, and names its keys that are left to the planner."""
     if opt and realization.layout:
         raise error("E7002", "a plan's layouts name sites, which --opt does not keep")
-    # Sites inside derivatives are numbered by the compiler that made the plan.
-    own = [site for site in realization.layout if not _MADE.search(site)]
+    own = [site for site in realization.layout if not is_derived(site)]
     unknown, advice = _unknown(own, program)
     if unknown := unknown or [name for name in own if "/%" not in name]:
         message = f"the plan names the nest `{unknown[0]}`, which the program does not have"
         raise error("E7002", message, help=advice)
     unused = {site: each.unused for site, each in realization.layout.items() if each.unused}
-    if not unused:
+    return _left_to_the_planner(unused, "of no use to this code generator")
+
+
+def idle_splits(realization: Realization, flat: ModuleOp, realized: ModuleOp) -> list[Diagnostic]:
+    """Names the splits of an entry's sites that lead no group, and so have no loops to cut."""
+    from presk.passes.realize import planned
+
+    plan, sites = realization.layout, {site_of(op) for op in flat.walk()}
+    sites -= set(map(planned.name_of, planned.assign(only_function(realized), plan)))
+    idle = {site: ["split"] for site, layout in plan.items() if layout.split and site in sites}
+    return _left_to_the_planner(idle, "in the loops of another nest here")
+
+
+def _left_to_the_planner(keys: Mapping[str, Sequence[str]], why: str) -> list[Diagnostic]:
+    """`keys` are by site."""
+    if not keys:
         return []
-    keys = ", ".join(f"`{key}`" for key in dict.fromkeys(itertools.chain(*unused.values())))
-    sites = ", ".join(f"`{site}`" for site in list(unused)[:_SHOWN]) + ", …" * (
-        len(unused) > _SHOWN
-    )
-    message = (
-        f"the plan's {keys} at {sites}: of no use to this code generator, so left to the planner"
-    )
+    named = ", ".join(f"`{key}`" for key in dict.fromkeys(itertools.chain(*keys.values())))
+    message = f"the plan's {named} at {_listed(list(keys))}: {why}, so left to the planner"
     return [Diagnostic("W0004", message, help="no bit changes; presk plan writes a new plan")]
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names[:_SHOWN]) + ", …" * (len(names) > _SHOWN)
 
 
 def unknown_names(realization: Realization, program: ModuleOp) -> list[Diagnostic]:
@@ -65,8 +79,7 @@ def unknown_names(realization: Realization, program: ModuleOp) -> list[Diagnosti
     unknown, advice = _unknown([*realization.sites, *realization.functions], program)
     if not unknown:
         return []
-    listed = ", ".join(f"`{name}`" for name in unknown[:_SHOWN]) + ", …" * (len(unknown) > _SHOWN)
-    message = f"the realization names {listed}, which the program does not have"
+    message = f"the realization names {_listed(unknown)}, which the program does not have"
     return [Diagnostic("W0004", message, help=advice)]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -16,6 +17,11 @@ MAX_DEPTH = 32 * CHAIN
 
 _ORDERS = ("IJ", "JI", "IJK", "IKJ", "JIK", "JKI", "KIJ", "KJI")
 _OF_PRODUCTS = ("form", "tile", "kblock", "order", "lanes", "pack", "epilogue", "swap")
+
+
+def is_derived(site: str) -> bool:
+    """Whether it lies in a derivative, whose sites each compiler numbers in its own way."""
+    return bool(re.search(r"\.(vjp|bwd|fwd|grad|value_vjp)/%", site))
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,13 @@ def parse_layouts(given: Any) -> dict[str, NestLayout]:
     """By site. A fault is a `ValueError` that names the key."""
     if not isinstance(given, dict):
         raise ValueError("expected an object")
-    return {site: at(site, parse_layout, entry) for site, entry in given.items()}
+    layouts = {site: at(site, parse_layout, entry) for site, entry in given.items()}
+    is_foreign = any(layout.unused for layout in layouts.values())
+    for site, layout in layouts.items():
+        # Another compiler has meant another nest by this number.
+        if is_foreign and is_derived(site) and not layout.form and not layout.block:
+            layouts[site] = NestLayout(unused=tuple(given[site]))
+    return layouts
 
 
 def parse_layout(given: Any) -> NestLayout:
@@ -77,6 +89,8 @@ def parse_layout(given: Any) -> NestLayout:
             raise ValueError(f"the form `{COPIED}` takes a `kblock` that is a multiple of {CHAIN}")
         if read.get("order", "IJ") not in _ORDERS[:2]:
             raise ValueError(f"the form `{COPIED}` takes the `order` IJ or JI")
+    elif read.get("form") == "row-wise" or "K" in read.get("order", "")[:-1]:
+        used.remove("split")  # its depth counts loops among which the sum is not the last
     own = {key: value for key, value in read.items() if key in used and value != ()}
     return NestLayout(**own, unused=tuple(key for key in read if key not in own))
 

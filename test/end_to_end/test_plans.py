@@ -26,6 +26,11 @@ fn mix(x : ℝ[a: N, k: 9, c: 31], y : ℝ[c: 31, b: 21, k: 9, d: 3]) -> ℝ[b: 
   relu(ein[b, a, d](x * y))
 fn shares(x : ℝ[a: N, b: 50]) -> ℝ[a: N, b: 50] = softmax(axis b, x)
 fn dense(x : ℝ[N, 40], w : ℝ[40, 48]) -> ℝ[N, 48] = x · w
+fn attend(q : ℝ[a: N, d: 8], k : ℝ[s: 12, d: 8], v : ℝ[s: 12, e: 8]) -> ℝ[a: N, e: 8] =
+  ein[a, e](softmax(axis s, ein[a, s](q * k)) * v)
+fn biased(x : ℝ[N, 64], w : ℝ[64, 48], b : ℝ[48]) -> ℝ[N, 48] = x · w + b
+fn size(x : ℝ[N, 64], w : ℝ[64, 48], b : ℝ[48]) -> ℝ = sum(tanh(biased(x, w, b)))
+fn slope(x : ℝ[N, 64], w : ℝ[64, 48], b : ℝ[48]) -> ℝ[64, 48] = grad(λ u. size(x, u, b))(w)
 """
 COPIED = {"form": "copied", "tile": [3, 8], "block": [7, 20], "order": "IJ"}
 
@@ -130,6 +135,49 @@ def test_an_existing_plan_loads_and_names_what_is_left_to_the_planner(cli, progr
     assert planned.code == 0 and planned.out == cli(*run, "--realize", "f32").out
     assert all(word in planned.err for word in ("W0004", "`kblock`", "`passes`"))
     assert "`split`" not in planned.err
+
+
+SPLIT = {"split": {"depth": 0, "workers": 10}}
+DEEP = {"depth": 2, "workers": 4}
+TILED = {"form": "tiled", "tile": [2, 8], "kblock": "none", "order": "JI", "lanes": 4, **SPLIT}
+GROUPED = plain_record("f32") | {"quant": {"w": {"bits": 4, "group": 32, "over": 0}}}
+
+
+@pytest.mark.parametrize(
+    ("entry", "realization", "layout", "named"),
+    [
+        # Fusion has given the loops of the sum, the softmax and the second product to the first.
+        ("biased", "f32", {"biased/%3": {"epilogue": True}, "biased/%4": SPLIT}, "biased/%4"),
+        ("attend", "f64", {"attend/%4": {"passes": 3, **SPLIT}, "attend/%5": TILED}, "attend/%5"),
+        # The product's site also has the nests that round or quantize its factors.
+        ("biased", "bf16", {"biased/%3": TILED}, "`tile`"),
+        ("biased", GROUPED, {"biased/%3": TILED}, "`tile`"),
+        # Its depth counts other loops.
+        ("dense", "f32", {"dense/%2": {"kblock": 32, "order": "IKJ", "split": DEEP}}, "`split`"),
+        ("dense", "f32", {"dense/%2": {"form": "row-wise", "split": DEEP}}, "`split`"),
+        # These numbers are of other nests here.
+        (
+            "slope",
+            "f32",
+            {"size.vjp/%4": TILED, "biased.vjp/%3": {"passes": 2}, "biased.bwd/%9": SPLIT},
+            "biased.bwd/%9",
+        ),
+    ],
+)
+def test_an_existing_plan_loads_however_its_nests_are_made_here(
+    cli, program, tmp_path, entry, realization, layout, named
+):
+    plan = plan_file(tmp_path, layout, realization=realization)
+    flags = "--entry", entry, "--dim", "N=40", "--stage", "kernel", "--plan", f"@{plan}"
+    outcome = cli("dump", program, *flags)
+    assert outcome.code == 0 and "W0004" in outcome.err and named in outcome.err
+
+
+def test_a_block_of_an_integer_product_passes_its_quantizer_by(cli, program, tmp_path):
+    plan = plan_file(tmp_path, {"biased/%3": {"block": [7, 32]}}, realization=GROUPED)
+    flags = "--entry", "biased", "--dim", "N=40", "--stage", "realize", "--plan", f"@{plan}"
+    outcome = cli("dump", program, *flags)
+    assert "tiles<7, " in outcome.out and not outcome.err
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,8 @@ class Layouts:
             tiles = plain_tiles(
                 nests, math.prod(layout.block or [elements_of_a_task(group, nests)])
             )
-        planned.split(tiles, nests, layout, {p.lanes: panel for p in products.values()})
+        steps = {tiled_labels(n).find(product.lanes): panel for n, product in products.items()}
+        planned.split(tiles, nests, layout, steps)
         keep_groups_whole(tiles, nests)
         own = {n: self._in_panels(n, product, panel, tiles) for n, product in products.items()}
         _state(group, nests, tiles, own, panel)
@@ -269,9 +270,9 @@ class LayoutPass(ModulePass):
         cpu = resolve_cpu(find_chip(self.chip).level)
         plan = parse_realization(self.plan).layout if self.plan else {}
         for function in functions(op):
-            layouts = Layouts(function, cpu, self.row_major)
+            layouts, given = Layouts(function, cpu, self.row_major), planned.assign(function, plan)
             for group in function.walk():
                 if isinstance(group, GroupOp):
-                    layouts.schedule(group, planned.layout_of(group, plan))
+                    layouts.schedule(group, given.get(group, _OPEN))
             set_storage(function, list(layouts.storage.values()))
             function.attributes["cpu"] = TextAttr(cpu.name)

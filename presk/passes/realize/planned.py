@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from presk.analysis.blocking import length_of
 from presk.analysis.nests import Nest
-from presk.dialects.realize import GroupOp, NestOp
+from presk.dialects.core.structure import FunctionOp
+from presk.dialects.realize import GroupOp
 from presk.dialects.syntax import site_of, span_of
-from presk.numerics.plans import NestLayout
+from presk.numerics.plans import NestLayout, is_derived
 from presk.passes.realize.copied import sides
+from presk.passes.realize.tiles import Tiles, tiled_labels
 from presk.support.diagnostics import PreskError, error
 
 _MAX_RESULTS = 1 << 22
@@ -24,17 +27,39 @@ def leader(nests: Sequence[Nest]) -> Nest:
     return max(nests, key=lambda nest: (nest.is_product, nest.kind != "map"))
 
 
+def _leader_of(group: GroupOp) -> Nest:
+    return leader([Nest(op) for op in group.nests])
+
+
 def name_of(group: GroupOp) -> str:
-    return site_of(leader([Nest(op) for op in group.nests]).op.root)
+    return site_of(_leader_of(group).op.root)
 
 
-def layout_of(group: GroupOp, plan: Mapping[str, NestLayout]) -> NestLayout:
-    """A plan may name nests that have since been fused: then the leader's layout holds."""
-    if not plan:
-        return NestLayout()
-    for nest in (Nest(op) for op in group.nests):
-        _check_kind(nest, group.nests, plan.get(site_of(nest.op.root)))
-    return plan.get(name_of(group), NestLayout())
+def assign(function: FunctionOp, plan: Mapping[str, NestLayout]) -> dict[GroupOp, NestLayout]:
+    """The groups that follow a layout of the plan. A fused group follows that of its leader."""
+    named, kinds = defaultdict[str, list[GroupOp]](list), defaultdict[str, list[Nest]](list)
+    for group in (op for op in function.walk() if plan and isinstance(op, GroupOp)):
+        named[name_of(group)].append(group)
+        for op in group.nests:
+            kinds[site_of(op.root)].append(Nest(op))
+    found = {}
+    for site, layout in plan.items():
+        if layout.form or layout.block or not is_derived(site):
+            _check_kind(kinds[site], layout)
+        found |= dict.fromkeys(followers(named[site], layout), layout)
+    return found
+
+
+def followers(groups: Sequence[GroupOp], layout: NestLayout) -> list[GroupOp]:
+    """Of the groups that one site leads, those that its layout is meant for.
+
+    One op may become several: a product and its quantizer, or sums of rows and their total.
+    """
+    leaders = {group: _leader_of(group) for group in groups}
+    products = [group for group, nest in leaders.items() if nest.kind == "contract"]
+    if products or layout.needs == "product":
+        return products
+    return [group for group, nest in leaders.items() if _can_split(nest, layout)] or list(groups)
 
 
 def _refusal(nest: Nest, why: str) -> PreskError:
@@ -42,13 +67,13 @@ def _refusal(nest: Nest, why: str) -> PreskError:
     return error("E7002", f"the plan's layout of `{site_of(root)}` {why}", span_of(root))
 
 
-def _check_kind(nest: Nest, group: Sequence[NestOp], layout: NestLayout | None) -> None:
-    site = site_of(nest.op.root)
-    kinds = {Nest(op).kind for op in group if site_of(op.root) == site}
-    if layout and layout.needs == "product" and "contract" not in kinds:
-        raise _refusal(nest, "has keys of a contraction, which it is not")
-    if layout and layout.needs == "softmax" and "contract" in kinds:
-        raise _refusal(nest, "has `passes`, but it is no softmax")
+def _check_kind(nests: Sequence[Nest], layout: NestLayout) -> None:
+    """`nests` are all that have the layout's site."""
+    contracts = any(nest.kind == "contract" for nest in nests)
+    if nests and layout.needs == "product" and not contracts:
+        raise _refusal(nests[0], "has keys of a contraction, which it is not")
+    if layout.needs == "softmax" and contracts:
+        raise _refusal(nests[0], "has `passes`, but it is no softmax")
 
 
 def check(nests: Sequence[Nest], layout: NestLayout) -> None:
@@ -70,25 +95,32 @@ def check(nests: Sequence[Nest], layout: NestLayout) -> None:
         raise _refusal(first, f"has a `tile` of more than {_MAX_SUMS} vectors")
 
 
-def split(
-    tiles: dict[int, int],
-    nests: Sequence[Nest],
-    layout: NestLayout,
-    steps: Mapping[str, int] | None = None,
-) -> None:
-    """Cuts the loop that `layout` names, at multiples of `steps`, if isl finds it parallel."""
-    if not layout.split:
-        return
+def _split_fault(nest: Nest, depth: int) -> str | None:
     from presk.analysis.polyhedra import Conditions
 
-    (depth, workers), nest = layout.split, leader(nests)
-    piece, tiled = nest.pieces[0], nest.op.schedule.data.tiled
+    piece = nest.pieces[0]
     if depth >= len(piece.extents):
-        raise _refusal(nest, f"splits loop {depth}, but there are {len(piece.extents)}, from 0")
-    label, extent = list(piece.extents.items())[depth]
-    if not Conditions().is_parallel(piece.extents, piece.write, label):
-        raise _refusal(nest, f"splits loop {depth}, which is not parallel: that would change bits")
+        return f"splits loop {depth}, but there are {len(piece.extents)}, from 0"
+    if not Conditions().is_parallel(piece.extents, piece.write, list(piece.extents)[depth]):
+        return f"splits loop {depth}, which is not parallel: that would change bits"
+    return None
+
+
+def _can_split(nest: Nest, layout: NestLayout) -> bool:
+    return bool(layout.split) and _split_fault(nest, layout.split[0]) is None
+
+
+def split(
+    tiles: Tiles, nests: Sequence[Nest], layout: NestLayout, steps: Mapping[int, int] | None = None
+) -> None:
+    """Cuts the loop that `layout` names, if isl finds it parallel. `steps` are by axis."""
+    if not layout.split:
+        return
+    (depth, workers), nest = layout.split, leader(nests)
+    if fault := _split_fault(nest, depth):
+        raise _refusal(nest, fault)
+    (label, extent), tiled = list(nest.pieces[0].extents.items())[depth], tiled_labels(nest)
     # Fusion may need the loop whole, and a tile that shrinks at run time is small already.
     if label in tiled and tiles[axis := tiled.index(label)] >= 0:
-        size, step = -(-length_of(extent) // workers), (steps or {}).get(label, 1)
+        size, step = -(-length_of(extent) // workers), (steps or {}).get(axis, 1)
         tiles[axis] = min(tiles[axis] or length_of(extent) + step, size + -size % step)

@@ -89,8 +89,9 @@ def _priced(
 ) -> tuple[object, Priced]:
     """With a key that is the same for layouts that come to the same schedules."""
     terms, schedules = dict[str, float](), []
+    followers = planned.followers(groups, layout)
     for group in groups:
-        layouts.schedule(group, layout)
+        layouts.schedule(group, layout if group in followers else NestLayout())
         for nest in group.nests:
             schedule = nest.schedule.data
             cuts = frozenset(zip(schedule.tiled, group.tiles.data))
