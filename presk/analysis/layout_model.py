@@ -107,10 +107,8 @@ class _Count:
         self._sums_bytes = self._height * self._width * item
         self._work = scratch + self._sums_bytes + left + self._bytes(shape.right, self._matrix)
         size = sum(map(shape.count, (shape.left, shape.right, shape.result))) * item
-        self._cold, self._in_memory = (
-            self._missing(1, size / profile.workers + scratch),
-            self._missing(2, size),
-        )
+        self._cold = self._missing(1, size / profile.workers + scratch)
+        self._in_memory = self._missing(2, size)
 
     def _covering(self, axes: Axes, step: int) -> tuple[int, int]:
         """The steps that cover these axes, task by task, and the number of those tasks."""
@@ -159,10 +157,8 @@ class _Count:
             between = {**shape.lengths, **{v: self._task[v] for v in outer}}
             sizes = (self._bytes(x, between) for x in (shape.left, shape.right, shape.result))
             again = self._missing(1, sum(sizes) + self._right_bytes)
-        boxes, head = (
-            shape.count(order) / touched.elements,
-            min(touched.lines, touched.runs * _HEAD),
-        )
+        boxes = shape.count(order) / touched.elements
+        head = min(touched.lines, touched.runs * _HEAD)
         self.found[event] += boxes * head * (first * self._cold + (passes - first) * again)
         self.found["memory"] += boxes * (touched.lines + head / 2) * self._in_memory
 
@@ -269,10 +265,8 @@ class _Count:
         shape, how, found, side = self._shape, self._how, self.found, square_side(self._shape.item)
         count, run = shape.count(shape.result), shape.run(shape.result, shape.columns, self.tiles)
         width = math.prod(self.tiles[v] for v in shape.columns)
-        is_direct, lines = (
-            not how.in_panels and run == width >= self._wide,
-            count * shape.item / LINE,
-        )
+        is_direct = not how.in_panels and run == width >= self._wide
+        lines = count * shape.item / LINE
         if run > 1:
             rest, step = run % self._wide if is_direct else run, min(side, 2 ** int(math.log2(run)))
             found["write"] = count / run * math.ceil(rest / step)

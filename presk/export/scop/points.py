@@ -24,7 +24,7 @@ from presk.numerics.rounding import nearest
 from presk.numerics.scalars import SCALARS
 from presk.passes.realize_to_kernel.conversions import narrowed, widened
 from presk.support.dims import Dim
-from presk.targets.llvm.rounding import rounded_to
+from presk.targets.rounding import rounded_to
 
 _ANY_CPU = CPUS["portable"]
 

@@ -82,13 +82,11 @@ class LifetimesPass(ModulePass):
     name = "kernel-lifetimes"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        host, uses = only_host(op), _Uses()
-        uses.visit(host.block)
-        for declaration in host.buffers:
-            buffer, launches = declaration.buffer.data, uses.launches.get(declaration.result)
-            if buffer.role in ("temporary", "scratch") and launches:
-                declaration.buffer = BufferAttr(
-                    replace(buffer, lifetime=(launches[0], launches[-1]))
-                )
-            elif buffer.role in ("temporary", "scratch") and declaration.result.first_use is None:
+        host = only_host(op)
+        for declaration, used in zip(host.buffers, launches_using(host)):
+            if (buffer := declaration.buffer.data).role not in ("temporary", "scratch"):
+                continue
+            if used:
+                declaration.buffer = BufferAttr(replace(buffer, lifetime=(used[0], used[-1])))
+            elif declaration.result.first_use is None:
                 host.block.erase_op(declaration)

@@ -194,10 +194,8 @@ def survey(
     found: dict[bool, Side], cpu: Cpu, profile: Profile
 ) -> tuple[list[NestLayout], list[NestLayout]]:
     """The layouts that a search meets, and a sample of all. In each the cheapest come first."""
-    every, priced = (
-        list(space(found, cpu, NestLayout())),
-        _descend(found, cpu, NestLayout(), profile),
-    )
+    every = list(space(found, cpu, NestLayout()))
+    priced = _descend(found, cpu, NestLayout(), profile)
     drawn = random.Random(0).sample(every, min(len(every), _SAMPLE))
     priced |= {layout: seconds(found, cpu, layout, profile) for layout in drawn}
     return sorted(priced, key=priced.__getitem__), sorted(drawn, key=priced.__getitem__)

@@ -162,10 +162,8 @@ class GroupKernel:
 
     def _reach(self, stored: Stored) -> Place:
         lengths = [self._emit.dim(length) for length in stored.shape]
-        pointer, scales = (
-            self._argument(stored.pointer),
-            stored.scales and self._reach(stored.scales),
-        )
+        pointer = self._argument(stored.pointer)
+        scales = stored.scales and self._reach(stored.scales)
         if how := stored.grouping:
             cpu, panel = self._host.cpu, stored.layout.panel
             return GroupedPlace(self._emit, pointer, lengths, how, panel, cpu)

@@ -18,7 +18,7 @@ from presk.targets.c.instructions import EFFECTS, PURE, READS, Use
 from presk.targets.c.lines import COLUMNS, with_late_loads, without_unused, words, wrapped
 from presk.targets.c.names import comment
 from presk.targets.c.vectors import Parts, Vectors, bare, call
-from presk.targets.llvm.rounding import expansion
+from presk.targets.rounding import expansion
 
 _LONGEST_INLINED = 44
 _LARGEST_INDEX = 1 << 40

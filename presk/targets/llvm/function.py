@@ -13,7 +13,7 @@ from presk.dialects.kernel.types import Value, type_of
 from presk.numerics.cpus import Cpu
 from presk.numerics.rounding import nearest
 from presk.targets.llvm.dots import DotWriter
-from presk.targets.llvm.rounding import expansion
+from presk.targets.rounding import expansion
 
 _SCALARS = {"f16": "half", "f32": "float", "f64": "double"}
 _FLOAT_OPS = {
@@ -185,32 +185,28 @@ class FunctionWriter:
         if isinstance(op, ops.RoundOp):
             return self._round(op)
         if isinstance(op, ops.DotOp):
-            writer, operands = (
-                DotWriter(self._new, self._call, self._cpu),
-                map(self._names.get, inputs),
-            )
-            return writer.dot(str(given[0]), result.bits // 8, list(filter(None, operands)))
+            writer = DotWriter(self._new, self._call, self._cpu)
+            return writer.dot(str(given[0]), result.bits // 8, [self._names[x] for x in inputs])
         if isinstance(op, ops.ShuffleOp):
             return self._shuffle(given, inputs, result)
         if isinstance(op, ops.OffsetOp):
             return self._at(self._names[inputs[0]], self._names[inputs[1]])
-        pointer, kind = self._at(self._names[inputs[0]], given[0]), _type(result)
+        return self._read(op, result)
+
+    def _read(self, op: ops.Instruction, result: Value) -> str:
+        inputs, kind = op.operands, _type(result)
+        pointer = self._at(self._names[inputs[0]], op.immediates.data[0])
         if len(inputs) == 1:
             return self._new(f"load {kind}, ptr {pointer}, align {_alignment(result)}")
         if isinstance(op, ops.GatherOp) and self._takes_apart(op):
             return self._by_lanes(pointer, inputs[1], result)
         if isinstance(op, ops.LoadOp):
-            name, source, mask = (
-                f"load.{_suffix(result)}.p0",
-                ("ptr", pointer),
-                self._pair(inputs[1]),
-            )
+            name = f"load.{_suffix(result)}.p0"
+            source, mask = ("ptr", pointer), self._pair(inputs[1])
         else:
             pointers = self._new(f"getelementptr i8, ptr {pointer}, {self._typed(inputs[1])}")
-            name, source = (
-                f"gather.{_suffix(result)}.v{result.lanes}p0",
-                (f"<{result.lanes} x ptr>", pointers),
-            )
+            name = f"gather.{_suffix(result)}.v{result.lanes}p0"
+            source = f"<{result.lanes} x ptr>", pointers
             mask = f"<{result.lanes} x i1>", "splat (i1 true)"
         arguments = [source, ("i32", str(_alignment(result))), mask, (kind, "zeroinitializer")]
         return self._new(self._call(kind, f"llvm.masked.{name}", arguments))

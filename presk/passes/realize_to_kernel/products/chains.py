@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from typing import NamedTuple
 
 from presk.analysis.forms import Bounds, support_bounds
 from presk.dialects.core.index_form import Call, Expr, Index, Piece, Position, Read, variables
@@ -19,6 +20,7 @@ from presk.numerics.pipeline import CHAIN, STANDARD
 from presk.passes.realize_to_kernel.conversions import held
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import (
+    count_of,
     whole_ranges,
 )
 from presk.passes.realize_to_kernel.points import Point
@@ -31,49 +33,90 @@ Step = Callable[[dict[str, Int]], Iterable[tuple[Number, Number]]]
 they are taken need a register for less long."""
 
 
-def sum_chains(
-    piece: Piece,
-    rows: Sequence[Point],
-    width: int,
-    per_row: int,
-    step: Step,
-    unroll: int,
-    each_round: Round | None = None,
-    kept: tuple[Int, Int] | None = None,
-) -> Sequence[Number]:
-    """The results of a register tile, column by column."""
-    reduction = piece.reduction
-    assert reduction is not None
-    emit, ranges = rows[0].around.emit, whole_ranges(rows[0], reduction.over)
-    lengths = [span.count for span in ranges.values()]
-    always, end = kept or _kept(piece, rows, Int.product(lengths))
-    start = None if kept else _bounds(piece, rows).start
-    earliest, latest = (NOUGHT, NOUGHT) if start is None else _spread(rows, start, end)
-    pipeline = rows[0].around.pipeline
-    arithmetic, order = Sums(emit, pipeline, rows[0].live), pipeline.order
-    zeros = [arithmetic.zero(width)] * (len(rows) * per_row)
-    is_chain_level, is_round_level = (
-        order == STANDARD and len(lengths) > 1 and lengths[-1].is_multiple(n)
-        for n in (CHAIN, unroll)
-    )
+class Terms(NamedTuple):
+    step: Step
+    unroll: int = 1
+    each_round: Round | None = None
 
-    def add(k: Int, sums: Sequence[Number], masked: bool, ahead: Int = NOUGHT) -> list[Number]:
-        """The term `ahead` of `k` along the last summed axis."""
-        places = emit.unflatten(k, lengths)
-        at = dict(zip(ranges, [*places[:-1], *(last + ahead for last in places[-1:])]))
-        factors, support = step(at), reduction.support if masked else None
-        if support is not None and pipeline.is_emulated:
-            keeps = rows[0].moved(at).value(support)
-            factors = [(keeps.select(left, 0), keeps.select(right, 0)) for left, right in factors]
-        added = [arithmetic.add_product(total, *pair) for pair, total in zip(factors, sums)]
-        if support is None:
-            return added
-        kept = [row.moved(at).value(support) for row in rows]
-        return [kept[n % len(rows)].select(*pair) for n, pair in enumerate(zip(added, sums))]
 
-    def chain(first: Int, stride: Int, count: Int, sure: Int, done: Int) -> Sequence[Number]:
+class Chains:
+    """The sums of a register tile: `per_row` vectors of `width` for each of `rows`.
+
+    A caller that knows may say in `kept` up to where all rows keep the terms, and past where none.
+    """
+
+    def __init__(
+        self,
+        piece: Piece,
+        rows: Sequence[Point],
+        width: int,
+        per_row: int,
+        kept: tuple[Int, Int] | None = None,
+    ) -> None:
+        assert piece.reduction is not None
+        self._rows, self._support = rows, piece.reduction.support
+        self._emit, self._pipeline = rows[0].around.emit, rows[0].around.pipeline
+        self._ranges = whole_ranges(rows[0], piece.reduction.over)
+        self._lengths, length = [x.count for x in self._ranges.values()], count_of(self._ranges)
+        self._always, self._end = kept or _kept(piece, rows, length)
+        start = None if kept else _bounds(piece, rows).start
+        self._starts = None if start is None else _spread(rows, start, self._end)
+        self._sums = Sums(self._emit, self._pipeline, rows[0].live)
+        self._zeros = [self._sums.zero(width)] * (len(rows) * per_row)
+
+    def results(self, terms: Terms) -> list[Number]:
+        """Column by column."""
+        order = self._pipeline.order
+        if order.kind == "interleaved":
+            totals = self._interleaved(terms, order.size)
+        elif size := CHAIN if order == STANDARD else order.size * (order.kind == "chunked"):
+            totals = self._in_turn(terms, size)
+        else:
+            totals = self._chain(terms, NOUGHT, Int.of(1), self._end, self._always)
+        return list(map(self._sums.real, totals))
+
+    def _in_turn(self, terms: Terms, size: int) -> Sequence[Number]:
+        emit, always, end = self._emit, self._always, self._end
+        skipped = emit.quotient(self._starts[0], size) if self._starts else NOUGHT
+
+        def add(number: Int, *totals: Number) -> list[Number]:
+            number += skipped
+            first = number * size
+            count = Int.of(size) if end.is_multiple(size) else emit.least(end - first, size)
+            sure = count if always == end else emit.most(emit.least(always - first, count), 0)
+            if self._starts:  # a chain in which some row starts is masked throughout
+                sure = emit.least(sure, emit.most(first - self._starts[1] + 1, 0) * size)
+            done = number * (size // terms.unroll)
+            sums = self._chain(terms, first, Int.of(1), count, sure, done)
+            return list(map(self._sums.add, totals, sums))
+
+        return emit.loop(emit.covering(end, size) - skipped, add, self._zeros)
+
+    def _interleaved(self, terms: Terms, size: int) -> Sequence[Number]:
+        emit, length = self._emit, count_of(self._ranges)
+        divides = Int.of(1) - emit.least(length - emit.quotient(length, size) * size, 1)
+        partials = divides * (size - 1) + 1
+
+        def add(number: Int, *totals: Number) -> list[Number]:
+            count, sure = (
+                emit.quotient(emit.most(limit - number, 0) + partials - 1, partials)
+                for limit in (self._end, self._always)
+            )
+            sums = self._chain(terms, number, partials, count, sure)
+            return list(map(self._sums.add, totals, sums))
+
+        return emit.loop(emit.least(partials, self._end), add, self._zeros)
+
+    def _chain(
+        self, terms: Terms, first: Int, stride: Int, count: Int, sure: Int, done: Int = NOUGHT
+    ) -> Sequence[Number]:
         """Of `count` terms, all rows keep `sure`. `done` rounds have come before."""
-        rounds = NOUGHT if always == 0 else emit.quotient(sure, unroll)
+        emit, (step, unroll, each_round) = self._emit, terms
+        rounds = NOUGHT if self._always == 0 else emit.quotient(sure, unroll)
+        is_nested = self._pipeline.order == STANDARD and len(self._lengths) > 1
+        is_chain_level, is_round_level = (
+            is_nested and self._lengths[-1].is_multiple(n) for n in (CHAIN, unroll)
+        )
 
         def unrolled(n: Int, *sums: Number) -> Sequence[Number]:
             if each_round is not None:
@@ -82,42 +125,32 @@ def sum_chains(
                 ahead = (n * unroll + offset) * stride
                 # Terms that differ only in their last index share the divisions for the others.
                 shared = ahead if is_chain_level else Int.of(offset * is_round_level)
-                sums = tuple(add(first + ahead - shared, sums, False, shared))
+                sums = tuple(self._add(step, self._at(first + ahead - shared, shared), sums, None))
             return sums
 
-        sums, taken = emit.loop(rounds, unrolled, zeros), rounds * unroll
-        return emit.loop(
-            count - taken, lambda n, *s: add(first + (taken + n) * stride, s, True), sums
-        )
+        def masked(n: Int, *sums: Number) -> Sequence[Number]:
+            at = self._at(first + (rounds * unroll + n) * stride)
+            return self._add(step, at, sums, self._support)
 
-    def run(number: Int, *totals: Number) -> list[Number]:
-        number += skipped
-        first = number * size
-        count = Int.of(size) if end.is_multiple(size) else emit.least(end - first, size)
-        sure = count if always == end else emit.most(emit.least(always - first, count), 0)
-        if start is not None:  # a chain in which some row starts is masked throughout
-            sure = emit.least(sure, emit.most(first - latest + 1, 0) * size)
-        sums = chain(first, Int.of(1), count, sure, number * (size // unroll))
-        return list(map(arithmetic.add, totals, sums))
+        return emit.loop(count - rounds * unroll, masked, emit.loop(rounds, unrolled, self._zeros))
 
-    def interleaved(number: Int, *totals: Number) -> list[Number]:
-        count, sure = (
-            emit.quotient(emit.most(limit - number, 0) + partials - 1, partials)
-            for limit in (end, always)
-        )
-        return list(map(arithmetic.add, totals, chain(number, partials, count, sure, NOUGHT)))
+    def _at(self, term: Int, ahead: Int = NOUGHT) -> dict[str, Int]:
+        """The indices of the one that is `ahead` of `term` along the last summed axis."""
+        places = self._emit.unflatten(term, self._lengths)
+        return dict(zip(self._ranges, [*places[:-1], *(last + ahead for last in places[-1:])]))
 
-    if order.kind == "interleaved":
-        length = Int.product(lengths)
-        divides = Int.of(1) - emit.least(length - emit.quotient(length, order.size) * order.size, 1)
-        partials = divides * (order.size - 1) + 1
-        totals = emit.loop(emit.least(partials, end), interleaved, zeros)
-    elif size := CHAIN if order == STANDARD else order.size * (order.kind == "chunked"):
-        skipped = emit.quotient(earliest, size)
-        totals = emit.loop(emit.covering(end, size) - skipped, run, zeros)
-    else:
-        totals = chain(NOUGHT, Int.of(1), end, always, NOUGHT)
-    return list(map(arithmetic.real, totals))
+    def _add(
+        self, step: Step, at: dict[str, Int], sums: Sequence[Number], support: Expr | None
+    ) -> list[Number]:
+        rows, factors = self._rows, step(at)
+        if support is not None and self._pipeline.is_emulated:
+            keeps = rows[0].moved(at).value(support)
+            factors = [(keeps.select(left, 0), keeps.select(right, 0)) for left, right in factors]
+        added = [self._sums.add_product(total, *pair) for pair, total in zip(factors, sums)]
+        if support is None:
+            return added
+        kept = [row.moved(at).value(support) for row in rows]
+        return [kept[n % len(rows)].select(*pair) for n, pair in enumerate(zip(added, sums))]
 
 
 def _bounds(piece: Piece, rows: Sequence[Point]) -> Bounds:
@@ -161,11 +194,10 @@ def contract_at(point: Point, piece: Piece) -> Number:
         )
         return [(left, right)]
 
-    if not (codes := point.around.pipeline.codes):
-        return sum_chains(piece, [point], point.lanes.width if point.lanes else 1, 1, step, 1)[0]
-    left, right = map(partial(_scale, point, piece), value.arguments, codes)
-    (total,) = sum_chains(piece, [point], point.lanes.width if point.lanes else 1, 1, step, 1)
-    return total.convert("f64") * (left * right)
+    codes, width = point.around.pipeline.codes, point.lanes.width if point.lanes else 1
+    scales = list(map(partial(_scale, point, piece), value.arguments, codes))
+    (total,) = Chains(piece, [point], width, 1).results(Terms(step))
+    return total.convert("f64") * (scales[0] * scales[1]) if codes else total
 
 
 def _code(point: Point, factor: Expr, format: Affine | None) -> Number:

@@ -241,10 +241,8 @@ class CopiedProduct:
 
         def write_row(n: int) -> None:
             strides = self._results.strides
-            at, columns = (
-                self._rows.joined(strides).at(point, row + n),
-                self._columns.joined(strides),
-            )
+            at = self._rows.joined(strides).at(point, row + n)
+            columns = self._columns.joined(strides)
             for (own, m), each in zip(offsets, sums):
                 if own == n:
                     self._results.store(columns.at(at, column + m), columns.last, each, width)

@@ -23,7 +23,7 @@ from presk.passes.realize_to_kernel.loops import (
 )
 from presk.passes.realize_to_kernel.places import Lanes, Place
 from presk.passes.realize_to_kernel.points import Point
-from presk.passes.realize_to_kernel.products.chains import sum_chains, unrolling
+from presk.passes.realize_to_kernel.products.chains import Chains, Terms, unrolling
 from presk.passes.realize_to_kernel.products.few_rows import FewRows
 from presk.passes.realize_to_kernel.products.panel_fetches import PanelFetches, Round
 from presk.passes.realize_to_kernel.products.task import Task
@@ -110,7 +110,7 @@ class TiledProduct:
             each_element(point, {**summed, lanes: local}, staged, write, width, copy)
 
     def _shared_support(self, point: Point) -> tuple[Int, Int] | None:
-        """As `_kept`, for a support that is the same in all rows, such as a padding mask."""
+        """What `Chains` keeps of a support that is the same in all rows, as a padding mask is."""
         reduction, emit = self._product.reduction, self._emit
         support = reduction.support
         if (
@@ -244,9 +244,8 @@ class TiledProduct:
                 right = panel(point.moved(at), column)
                 yield from ((left(row), right) for row in range(len(rows)))
 
-        sums = sum_chains(
-            product.piece, rows, width, len(columns), step, self._unroll, each_round, self._kept
-        )
+        chains = Chains(product.piece, rows, width, len(columns), self._kept)
+        sums = chains.results(Terms(step, self._unroll, each_round))
         for total, (column, row) in zip(sums, itertools.product(columns, rows)):
             if paired is not None:
                 order = [n // 2 + n % 2 * width // 2 for n in range(width)]
