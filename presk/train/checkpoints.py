@@ -25,6 +25,7 @@ from presk.support.signature import leaves
 from presk.train import states
 from presk.train.identity import Identity, differences
 from presk.train.job import Job
+from presk.train.model_folder import holds_model, replaced_files, write_model
 from presk.train.states import CHECKPOINT, Arrays, Damaged, Header
 
 FINAL = "final"
@@ -120,6 +121,7 @@ class Folder:
             raise UsageError(f"cannot use the folder {self.path}: {reason}") from None
         try:
             self._lock()
+            self._spare_the_users_files()
             for name in filter(_UNFINISHED.fullmatch, os.listdir(self.path)):
                 os.unlink(self._file(name))
             yield
@@ -134,6 +136,18 @@ class Folder:
         except OSError:
             pass  # some network file systems have no locks
 
+    def _spare_the_users_files(self) -> None:
+        """A tuned model replaces an earlier one's files, but no others of the same names."""
+        if (model := self._job.target.family) is None:
+            return
+        paths, tokenizer = replaced_files(self.path, model), self._job.request.tokenizer
+        # A run that was killed as it wrote its model has left no config.json.
+        if holds_model(self.path) or os.path.exists(self._file(f"{FINAL}.state")):
+            paths = [path for path in paths if tokenizer and os.path.samefile(path, tokenizer)]
+        if paths:
+            message = f"the tuned model would replace or remove {', '.join(paths)}"
+            raise UsageError(f"{message}; name another folder in --ckpt")
+
     def _flush(self) -> None:
         """Makes the new names outlast a power cut."""
         with suppress(OSError):
@@ -146,7 +160,7 @@ class Folder:
                 f"{self.path} holds an earlier run's checkpoints, which this one replaces as it"
                 " goes (--resume continues a run)"
             )
-        elif self._is_model and os.path.exists(self._file("config.json")):
+        elif self._is_model and holds_model(self.path):
             self._note(f"{self.path} holds a model, which this run replaces when it ends")
         headers = _headers(self.path)
         self._run = 1 + max([_latest_run(self.path, headers), *(h.run for h in headers.values())])
@@ -230,8 +244,6 @@ class Folder:
         return self.written[-1]
 
     def _save_model(self, state: State, is_final: bool) -> None:
-        from presk.train.model_folder import write_model
-
         own = [name for name, h in _headers(self.path).items() if h.run == self._run]
         kept = [FINAL] if is_final else own[:_KEPT_OF_A_MODEL]
         for match in filter(None, map(CHECKPOINT.fullmatch, os.listdir(self.path))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,7 +22,25 @@ _COPIED = (
     *("vocab.json", "merges.txt", "chat_template.jinja", "generation_config.json"),
 )
 _INDEX = "model.safetensors.index.json"
+_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 _HEAD = "lm_head."
+
+
+def holds_model(folder: str) -> bool:
+    has = set(os.listdir(folder)).__contains__
+    return has(_CONFIG) and (has(_WEIGHTS) or has(_INDEX))
+
+
+def replaced_files(folder: str, model: Model) -> list[str]:
+    """The paths whose contents `write_model` would replace or remove."""
+    paths = [Path(folder, name) for name in (_CONFIG, _WEIGHTS, _INDEX, *_COPIED)]
+    present = [path for path in paths if path.is_file()]
+    own = companions(model) if present else {}
+    return [
+        str(path)
+        for path in present
+        if (new := own.get(path.name)) is None or not filecmp.cmp(path, new, shallow=False)
+    ]
 
 
 def companions(model: Model) -> dict[str, Path | None]:
@@ -39,18 +58,18 @@ def companions(model: Model) -> dict[str, Path | None]:
 def write_model(folder: str, model: Model, weights: Mapping[str, np.ndarray]) -> None:
     """`weights` go by leaf path. `config.json` comes last, since it makes the folder a model."""
     tensors = _tensors(model.architecture, weights)
-    write_safetensors(os.path.join(folder, "model.safetensors"), tensors, {"format": "pt"})
+    write_safetensors(os.path.join(folder, _WEIGHTS), tensors, {"format": "pt"})
     for name, source in (companions(model) | {_INDEX: None}).items():
         if source is not None:
             write_atomically(os.path.join(folder, name), source.read_bytes())
             continue
         with suppress(FileNotFoundError):
             os.unlink(os.path.join(folder, name))  # an earlier model's
-    config = read_json(Repository(model.name).require("config.json"))
+    config = read_json(Repository(model.name).require(_CONFIG))
     # transformers would round the weights to the type that the old ones had.
     dtype = next(iter(tensors.values())).dtype.name
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
-    write_object(os.path.join(folder, "config.json"), config)
+    write_object(os.path.join(folder, _CONFIG), config)
 
 
 def _tensors(architecture: Architecture, leaves: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
