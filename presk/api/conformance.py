@@ -5,9 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from presk.api.keywords import constants, dimensions, natural, plug_in, several
+from presk.api.keywords import (
+    constants,
+    dimensions,
+    natural,
+    path_of,
+    plug_in,
+    several,
+    text_or_none,
+)
 from presk.conformance import Finding, examine_chip
 from presk.driver.options import Options
+from presk.models.target import refuse_model
 
 PathName = str | os.PathLike[str]
 
@@ -28,10 +37,11 @@ def conform(
     options = Options(
         dims=tuple(dimensions(dims).items()),
         consts=constants(consts or {}),
-        chip=chip,
+        chip=text_or_none("chip", chip) or "cpu",
         inserted=plug_in(load, insert_pass),
     )
-    path = None if program is None else os.fspath(program)
+    path = None if program is None else path_of("program", program)
+    refuse_model(path)
     formats, names = (
         several("realize", realize, str, "a text"),
         several("only", only, str, "a text"),

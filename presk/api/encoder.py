@@ -55,6 +55,10 @@ class Encoder:
         return self._run(self._forward, ids, mask, types)
 
     def embed(self, texts: Any, mask: Any, types: Any, entry: str | None) -> np.ndarray:
+        if isinstance(texts, Iterator):
+            texts = list(texts)
+        elif isinstance(texts, np.ndarray) and texts.dtype.kind in "UTO":
+            texts = texts.tolist()
         is_list = isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)
         if not is_list and not isinstance(texts, str):
             return self._run(entry or self._pooling, texts, mask, types)

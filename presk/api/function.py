@@ -20,9 +20,11 @@ from presk.api.keywords import (
     dimensions,
     machine,
     natural,
+    path_of,
     planned,
     plug_in,
     realization,
+    text_or_none,
     thread_count,
 )
 from presk.api.trees import bind_call, python_value, tensors_of
@@ -76,7 +78,8 @@ def compile(
     A dimension that `dims` leaves out is read from the arguments of each call. A budget is solved
     now, for `weights` or a model's own. Without one, `realize` is `f32` by default.
     """
-    backend = "native" if backend == "llvm" else backend
+    entry, chip = text_or_none("entry", entry), text_or_none("chip", chip)
+    backend = "native" if text_or_none("backend", backend) == "llvm" else backend
     choose("backend", backend, "native", "kernel", "interp")
     limits = budget, budget_abs, budget_kl, budget_top1
     realize = planned(plan, realize, limits)
@@ -88,8 +91,8 @@ def compile(
     realize = realization("f32" if realize is None else realize)
     choose("remat", remat, "store", "recompute")
     threads = thread_count(threads)
-    weights = None if weights is None else os.fspath(weights)
-    target = resolve(os.fspath(program), weights, constants(consts or {}))
+    weights = None if weights is None else path_of("weights", weights)
+    target = resolve(path_of("program", program), weights, constants(consts or {}))
     if (entry := entry or target.entry) is None:
         raise UsageError(f"name a function of {target.path} with entry=")
     options = Options(

@@ -39,6 +39,19 @@ def machine(profile: Any, opt: Any, limits: Sequence[Any]) -> Profile | None:
     return read_profile(os.fspath(profile))
 
 
+def path_of(name: str, value: Any) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or "\0" in path:
+        raise UsageError(f"{name} must be a path or a name; got {value!r:.80}")
+    return path
+
+
+def text_or_none(name: str, value: Any) -> str | None:
+    if not isinstance(value, str | None):
+        raise UsageError(f"{name} must be a name; got {value!r:.80}")
+    return value
+
+
 def several(name: str, value: Any, kind: Any, what: str) -> tuple[Any, ...]:
     items = tuple(value) if isinstance(value, list | tuple) else (value,)
     if not all(isinstance(item, kind) for item in items):

@@ -20,17 +20,19 @@ from presk.api.keywords import (
     constants,
     machine,
     natural,
+    path_of,
     planned,
     plug_in,
     real,
     realization,
+    text_or_none,
     thread_count,
 )
 from presk.api.warning import warn
 from presk.models import resolve
 from presk.serve.logits import LogitsSource
 from presk.serve.sampling import Sampling
-from presk.serve.server import Generation, Server, Stopping, check_tokens
+from presk.serve.server import Generation, Server, Stopping, as_served, check_tokens
 from presk.serve.source import Settings
 from presk.support.diagnostics import Diagnostic, UsageError, error
 from presk.tune.certificate import past_context, stored_in
@@ -74,27 +76,28 @@ def load(
     priced = machine(profile, opt, limits)
     settings = Settings(
         realize=realize,
-        chip=chip,
+        chip=text_or_none("chip", chip),
         threads=thread_count(threads),
         inserted=plug_in(load, insert_pass, opt, priced),
         note=warnings.warn,
         warn=_warn,
     )
-    target = resolve(_anchored(model), _path(weights), constants(consts or {}))
+    program, tokenizer = _anchored("model", model), _path("tokenizer", tokenizer)
+    target = as_served(resolve(program, _path("weights", weights), constants(consts or {})))
     if (wanted := serving_budget(target, settings, given, as_flags=False)) is not None:
         from presk.tune.solving import solve
 
-        subject = subject_of(target, settings, _path(tokenizer), serving=True)
+        subject = subject_of(target, settings, tokenizer, serving=True)
         settings = replace(settings, realize=solve(subject, wanted.on(priced), _LOG.info).realize)
     certificate = stored_in(settings.realize)
     if target.encoder is None and target.vision is None:
-        return Model(Server(target, settings, _path(tokenizer)), certificate)
+        return Model(Server(target, settings, tokenizer), certificate)
     options = settings.options(target)
     if target.vision is not None:
         if tokenizer is not None:
             raise UsageError(f"{target.vision.name} classifies images, and takes no tokenizer")
         return Model(Classifier(target, options, settings.threads), certificate)
-    return Model(Encoder(target, options, settings.threads, _path(tokenizer)), certificate)
+    return Model(Encoder(target, options, settings.threads, tokenizer), certificate)
 
 
 class Model:
@@ -132,7 +135,7 @@ class Model:
 
         It is pooled as the model's files say, or by the function `entry` of its source.
         """
-        return self._encoder("embeddings").embed(texts, mask, types, entry)
+        return self._encoder("embeddings").embed(texts, mask, types, text_or_none("entry", entry))
 
     def pixels(self, images: Any) -> np.ndarray:
         """A vision model's input for a photograph or a list of them: paths, or images of Pillow."""
@@ -296,13 +299,13 @@ def _stop_texts(stop: Any) -> tuple[str, ...]:
     return texts
 
 
-def _path(path: PathName | None) -> str | None:
-    return None if path is None else _anchored(path)
+def _path(name: str, given: Any) -> str | None:
+    return None if given is None else _anchored(name, given)
 
 
-def _anchored(path: PathName) -> str:
+def _anchored(name: str, given: Any) -> str:
     """Some files are read at first use, when the working folder may be another."""
-    return os.path.abspath(path) if os.path.exists(os.fspath(path)) else os.fspath(path)
+    return os.path.abspath(path) if os.path.exists(path := path_of(name, given)) else path
 
 
 def _warn(diagnostics: Sequence[Diagnostic]) -> None:

@@ -39,7 +39,18 @@ def fixture_path(case: Case, folder: PathName | None = None) -> Path:
 
 
 def prepare_case(case: Case) -> Prepared:
-    return prepare_case_from_fixture(case, fixture_path(case))
+    """Through the disk cache, if that can be written."""
+    path = None
+    try:
+        return prepare_case_from_fixture(case, path := fixture_path(case))
+    except (OSError, UsageError):
+        if path is not None and os.path.lexists(path):
+            raise
+    return Prepared(case, _generated(case))
+
+
+def _generated(case: Case) -> dict[str, np.ndarray]:
+    return generators.matrices(case) if case.is_algebra else generators.tensors(case)
 
 
 def find_prepared_case(case_id: str) -> Prepared | None:
@@ -53,7 +64,7 @@ def clone_prepared_case(prepared: Prepared) -> Prepared:
 def prepare_case_from_fixture(case: Case, path: PathName) -> Prepared:
     if os.path.lexists(path):
         return Prepared(case, _read(case, os.fspath(path)))
-    inputs = generators.matrices(case) if case.is_algebra else generators.tensors(case)
+    inputs = _generated(case)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path) as file:
         if case.is_algebra:

@@ -89,7 +89,7 @@ def _chosen(flags: dict[str, Any]) -> list[Case]:
 
 def _prepared(case: Case, flags: dict[str, Any]) -> Prepared | None:
     """Under --all, a model that cannot be had is passed over."""
-    from presk.bench.fixtures import fixture_path, prepare_case_from_fixture
+    from presk.bench.fixtures import fixture_path, prepare_case, prepare_case_from_fixture
     from presk.io.hub import Repository
 
     if flags["every"] and "model" in case.weights:
@@ -98,6 +98,8 @@ def _prepared(case: Case, flags: dict[str, Any]) -> Prepared | None:
         except PreskError as failure:
             note(f"{case.case_id} is left out: {failure}")
             return None
+    if not flags["fixtures"]:
+        return prepare_case(case)
     return prepare_case_from_fixture(case, fixture_path(case, flags["fixtures"]))
 
 
@@ -119,12 +121,9 @@ def _print_checksums(cases: list[Case], how: How, flags: dict[str, Any]) -> bool
 
 def _time(cases: list[Case], how: How, flags: dict[str, Any]) -> bool:
     from presk.bench import peers, records
-    from presk.support.files import write_atomically
+    from presk.support.files import require_destinations, write_atomically
 
-    if (out := flags["out"]) and (
-        os.path.isdir(out) or not os.path.isdir(os.path.dirname(out) or ".")
-    ):
-        raise UsageError(f"cannot write {out}: it must be a file in a folder that exists")
+    require_destinations(out := flags["out"])
     libraries = {} if flags["no_peers"] else peers.libraries(how.threads or 1)
     columns = [records.WITHOUT_OPT] * how.opt + list(libraries)
     width, measured = max(len(case.case_id) for case in cases), []
@@ -139,7 +138,7 @@ def _time(cases: list[Case], how: How, flags: dict[str, Any]) -> bool:
     if flags["as_json"]:
         print(text)
     if out:
-        write_atomically(out, f"{text}\n".encode())
+        write_atomically(out, f"{text}\n")
         note(f"wrote {out}")
     return not any("fault" in record for record in measured)
 

@@ -27,7 +27,9 @@ from presk.driver.options import Options
 def command(program: str | None, **flags: Any) -> None:
     """Check a chip against the reference, on every primitive or on a file's functions."""
     from presk.conformance import examine_chip
+    from presk.models.target import refuse_model
 
+    refuse_model(program)
     options = Options(
         chip=flags["chip"] or "cpu",
         **{name: flags[name] for name in ("dims", "consts", "inserted")},

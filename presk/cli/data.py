@@ -7,6 +7,7 @@ import json
 import click
 
 from presk.cli.output import note
+from presk.io.arrays import suffix_of
 from presk.io.pskd.header import read_header
 from presk.io.pskd.types import leaves_of, parse_type
 from presk.io.text import read_text
@@ -156,3 +157,5 @@ def export(file: str, out: str) -> None:
 
 def _wrote(path: str, what: str = "") -> None:
     note(f"wrote {path}" + (what and f" ({what})"))
+    if suffix := suffix_of(path):
+        note(f"warning: {path} is no {suffix} file, whatever its name, and will not open as one")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from presk.cli import options
-from presk.cli.output import warn
+from presk.cli.output import note, warn
 from presk.driver.options import OPT, Options
 from presk.support.diagnostics import UsageError
 
@@ -32,13 +32,14 @@ _OF_AN_ENTRY = (
     "sensitivity",
 )
 _NETWORK = "network"
-_SYNONYMS = {"sched": "realize"}
-_FORMATS = {
+STAGES = (*_OF_THE_SOURCE, *_OF_AN_ENTRY, _NETWORK)
+SYNONYMS = {"sched": "realize"}
+FORMATS = {
     **dict.fromkeys(("latex", "unicode"), ("elab", "core-after-ad", "core-opt")),
     **dict.fromkeys(("json", "svg", "tikz"), (_NETWORK,)),
 }
 """Besides `text`, each with the stages that it suits."""
-_STAGE_NAMES = ", ".join((*_OF_THE_SOURCE, *_OF_AN_ENTRY, _NETWORK))
+_STAGE_NAMES = ", ".join(STAGES)
 
 
 @click.command("dump")
@@ -118,6 +119,7 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
     if stage in _OF_THE_SOURCE and flags["inserted"]:
         raise UsageError(f"--stage {stage} comes before every pass, so --insert-pass cannot act")
     target = resolve(program, flags["weights"], flags["consts"])
+    _note_unused(stage, target, flags)
     if stage == "source":
         sys.stdout.write(target.source())
     elif stage in ("tokens", "ast"):
@@ -127,6 +129,22 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
     else:
         for text in _listings(stage, form, target, flags):
             print(text.rstrip("\n"))
+
+
+def _note_unused(stage: str, target: Target, flags: dict[str, Any]) -> None:
+    given = {"--chip": flags["chip"]} if stage.startswith("core") or stage == "step" else {}
+    if stage in _OF_THE_SOURCE:
+        given = {f"--{name}": flags[name] for name in ("entry", "realize", "chip", "weights")}
+        given |= {"--dim": flags["dims"], "--unroll-stack": flags["unroll"]}
+        given |= {"--remat": flags["remat"] != "store", "--mode": flags["mode"] != "inference"}
+    if stage in ("tokens", "ast") or (stage == "source" and not target.is_family):
+        given["--const"] = flags["consts"]
+    elif stage == "source" and flags["consts"]:
+        from presk.frontend import check_program
+
+        check_program(target.path, target.consts)
+    if unused := [flag for flag, value in given.items() if value]:
+        note(f"--stage {stage} does not depend on {', '.join(unused)}")
 
 
 def _sensitivity(program: str, flags: dict[str, Any]) -> None:
@@ -141,12 +159,12 @@ def _sensitivity(program: str, flags: dict[str, Any]) -> None:
 
 
 def _checked_stage(stage: str, form: str) -> str:
-    if (stage := _SYNONYMS.get(stage, stage)) not in (*_OF_THE_SOURCE, *_OF_AN_ENTRY, _NETWORK):
+    if (stage := SYNONYMS.get(stage, stage)) not in STAGES:
         raise UsageError(f"unknown stage `{stage}`; the stages are {_STAGE_NAMES}")
-    if form != "text" and form not in _FORMATS:
-        raise UsageError(f"unknown format `{form}`; the formats are text, {', '.join(_FORMATS)}")
-    if stage not in _FORMATS.get(form, (stage,)):
-        raise UsageError(f"--format {form} goes with --stage {' or '.join(_FORMATS[form])}")
+    if form != "text" and form not in FORMATS:
+        raise UsageError(f"unknown format `{form}`; the formats are text, {', '.join(FORMATS)}")
+    if stage not in FORMATS.get(form, (stage,)):
+        raise UsageError(f"--format {form} goes with --stage {' or '.join(FORMATS[form])}")
     return stage
 
 

@@ -312,4 +312,4 @@ def _write_records(folder: Path, explained: Explanation, exported: Mapping[str, 
         names.append("envelope.json")
     names += [name.removeprefix("artifacts/") for name in exported]
     sums = "".join(f"{_digest(folder / name)}  {name}\n" for name in sorted(names))
-    write_atomically(folder / "SHA256SUMS", sums.encode())
+    write_atomically(folder / "SHA256SUMS", sums)

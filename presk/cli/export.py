@@ -92,6 +92,10 @@ def command(program: str, target: str, mode: str | None, out: str, **flags: Any)
     _refuse_foreign_flags(exporter)
     check_folder(out)
     resolved = resolve(program, flags["weights"], flags["consts"])
+    if flags["serve"]:
+        from presk.serve.server import as_served
+
+        resolved = as_served(resolved, flags["entry"])
     request = Request(
         program, resolved, exporter.mode, flags, note, lambda s, b: solved(s, b).realize
     )

@@ -25,6 +25,7 @@ from presk.driver.compilation import Compilation
 from presk.driver.insertion import GuardedPass, full_context, make_passes, marked_op, xdsl_table
 from presk.driver.options import Options
 from presk.driver.pipelines import LowerPass
+from presk.models.target import refuse_model
 from presk.support import plugins
 from presk.support.diagnostics import PreskError, UsageError
 from presk.support.files import write_atomically
@@ -90,6 +91,7 @@ class Optimizer(xDSLOptMain):
     def get_input_stream(self) -> tuple[IO[bytes], str]:
         if self.args.input_file == "-":
             self.args.input_file = None
+        refuse_model(self.args.input_file)
         stream, extension = super().get_input_stream()
         extension = extension if extension in self.available_frontends else "mlir"
         if (self.args.frontend or extension) != "psk":
@@ -115,7 +117,7 @@ class Optimizer(xDSLOptMain):
     def run(self) -> None:
         super().run()
         if self.args.output_file not in (None, "-"):
-            write_atomically(Path(self.args.output_file), self._output.getvalue().encode())
+            write_atomically(Path(self.args.output_file), self._output.getvalue())
 
     def apply_passes(self, prog: ModuleOp) -> None:
         with self._as_diagnostic():

@@ -11,6 +11,7 @@ import click
 
 from presk.support.decimals import scientific
 from presk.support.diagnostics import Diagnostic
+from presk.support.files import encoded
 
 
 def noter() -> Callable[[str], None]:
@@ -31,7 +32,7 @@ def warn(diagnostics: Sequence[Diagnostic]) -> None:
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False))
+    print(encoded(json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False)).decode())
 
 
 def number(value: float) -> str:

@@ -114,10 +114,12 @@ def plan(program: str, **flags: Any) -> None:
 @click.option("-o", "--out", metavar="DIR", required=True, help=f"For {_PLAN} and {_SWEEP}.")
 def autotune(program: str, out: str, **flags: Any) -> None:
     """Time the layouts of each nest, and keep the fastest. Exits 1 if any changes a bit."""
+    from presk.export.folder import check_folder
     from presk.io.records import write_object
     from presk.tune.machine.planner import record
     from presk.tune.machine.sweeps import Sweep, seeded_arguments
 
+    check_folder(out)
     subject, rows = _rows(program, flags)
     os.makedirs(out, exist_ok=True)
     weights = {} if subject.weights is None else subject.weights.arrays()

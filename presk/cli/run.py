@@ -98,6 +98,8 @@ def command(**given: Any) -> None:
         raise UsageError("--codes prints machine numbers; add --backend native or --backend kernel")
     if flags.certify and backend != "interp":
         raise UsageError("--certify proves the digits of the reference; use --backend interp")
+    if flags.bits is not None and backend != "interp":
+        note("--bits is not used: it is the precision of --backend interp")
     options = Options(
         _entry_name(flags, target),
         flags.dims,

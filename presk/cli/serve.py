@@ -69,7 +69,7 @@ def command(program: str, **flags: Any) -> None:
         return http.serve(program, flags, _settings(flags))
     from presk.models import resolve
     from presk.serve.sampling import Sampling
-    from presk.serve.server import Server, Stopping
+    from presk.serve.server import Server, Stopping, as_served
     from presk.tune.certificate import past_context, stored_in
     from presk.tune.subjects import serving_budget, subject_of
 
@@ -77,7 +77,7 @@ def command(program: str, **flags: Any) -> None:
     sampling = Sampling(flags["temperature"], flags["seed"], flags["top_k"], flags["top_p"])
     stopping = Stopping(flags["tokens"], not flags["no_stop"], flags["stop"])
     settings = _settings(flags)
-    target = resolve(program, flags["weights"], flags["consts"])
+    target = as_served(resolve(program, flags["weights"], flags["consts"]), settings.entry)
     budget = serving_budget(target, settings, flags)
     server = Server(target, settings, flags["tokenizer"])
     is_text = flags["ids"] is None and (flags["chat"] or server.tokenizer is not None)
@@ -112,6 +112,8 @@ def _settings(flags: dict[str, Any]) -> Settings:
 
     if flags["bits"] is not None and flags["backend"] != "interp":
         note("--bits is not used: it is the precision of --backend interp")
+    if flags["realize"] is not None and flags["backend"] == "interp":
+        note("the reference ignores a realization's floats; use --backend native or kernel")
     names = "entry", "dims", "backend", "realize", "chip", "bits", "threads", "inserted"
     return Settings(
         **{name: flags[name] for name in names},

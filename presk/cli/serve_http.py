@@ -75,7 +75,7 @@ def refuse_given(names: Collection[str], why: str) -> None:
 def serve(program: str, flags: Mapping[str, Any], settings: Settings) -> None:
     refuse_given(_PROMPT_FLAGS, "belongs to one prompt; with --port each request brings its own")
     if not (find_spec("starlette") and find_spec("uvicorn")):
-        raise UsageError("--port needs the extra `http`: pip install '.[http]'")
+        raise UsageError("--port needs the extra `http`: pip install 'presk[http]'")
     key = os.environ.get("PRESK_API_KEY") if flags["api_key"] is None else flags["api_key"]
     if key is not None and not key.strip():
         raise UsageError("the API key is empty")
@@ -94,11 +94,11 @@ def _service(program: str, flags: Mapping[str, Any], settings: Settings) -> Serv
     from presk.models import resolve
     from presk.serve.clauses import batching_of
     from presk.serve.scheduler import Scheduler
-    from presk.serve.server import Server
+    from presk.serve.server import Server, as_served
     from presk.tune.certificate import past_context, stored_in
     from presk.tune.subjects import serving_budget, subject_of
 
-    target = resolve(program, flags["weights"], flags["consts"])
+    target = as_served(resolve(program, flags["weights"], flags["consts"]), settings.entry)
     if target.encoder is not None:
         refuse_given(_GENERATION_FLAGS, f"is for generating text, and {program} is an encoder")
     budget = serving_budget(target, settings, flags)

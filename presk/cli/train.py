@@ -202,6 +202,10 @@ def _remarks(job: Job, ranks: Ranks, flags: dict[str, Any]) -> list[str]:
     if flags["accumulate"] > 1 and job.reduction.kind is None:
         reason = job.reduction.reason
         found.append(f"--accumulate averages batches that differ from one large one: {reason}")
+    if job.total == 1 and job.optimizer["schedule"] != "constant" and not job.optimizer["warmup"]:
+        found.append("the one step changes nothing, as its rate has fallen to 0; give more --steps")
+    if job.target.is_family and flags["tokenizer"] is not None:
+        found.append("the tuned model keeps its own tokenizer; give `presk serve` this --tokenizer")
     if job.request.no_dropout and not flags["no_dropout"]:
         found.append("the run began without dropout, and goes on so")
     if flags["bits"] is not None and not is_exact:

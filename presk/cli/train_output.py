@@ -127,7 +127,7 @@ class Output:
 
         if (path := self._flags["plot"]) is not None:
             curve = loss_curve(self._job.training.model, self._loop.history, self._job.last)
-            write_atomically(path, curve.encode())
+            write_atomically(path, curve)
             self._plotted = time.monotonic()
 
     def finish(self, folder: Folder | None, extras: Mapping[str, Any]) -> None:

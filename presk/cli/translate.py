@@ -18,6 +18,8 @@ from presk.support.diagnostics import UsageError
 from presk.support.files import write_atomically
 from presk.support.source import read_ir
 
+TARGETS = ("llvm", "c", "engine")
+
 
 def parse_module(text: bytes, name: str) -> ModuleOp:
     module = Parser(full_context(), text.removeprefix(BOM_UTF8), name).parse_module()
@@ -34,10 +36,10 @@ def translate(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--weights", metavar="W", help="for engine: a file of weights, or a model")
     flags = parser.parse_args(arguments)
+    if flags.to not in TARGETS:
+        raise UsageError(f"unknown target `{flags.to}`; use --to llvm, c or engine")
     if flags.to == "engine":
         return _to_engine(flags)
-    if flags.to not in ("llvm", "c"):
-        raise UsageError(f"unknown target `{flags.to}`; use --to llvm, c or engine")
     if flags.weights is not None:
         raise UsageError(f"--to {flags.to} takes no --weights: they are arguments of the code")
 
@@ -50,7 +52,7 @@ def translate(arguments: Sequence[str]) -> None:
     if flags.out == "-":
         sys.stdout.write(text)
     else:
-        write_atomically(Path(flags.out), text.encode())
+        write_atomically(Path(flags.out), text)
 
 
 def _read(path: str, stage: str, dialects: set[str]) -> ModuleOp:

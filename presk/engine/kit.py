@@ -21,7 +21,8 @@ def rtl_files(build: Build) -> dict[str, str]:
     except ModuleNotFoundError as missing:
         if missing.name != "amaranth":
             raise
-        raise UsageError("writing Verilog needs the extra `rtl`: pip install '.[rtl]'") from None
+        advice = "pip install 'presk[rtl]'"
+        raise UsageError(f"writing Verilog needs the extra `rtl`: {advice}") from None
     return host_files(build) | {
         "engine.v": engine_verilog(build),
         "testbench.cpp": _text("rtl", "testbench.cpp"),

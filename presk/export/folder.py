@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from presk.support.diagnostics import UsageError
-from presk.support.files import atomic_file
+from presk.support.files import atomic_file, encoded
 
 Content = str | bytes | Path | Callable[[BinaryIO], object]
 """Text, bytes, a file to copy, or a function that writes."""
@@ -54,7 +54,7 @@ def _write_together(files: list[tuple[Path, Content]]) -> None:
 
 def _write(file: BinaryIO, content: Content) -> None:
     if isinstance(content, str):
-        file.write(content.encode())
+        file.write(encoded(content))
     elif isinstance(content, bytes):
         file.write(content)
     elif isinstance(content, Path):

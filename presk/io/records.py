@@ -23,4 +23,4 @@ def read_object(path: str, what: str) -> str:
 
 def write_object(path: str, record: dict[str, Any]) -> None:
     text = json.dumps(record, indent=2, sort_keys=True, ensure_ascii=False, allow_nan=False)
-    write_atomically(path, f"{text}\n".encode(errors="surrogateescape"))
+    write_atomically(path, f"{text}\n")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -96,6 +97,9 @@ def _by_name(path: str, arrays: dict[str, np.ndarray], spec: Spec) -> list[tuple
             missing.append(name)
         else:
             found.append((atom, arrays.pop(spelling)))
+    if not found and missing and os.path.isfile(os.path.join(os.path.dirname(path), "config.json")):
+        message = f"{path} does not name its tensors by leaf path, such as `{missing[0]}`"
+        raise error("E9005", message, help="if it is a model's, give the model's folder")
     if missing or arrays:
         raise naming_error("E9005", path, wanted, missing, list(arrays))
     return found

@@ -23,6 +23,10 @@ DROPPING = "dropping"
 """A language model's `forward` with dropout, which takes a key before the ids."""
 
 _FILE_SUFFIXES = (".psk", ".psk.d", ".safetensors", ".npy", ".npz", ".mlir")
+_NO_SOURCES = (
+    *(".psk.d", ".safetensors", ".npy", ".npz", ".json"),
+    *(".gguf", ".onnx", ".bin", ".pt", ".pth", ".state"),
+)
 
 
 @dataclass(frozen=True)
@@ -88,12 +92,27 @@ def resolve(program: str, weights: str | None = None, consts: Constants = ()) ->
     model = _open(weights) if weights is not None and _names_model(weights) else None
     weights_file = weights if model is None else None
     if not _names_model(program):
+        if program.lower().endswith(_NO_SOURCES):
+            advice = "name a .psk file, or a model's folder with config.json and safetensors"
+            raise UsageError(f"{program} is no program; {advice}")
         return Target(program, consts, FORWARD if model else None, model, weights_file)
     family = _open(program)
     bound = tuple({**family.architecture.constants, **dict(consts)}.items())
     if weights is None:
         model = family
     return Target(family.architecture.path(), bound, FORWARD, model, weights_file, family)
+
+
+def refuse_model(name: str | None) -> None:
+    """For what would draw a model's weights, or has no use for them."""
+    if name is None or os.path.isfile(name):
+        return
+    from presk.io.hub import is_hub_id
+
+    is_id = not name.endswith(_FILE_SUFFIXES) and is_hub_id(name)
+    if is_id or os.path.isfile(os.path.join(name, "config.json")):
+        advice = f"`presk dump {name} --stage source` prints a model's"
+        raise UsageError(f"{name} is no source file; {advice}")
 
 
 def _names_model(name: str) -> bool:
@@ -113,4 +132,10 @@ def _names_model(name: str) -> bool:
 def _open(name: str) -> Model:
     from presk.models.model import Model
 
+    files = os.listdir(name) if os.path.isdir(name) else []
+    if "run.json" in files and "config.json" not in files:
+        final = os.path.join(name, "final.psk.d")
+        advice = f"give the program --weights {final}"
+        advice = advice if os.path.exists(final) else "`presk train --resume` finishes the run"
+        raise UsageError(f"{name} holds checkpoints, and no model; {advice}")
     return Model(name)

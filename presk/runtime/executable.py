@@ -159,7 +159,7 @@ class Executable:
                 if len(self._arena) < plan.arena_size:
                     self._arena = arena.aligned_zeros(plan.arena_size)
                 table[self._own_slots] = plan.offsets + self._arena.ctypes.data
-                self._placed = table, addressof(c_char.from_buffer(table.data))
+                self._placed = table, addressof(c_char.from_buffer(table.data)) if table.size else 0
             counters = 0 if self.counters is None else self.counters.ctypes.data
             if plan.is_brief:
                 plan.is_shared = pool.run(self._library, self._placed[1], counters, plan.is_shared)

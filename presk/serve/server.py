@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from presk.models import Target
+from presk.models.target import FORWARD, Target
 from presk.serve.sampling import Sampling
 from presk.serve.shown_text import ShownText
 from presk.serve.source import Settings, Source
@@ -182,8 +183,15 @@ def _check_length(prompt: int, tokens: int | None, limit: int | None) -> None:
 
 def serves_logits(target: Target) -> bool:
     """Whether tokens are drawn from the entry's logits, not by an `inference serve` block."""
-    has_model = target.is_family or target.model is not None
-    return has_model and not has_serve_block(target)
+    return target.entry is not None and not has_serve_block(target)
+
+
+def as_served(target: Target, entry: str | None = None) -> Target:
+    """A changed copy of a model's source is served by its logits on a file of weights too."""
+    if target.entry or target.weights_file is None or not os.path.isfile(target.path):
+        return target
+    has_entry = entry or re.search(rf"(?m)^fn\s+{FORWARD}\b", target.source())
+    return replace(target, entry=FORWARD) if has_entry and not has_serve_block(target) else target
 
 
 def has_serve_block(target: Target) -> bool:

@@ -39,6 +39,9 @@ def require_destinations(*paths: str | None) -> None:
             raise UsageError(f"cannot write {path}: it is a folder")
         if not os.path.isdir(folder := os.path.dirname(path) or "."):
             raise UsageError(f"cannot write {path}: there is no folder {folder}")
+        is_replaced = os.path.isfile(path) or not os.path.exists(path)
+        if is_replaced and not os.access(os.path.dirname(os.path.realpath(path)), os.W_OK):
+            raise UsageError(f"cannot write {path}: its folder is not writable")
 
 
 @contextmanager
@@ -60,9 +63,14 @@ def atomic_file(path: PathName, durable: bool = True) -> Iterator[BinaryIO]:
         raise UsageError(f"cannot write {os.fspath(path)}: {reason}") from failure
 
 
-def write_atomically(path: PathName, data: bytes) -> None:
+def write_atomically(path: PathName, data: bytes | str) -> None:
     with atomic_file(path) as file:
-        file.write(data)
+        file.write(encoded(data) if isinstance(data, str) else data)
+
+
+def encoded(text: str) -> bytes:
+    """A byte of a path that is not UTF-8 becomes an escape, which JSON reads back as it was."""
+    return text.encode(errors="backslashreplace")
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def save_frontier(path: str, subject: Subject, budget: Budget, solver: Solver) -
         error = measured.losses.measured(metric)
         points.append(Point(candidate.name, error, speed, measured.weight_bytes))
     svg = plot(subject.name, NAMES[metric], subject.speed_unit, {"presk": points}, limit)
-    write_atomically(path, svg.encode())
+    write_atomically(path, svg)
 
 
 def plot(

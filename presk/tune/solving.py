@@ -56,7 +56,7 @@ class Solution:
             record = record | {"codes": codes | {"file": beside.name}}
         text = json.dumps(record, indent=2, ensure_ascii=False)
         text = re.sub(r"\[[\s\d,\[\]]+\]", lambda found: _on_one_line(found[0]), text)
-        write_atomically(path, text.encode() + b"\n")
+        write_atomically(path, text + "\n")
 
 
 def _on_one_line(text: str) -> str:

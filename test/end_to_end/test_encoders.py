@@ -150,6 +150,8 @@ def test_many_texts_keep_their_order_and_bits(embedder):
     model, texts = presk.load(embedder), ["x" * (n * 7 % 99) for n in range(60)]
     assert model.embed(texts).tobytes() == b"".join(model.embed(t).tobytes() for t in texts)
     assert model.embed([]).shape == (0, 39)
+    for given in (np.array(texts[:3]), iter(texts[:3])):
+        assert model.embed(given).tobytes() == model.embed(texts[:3]).tobytes()
 
 
 def test_old_names_and_a_missing_prefix_change_nothing(original, folder):

@@ -389,4 +389,4 @@ def test_what_stops_the_start_takes_one_line(cli, folder, server, monkeypatch):
     assert refusal("--prompt=a", "--max-batch=2") == "--max-batch needs --port"
     assert refusal("--port=0", "--context=701").endswith("takes at most 700")
     monkeypatch.setattr("presk.cli.serve_http.find_spec", lambda _: None)
-    assert refusal("--port=0") == "--port needs the extra `http`: pip install '.[http]'"
+    assert refusal("--port=0") == "--port needs the extra `http`: pip install 'presk[http]'"

@@ -41,7 +41,7 @@ LINES = [
     "data decode 'à lire.txt' --vocab 'clés.json' -o OUT",
     "data pack 'à lire.txt' --type ℝ[4] -o OUT.psk.d",
     "data lm-windows 'à lire.txt' --vocab 3 --seq 2 -o OUT.psk.d",
-    "data export rows.psk.d -o OUT.npz",
+    "data export rows.psk.d -o OUT.json",
 ]
 
 

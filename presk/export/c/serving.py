@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from bisect import bisect_left
 from dataclasses import replace
 from fractions import Fraction
 
@@ -94,12 +95,22 @@ class ServingExport:
         if not (longest := longest if given is None else given):
             message = f"the context of {source.name} has no length, and C needs the cache's size"
             raise error("E8009", message, help=f"give --dim {time}=N, or a bound: dim {time} <= N")
-        allowed = [n for n in range(model.shortest, longest + 1) if self._allows(n)]
-        if not allowed or len(allowed) != longest + 1 - allowed[0]:
+        if (shortest := self._allowed_from(range(model.shortest, longest + 1))) is None:
             message = f"`{model.signature.entry}` is not defined at every length up to {longest}"
             raise error("E8009", message)
-        self._shortest, self._longest = allowed[0], longest
+        self._shortest, self._longest = shortest, longest
         self._capacity = padded(longest, step.PAST_STEP)
+
+    def _allowed_from(self, lengths: range) -> int | None:
+        """The first that is allowed, if all after it are.
+
+        Each condition is linear: two neighbours that meet it leave no gap among the others.
+        """
+        if not lengths or not self._allows(lengths[-1]):
+            return None
+        if lengths[1:] and self._allows(lengths[-2]):
+            return lengths[bisect_left(lengths, True, key=self._allows)]
+        return None if any(map(self._allows, lengths[:-1])) else lengths[-1]
 
     def _dims_at(self, length: int) -> dict[str, int]:
         form = self._model.length

@@ -211,8 +211,11 @@ class Inliner:
         build: Builder,
     ) -> Value:
         for n in range(tree.count):
+            before = self._ops
             layer = with_tensors(tree.layer, [_layer(leaf, n, build) for leaf in tensors(tree)])
             carried = self._fold(op, cast(Any, layer), carried, others, caller, build)
+            if before + (tree.count - n) * max(self._ops - before, 1) > MAX_OPS:
+                raise self._too_large(op)
         return carried
 
     def _apply(self, function: Value, arguments: Sequence[Value], build: Builder) -> Value:

@@ -44,6 +44,7 @@ import llvmlite.binding as llvm
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple(sys.argv[1]).create_target_machine(cpu=sys.argv[2], reloc="pic")
+machine.emit_object(llvm.parse_assembly(""))
 print(machine.emit_assembly(llvm.parse_assembly(sys.stdin.read())))
 """
 

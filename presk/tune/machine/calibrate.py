@@ -23,7 +23,7 @@ from presk.passes.realize import copied
 from presk.passes.realize.planned import name_of
 from presk.runtime.cpu import resolve_cpu
 from presk.runtime.threads import default_threads
-from presk.support.diagnostics import UsageError
+from presk.support.files import require_destinations
 from presk.tune.machine import peaks
 from presk.tune.machine.einsums import Einsum, random_einsums
 from presk.tune.machine.planner import groups_of
@@ -123,10 +123,7 @@ def calibrate(
     path: str, threads: int | None = None, small: bool = False, note: Callable[[str], None] = print
 ) -> dict[str, Any]:
     """Writes the profile and returns its record. `small` takes a few seconds, and fits roughly."""
-    if not Path(path).absolute().parent.is_dir() or Path(path).is_dir():
-        raise UsageError(
-            f"cannot write the profile {path}: it needs a file in a folder that exists"
-        )
+    require_destinations(path)
     started, threads, cpu = time.monotonic(), threads or default_threads(), resolve_cpu()
     caches, source = _caches()
     peak = (
