@@ -12,6 +12,11 @@ def test_every_listed_name_is_still_offered():
     assert sorted(listed - public_names.offered()) == []
 
 
+def test_every_flag_and_name_is_listed():
+    unlisted = public_names.promised() - public_names.listed()
+    assert sorted(unlisted) == [], "tools/public_names.py lists them"
+
+
 def test_a_flag_that_is_refused_is_not_offered():
     @click.command()
     @click.option("--kept", type=click.Choice(["a"]))
