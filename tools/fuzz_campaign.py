@@ -1,6 +1,7 @@
 """Checks many random programs, each in one random configuration, and can be stopped and resumed.
 
 python tools/fuzz_campaign.py run --count 2000   # goes on where the log ends
+python tools/fuzz_campaign.py run --kind steps   # or extremes, or updates
 python tools/fuzz_campaign.py report             # the counts for each configuration
 python tools/fuzz_campaign.py shrink 100123      # writes the smallest case that fails alike
 python tools/fuzz_campaign.py check FILE.json    # or a seed; with the whole traceback
@@ -22,9 +23,9 @@ from pathlib import Path
 from typing import Any
 
 import c_library
-from fuzz_cases import BATCH, Case, Trial, check, draw
+from fuzz_cases import BATCH, Case, Trial
+from fuzz_kinds import KINDS, check, draw, kind_of, trial_of
 from fuzz_shrink import MOST_SECONDS, fault_of, in_a_child, shrunk, warm_up
-from random_programs import LAYERS_FROM
 
 Entry = dict[str, Any]
 
@@ -47,7 +48,7 @@ def _with_c_built(seeds: Sequence[int]) -> dict[int, Trial]:
             return trials
     for seed in seeds:
         with suppress(Exception):
-            trials[seed] = trial = Trial(draw(seed))
+            trials[seed] = trial = trial_of(draw(seed))
             modules[seed] = trial.compilation(trial.case.chip).kernel
     with suppress(Exception):
         built = c_library.build(list(modules.values()), trial.case.compiler)
@@ -68,9 +69,10 @@ def _checked(seeds: Sequence[int]) -> Iterator[Entry]:
         signal.setitimer(signal.ITIMER_VIRTUAL, MOST_SECONDS)
         start, entry = spent(), {"seed": seed}
         try:
-            trial = trials.pop(seed, None) or Trial(draw(seed))
+            trial = trials.pop(seed, None) or trial_of(draw(seed))
             entry["traits"] = trial.case.traits()
             entry["outcome"] = trial.check()
+            entry["traits"] += sorted(trial.seen)
         except Exception as failure:
             entry |= {"outcome": "FAILS", "fault": f"{fault_of(failure)}: {failure!s:.300}"}
         yield entry | {"seconds": round(spent() - start + shared, 3)}
@@ -107,13 +109,13 @@ def run(seeds: Sequence[int], log: Path) -> None:
             del seeds[:1]
 
 
-def report(entries: Sequence[Entry]) -> None:
+def report(kind: str, entries: Sequence[Entry]) -> None:
     outcomes = [name for name, _ in Counter(e["outcome"] for e in entries).most_common()]
     rows: dict[str, Counter[str]] = defaultdict(Counter)
     for entry in entries:
         for trait in ("all", *entry.get("traits", ())):
             rows[trait][entry["outcome"]] += 1
-    print(f"{'':42}", *outcomes, sep="  ")
+    print(f"{kind:42}", *outcomes, sep="  ")
     for trait in sorted(rows, key=lambda trait: (trait != "all", trait)):
         print(f"{trait:42}", *(f"{rows[trait][name]:{len(name)}}" for name in outcomes), sep="  ")
     print(f"{len(entries)} programs in {sum(e.get('seconds', 0) for e in entries):.0f} CPU seconds")
@@ -131,7 +133,8 @@ def main() -> int:
     )
     parser.add_argument("command", choices=("run", "report", "shrink", "check"))
     parser.add_argument("cases", nargs="*", metavar="SEED|FILE")
-    parser.add_argument("--first", type=int, default=LAYERS_FROM, help="the first seed")
+    parser.add_argument("--kind", choices=list(KINDS), default="plain")
+    parser.add_argument("--first", type=int, help="the first seed, in place of the kind's")
     parser.add_argument("--count", type=int, default=1000, help="of seeds, those in the log too")
     parser.add_argument("--again", action="store_true", help="run the seeds that failed, no others")
     parser.add_argument("--log", type=Path, default=Path("build/fuzz/campaign.jsonl"))
@@ -147,11 +150,15 @@ def main() -> int:
                 sys.exit(f"{name} does not fail")
             print(f"{_kept(case, flags.log, '-shrunk')}:\n{case.to_json()}")
     if flags.command == "run":
-        done = _entries(flags.log)
-        new = [seed for seed in range(flags.first, flags.first + flags.count) if seed not in done]
+        done, first = _entries(flags.log), flags.first
+        first = KINDS[flags.kind].first if first is None else first
+        new = [seed for seed in range(first, first + flags.count) if seed not in done]
         run(sorted(s for s in done if "fault" in done[s]) if flags.again else new, flags.log)
     if flags.command in ("run", "report"):
-        report(entries := list(_entries(flags.log).values()))
+        entries = list(_entries(flags.log).values())
+        for kind in KINDS if flags.command == "report" else [kind_of(first)]:
+            if own := [entry for entry in entries if kind_of(entry["seed"]) == kind]:
+                report(kind, own)
         return any("fault" in entry for entry in entries)
     return 0
 

@@ -6,7 +6,7 @@ import json
 import math
 import random
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -16,10 +16,11 @@ import float_reference
 import llvmlite.binding as llvm
 import numpy as np
 import random_realizations
+import random_values
 from agreement import check_same_bits, runnable_cpus
 from fuzz import STAGES, check_round_trip, draw_argument, fixed_weights
 from guard_pages import SIDES, GuardedExecutable
-from random_bodies import count
+from random_bodies import Scale, count
 from random_programs import ENTRY, NARROW, WIDE, Program, generate, generate_slopes
 from xdsl.dialects.builtin import ModuleOp
 
@@ -45,8 +46,7 @@ from presk.targets.llvm import emit_llvm
 
 BATCH = 50
 """So many seeds in a row have one executor, so that their C is built together."""
-_EXECUTORS = ("native", "kernel", "native", "c", "native", "kernel", "native", "kernel", "native")
-_EXECUTORS += ("reference",)
+COMPILED = ("native", "kernel", "native", "c", "native", "kernel", "native", "kernel", "native")
 _COMPILERS = (
     "gcc -O0",
     "clang -O0 -march=native",
@@ -68,6 +68,12 @@ class Case:
     """It runs at each of these."""
     seed: int = 0
     """Of the arguments."""
+    kind: str = "plain"
+    """One of `fuzz_kinds.KINDS`."""
+    values: str = "ordinary"
+    """Or one of `random_values.EXTREMES`."""
+    causal: bool = False
+    """Whether it must have a cached step."""
     executor: str = "native"
     """Or `kernel`, `c`, or `reference` for a program of `generate_slopes`."""
     chip: str = "cpu"
@@ -133,6 +139,7 @@ class Case:
             "wide tensors": not self.exact,
         }
         return [
+            *[f"values {self.values}"] * (self.values != "ordinary"),
             f"executor {self.executor}",
             f"executor {self.executor} on {self.chip}",
             *[f"executor {self.executor} by {self.compiler}"] * bool(self.compiler),
@@ -145,14 +152,27 @@ def code_of(failure: Exception) -> str | None:
     return next((diagnostic.code for diagnostic in getattr(failure, "diagnostics", ())), None)
 
 
-def draw(seed: int) -> Case:
-    rng, batch = random.Random(f"case {seed}"), seed // BATCH
-    executor = _EXECUTORS[batch % len(_EXECUTORS)]
+def executor_of(seed: int, executors: Sequence[str] = COMPILED) -> str:
+    return executors[seed // BATCH % len(executors)]
+
+
+def compiler_of(seed: int, rng: random.Random, executors: Sequence[str] = COMPILED) -> str:
+    c = _COMPILERS[seed // BATCH // len(executors) % len(_COMPILERS)]
+    return {"native": rng.choice(("", QUICK)), "kernel": "", "c": c}[executor_of(seed, executors)]
+
+
+def draw(
+    seed: int,
+    generate: Callable[[int, Scale], Program] = generate,
+    executors: Sequence[str] = (*COMPILED, "reference"),
+) -> Case:
+    rng, executor = random.Random(f"case {seed}"), executor_of(seed, executors)
     if executor == "reference":
         program = generate_slopes(seed)
         flags = {"training": rng.random() < 0.5, "opt": rng.random() < 0.3}
         remat = rng.choice(POLICIES)
-        return Case(program.source, [dict(program.dims)], seed, executor, remat=remat, **flags)
+        flags |= {"executor": executor, "remat": remat}
+        return Case(program.source, [dict(program.dims)], seed, **flags)
     is_wide = executor != "kernel" and rng.random() < 0.55
     program = generate(seed, WIDE if is_wide else NARROW)
     chips = [*(runnable_cpus() if executor == "native" else CPUS), "unfused"]
@@ -160,18 +180,14 @@ def draw(seed: int) -> Case:
     runs = [dict(program.dims)]
     if executor != "kernel" and (other := _other_dims(rng, program, fixed)) not in runs:
         runs.append(other)
-    compilers = {
-        "native": rng.choice(("", QUICK)),
-        "kernel": "",
-        "c": _COMPILERS[batch // len(_EXECUTORS) % len(_COMPILERS)],
-    }
+    compiler = compiler_of(seed, rng, executors)
     case = Case(
         program.source,
         runs,
         seed,
-        executor,
-        rng.choices(chips, [1 + 2 * (chip == "avx2") for chip in chips])[0],
-        compilers[executor],
+        executor=executor,
+        chip=rng.choices(chips, [1 + 2 * (chip == "avx2") for chip in chips])[0],
+        compiler=compiler,
         threads=rng.choice((1, 1, 1, 1, 1, 2, 3)) if executor != "c" else 1,
         exact=not is_wide,
         fixed=fixed,
@@ -185,7 +201,7 @@ def draw(seed: int) -> Case:
     )
     if not _defined_dims(case):
         return case
-    case = _with_realization(rng, case)
+    case = with_realization(rng, case)
     if case.band is None or rng.random() < 0.03:
         # On the same chip the twin shares the Kernel program, and costs little.
         twins = [["native", rng.choice([chip for chip in runnable_cpus() if chip != case.chip])]]
@@ -198,7 +214,7 @@ def draw(seed: int) -> Case:
 
 
 def _with_plan(case: Case) -> Case:
-    if not (layouts := random_realizations.layouts(case.seed, _as_written(case))):
+    if not (layouts := random_realizations.layouts(case.seed, as_written(case))):
         return case
     planned = replace(case, layouts=layouts)
     return case if _is_refused(planned, "the plan's layout") else planned
@@ -228,12 +244,10 @@ def _other_dims(rng: random.Random, program: Program, fixed: Sequence[str]) -> D
     return dims
 
 
-def _with_realization(rng: random.Random, case: Case) -> Case:
+def with_realization(rng: random.Random, case: Case) -> Case:
     kind = rng.choices(("f32", "f64", "precise", "narrow"), (50, 12, 29, 9))[0]
     plain = replace(case, training=False)
-    if rng.random() < 0.35 and (
-        quant := random_realizations.grouped(case.seed, _as_written(plain))
-    ):
+    if rng.random() < 0.35 and (quant := random_realizations.grouped(case.seed, as_written(plain))):
         record = {"default": "f32", "order": {"kind": "standard"}, "fma": True, "quant": quant}
         grouped = replace(plain, realize=record, band=None)
         if not _is_refused(grouped, "each layer must be a matrix"):  # a scan walks its groups
@@ -242,7 +256,7 @@ def _with_realization(rng: random.Random, case: Case) -> Case:
         return replace(case, realize=kind, band=kind)
     is_precise = kind == "precise"
     is_native = is_precise or case.executor != "kernel"
-    record = random_realizations.generate(case.seed, _as_written(case), is_native, is_precise)
+    record = random_realizations.generate(case.seed, as_written(case), is_native, is_precise)
     if case.opt:  # which takes no formats by site
         by_site = ("storage", "functions", "arith", "product", "accum", "scaled")
         record = {key: value for key, value in record.items() if key not in by_site}
@@ -250,7 +264,7 @@ def _with_realization(rng: random.Random, case: Case) -> Case:
     return replace(case, realize=record, band="f32" if is_precise else None)
 
 
-def _as_written(case: Case) -> Compilation:
+def as_written(case: Case) -> Compilation:
     fixed = tuple((name, case.dims[0][name]) for name in case.fixed)
     return _compilation(case.source, Options(ENTRY, fixed, training=case.training))
 
@@ -266,7 +280,7 @@ def _defined_dims(case: Case) -> list[Dims]:
     defined = []
     for dims in case.dims:
         try:
-            _as_written(case).signature.check_dims(dims)
+            as_written(case).signature.check_dims(dims)
             defined.append(dims)
         except PreskError as refusal:
             if code_of(refusal) != "E7003":
@@ -281,23 +295,28 @@ class Trial:
         self.case, self._dims = case, _defined_dims(case)
         self.executable: Executable | None = None
         """C that was built beforehand."""
+        self.seen: set[str] = set()
+        """Traits that only the check finds out."""
 
-    def _arguments(self, dims: Dims) -> dict[str, Any]:
+    def _arguments(self, dims: Dims, *stream: int) -> dict[str, Any]:
         """Each by its name, so that it outlasts the shrinking of the others."""
-        seed, specs = self.case.seed, _as_written(self.case).signature.arguments
-        rngs = (np.random.default_rng([seed, zlib.crc32(spec.name.encode())]) for spec in specs)
-        return {spec.name: draw_argument(spec, dims, rng, seed) for spec, rng in zip(specs, rngs)}
+        seed, arguments = self.case.seed, {}
+        for spec in as_written(self.case).signature.arguments:
+            rng = np.random.default_rng([seed, zlib.crc32(spec.name.encode()), *stream])
+            drawn = draw_argument(spec, dims, rng, seed)
+            arguments[spec.name] = random_values.spoiled(spec, drawn, self.case.values, rng)
+        return arguments
 
-    def compilation(self, chip: str) -> Compilation | None:
+    def compilation(self, chip: str, **options: Any) -> Compilation | None:
         """None if the program is undefined at all of its dimensions."""
         if not self._dims:
             return None
-        case, written = self.case, _as_written(self.case)
+        case, written = self.case, as_written(self.case)
         weights = ()
         if case.packed:
             arguments = self._arguments(self._dims[0])
             weights = fixed_weights(written.signature, arguments).formats(case.realization)
-        options = {"realize": case.realization, "remat": case.remat, "weights": weights}
+        options |= {"realize": case.realization, "remat": case.remat, "weights": weights}
         return _variant(written, chip=chip, inserted=(OPT,) * case.opt, **options)
 
     def check(self) -> str:
@@ -311,7 +330,7 @@ class Trial:
             after([VerifyPipelinesPass(chip=case.chip)], compilation.kernel)
         for stage in STAGES if case.printed else ():
             check_round_trip(getattr(compilation, stage))
-        executable = self.executable or self._loaded(case.executor, compilation)
+        executable = self.executable = self.executable or self._loaded(case.executor, compilation)
         twin = case.twin and self._loaded(case.twin[0], self.compilation(case.twin[1]))
         outcomes = []
         for n, dims in enumerate(self._dims):
@@ -321,12 +340,15 @@ class Trial:
                 runs |= _runs(twin, arguments, dims, " on ".join(case.twin))
             if failures := [run for run in runs.values() if isinstance(run, str)]:
                 assert failures == failures[:1] * len(runs), f"runs fail differently: {failures}"
-                assert case.band is None, failures[0]
-                outcomes.append("overflows alike on both")
+                outcomes.append(self._stopped(arguments, dims, failures[0]))
                 continue
             check_same_bits(runs)
             outcomes.append(self._judged(arguments, dims, next(iter(runs.values())), n == 0))
         return "agrees" if "agrees" in outcomes else outcomes[0]
+
+    def _stopped(self, arguments: dict[str, Any], dims: Dims, failure: str) -> str:
+        assert self.case.band is None, failure
+        return "overflows alike on both"
 
     def _check_slopes(self, compilation: Compilation) -> str:
         (dims,), function = self._dims, only_function(compilation.core)
@@ -339,11 +361,11 @@ class Trial:
             return c_library.build([compilation.kernel], self.case.compiler or _COMPILERS[0])[0]
         if executor == "kernel":
             return load(make_artifact(compilation.kernel, "kernel"), self.case.threads)
-        build = _quick_artifact if self.case.compiler else make_artifact
+        build = quick_artifact if self.case.compiler else make_artifact
         return GuardedExecutable(build(compilation.kernel), self.case.threads)
 
     def _judged(self, arguments: dict[str, Any], dims: Dims, results: Any, is_first: bool) -> str:
-        case, written = self.case, _as_written(self.case)
+        case, written = self.case, as_written(self.case)
         if case.band is None:
             return "agrees"
         function, realization = only_function(written.core), parse_realization(case.realization)
@@ -362,7 +384,7 @@ class Trial:
         return "agrees"
 
 
-def _quick_artifact(module: ModuleOp) -> Artifact:
+def quick_artifact(module: ModuleOp) -> Artifact:
     target = llvm.Target.from_triple(target_machine().triple)
     machine = target.create_target_machine(opt=0, reloc="pic", codemodel="small")
     code = machine.emit_object(llvm.parse_assembly(emit_llvm(module), llvm.create_context()))
@@ -387,7 +409,3 @@ def _runs(
         except CheckFailed as failure:
             runs[f"{name} {side}"] = str(failure)
     return runs
-
-
-def check(case: Case) -> str:
-    return Trial(case).check()

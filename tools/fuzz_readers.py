@@ -79,13 +79,12 @@ def _compile_under(read: Any, path: Path, program: str, entry: str) -> None:
 _programs: dict[str, Any] = {}
 _compiled: set[str] = set()
 
+_SOURCES = tuple(f"{folder}/**/*.psk" for folder in ("test", "examples", "presk", "tools"))
+_SOURCES += ("build/fuzz/programs/*.psk",)
+
 READERS = {
-    "source": Reader(("test/samples/net.psk", "test/lit/*/*.psk"), "presk.frontend:check_program"),
-    "program": Reader(
-        ("test/samples/net.psk", "test/samples/mix.psk", "build/fuzz/programs/*.psk"),
-        "presk.driver.compilation:Compilation",
-        _compile_functions,
-    ),
+    "source": Reader(_SOURCES, "presk.frontend:check_program"),
+    "program": Reader(_SOURCES, "presk.driver.compilation:Compilation", _compile_functions),
     "data": Reader(("test/samples/**/*.psk.d",), "presk.io.pskd.header:read_header", _show_data),
     "realization": Reader(
         ("test/samples/solved.json", "test/samples/strict.json", "test/samples/scaled.json"),
@@ -121,6 +120,15 @@ READERS = {
 
 def samples_of(reader: Reader) -> list[Path]:
     return [path for pattern in reader.samples for path in sorted(ROOT.glob(pattern))]
+
+
+def _tokens_of_the_language() -> list[bytes]:
+    """Also those that no sample has."""
+    from presk.frontend.builtins import ADDED, BUILTINS
+    from presk.frontend.lexer import RESERVED
+
+    symbols = "... .. == != <= >= -> |> << >< @ \\ Real ⊗ ∘ · % ^ _ 20ms 0.0 1e-400 2147483648"
+    return [word.encode() for word in (*RESERVED, *BUILTINS, *ADDED, *symbols.split())]
 
 
 def mutated(data: bytes, words: list[bytes], draw: random.Random) -> bytes:
@@ -160,7 +168,14 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
     from presk.support.render import render
 
     samples = samples_of(reader)
-    words = sorted({word for path in samples for word in _TOKEN.findall(path.read_bytes())})
+    texts = [path.read_bytes() for path in samples]
+    words = sorted({word for text in texts for word in _TOKEN.findall(text)})
+    tokens = sorted(_tokens_of_the_language()) if reader.samples == _SOURCES else []
+    (dictionary := folder / "tokens.dict").write_text(
+        "".join(
+            '"' + "".join(f"\\x{byte:02x}" for byte in word) + '"\n' for word in tokens or [b"0"]
+        )
+    )
     path, end = folder / samples[0].name, time.process_time() + seconds
 
     def try_one(data: bytes) -> None:
@@ -191,27 +206,34 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
     def mutate(data: bytes, most: int, seed: int) -> bytes:
         draw = random.Random(seed)
         if draw.random() < 0.6:  # most of the corpus is refused early, and so are its mutants
-            data = draw.choice(samples).read_bytes()
+            (data,) = draw.choices(texts, [1 / (len(text) + 200) for text in texts])
         if draw.random() < (0.8 if name == "data" else 0.2):
             return atheris.Mutate(data, most)
         own = _TOKEN.findall(data)  # its own names are the ones that it defines
-        return mutated(data, own if own and draw.random() < 0.5 else words, draw)[:most]
+        choices = [each for each in (own, own, words, tokens or words) if each]
+        return mutated(data, draw.choice(choices), draw)[:most]
 
     signal.signal(signal.SIGVTALRM, _too_slow)
     resource.setrlimit(resource.RLIMIT_AS, (MOST_MEMORY, MOST_MEMORY))
     flags = f"-seed_inputs={','.join(map(str, samples))}", "-max_len=16384", "-mutate_depth=2"
+    flags += (f"-dict={dictionary}",)
     limits = "-timeout=60", "-verbosity=0", f"-artifact_prefix={KEPT}/{name}-"
     atheris.Setup([sys.argv[0], *flags, *limits], try_one, custom_mutator=mutate)
     atheris.Fuzz()
 
 
 def _write_programs() -> None:
-    """Random programs use the whole language, so their mutants reach far into the checker."""
-    from random_programs import LAYERS_FROM, generate
+    """Random ones, and those of the manual: short, so that many of their mutants are well typed."""
+    import random_programs
+    import random_sequences
 
+    sources = [random_programs.generate(random_programs.LAYERS_FROM + n).source for n in range(100)]
+    sources += [random_sequences.generate(n).source for n in range(20)]
+    for page in sorted(ROOT.glob("docs/*.md")):
+        sources += re.findall(r"(?ms)^```presk\b.*?\n(.*?)^```", page.read_text("utf-8"))
     (KEPT / "programs").mkdir(exist_ok=True)
-    for n in range(120):
-        (KEPT / "programs" / f"{n}.psk").write_text(generate(LAYERS_FROM + n).source, "utf-8")
+    for n, source in enumerate(sources):
+        (KEPT / "programs" / f"{n}.psk").write_text(source, "utf-8")
 
 
 def main() -> None:

@@ -14,7 +14,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from fuzz_cases import Case, check, code_of
+from fuzz_cases import Case, code_of
+from fuzz_kinds import check
 from random_programs import ENTRY
 
 MOST_SECONDS = 60
@@ -88,7 +89,7 @@ def shrunk(case: Case, fails: Callable[[Case], object] = fault_in) -> Case | Non
 
 
 def _plainer_settings(case: Case) -> Iterator[Case]:
-    plain = Case(case.source, case.dims, case.seed, exact=case.exact, types=case.types)
+    plain = Case(case.source, case.dims, case.seed, case.kind, exact=case.exact, types=case.types)
     for dims in case.dims if len(case.dims) > 1 else ():
         yield replace(case, dims=[dims])
     for name in (field.name for field in fields(Case) if field.name != "band"):

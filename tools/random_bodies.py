@@ -58,6 +58,10 @@ def real(axes: Iterable[Axis]) -> str:
     return "ℝ" + shape(axes)
 
 
+def ein(axes: Axes, *factors: str) -> str:
+    return f"ein[{', '.join(name for name, _ in axes)}]({' * '.join(factors)})"
+
+
 def others(axes: Axes, *dropped: Axis) -> Axes:
     return tuple(axis for axis in axes if axis not in dropped)
 

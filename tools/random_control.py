@@ -90,7 +90,7 @@ def cumsum(body: Body, x: Value) -> None:
     body.let(f"cumsum(axis {body.one(x.axes)[0]}, {x.name})", x.axes)
 
 
-def _call(body: Body, inner: Body, result: str, kind: str, *given: str) -> str:
+def call(body: Body, inner: Body, result: str, kind: str, *given: str) -> str:
     """Declares `inner`, and calls it on `given` and on new arguments for its other formals."""
     body.file.declarations.append(inner.text(name := body.file.name("turn"), result, kind))
     more = map(body.argument, list(inner.formals.values())[len(given) :])
@@ -108,7 +108,7 @@ def scan(body: Body, x: Value) -> None:
     y = inner.grow(body.random.randint(0, 2))
     following = f"{state.name} * real(0.5) + tanh({inner.reduced(y, kept)})"
     output = f"{element.name} * cos({inner.reduced(y, rest)})"
-    turn = _call(body, inner, f"({following}, {output})", f"({real(kept)}, {real(rest)})", "h", "e")
+    turn = call(body, inner, f"({following}, {output})", f"({real(kept)}, {real(rest)})", "h", "e")
     start = f"zeros({shape(kept)[1:-1]})" if kept and body.random.random() < 0.5 else None
     arguments = f"axis {axis[0]}, {start or body.operand(kept)}, {x.name}, λ (h, e). {turn}"
     last, stacked = body.file.name("h"), body.file.name("s")
@@ -128,7 +128,7 @@ def loop(body: Body, x: Value) -> None:
     y = inner.grow(body.random.randint(0, 2))
     new = f"{part.name} * real(0.5) + tanh({inner.reduced(y, rest)})"
     following = f"update(axis {name}, {state.name}, {counter}, {new})"
-    turn = _call(body, inner, following, real(x.axes), "h", "i")
+    turn = call(body, inner, following, real(x.axes), "h", "i")
     body.let(f"loop(i: {length}, {x.name}, λ (h, i). {turn})", x.axes)
 
 
@@ -139,12 +139,12 @@ def jacobian(body: Body, x: Value) -> None:
     inner = body.inner(module=False, grad=True)
     inner.start(x.axes)
     y = inner.grow(body.random.randint(1, 3))
-    call, kind = _call(body, inner, y.name, real(y.axes), "u"), body.random.randrange(4)
-    slope = f"grad(λ u. sum(sin({call})))"
+    applied, kind = call(body, inner, y.name, real(y.axes), "u"), body.random.randrange(4)
+    slope = f"grad(λ u. sum(sin({applied})))"
     if kind == 0:
-        body.let(f"vjp(λ u. {call})({x.name}, {body.operand(y.axes)})", x.axes)
+        body.let(f"vjp(λ u. {applied})({x.name}, {body.operand(y.axes)})", x.axes)
     elif kind == 1:
-        body.let(f"jvp(λ u. {call})({x.name}, {body.operand(x.axes)})", y.axes)
+        body.let(f"jvp(λ u. {applied})({x.name}, {body.operand(x.axes)})", y.axes)
     elif kind == 2:
         body.let(f"jvp({slope})({x.name}, {body.operand(x.axes)})", x.axes)
     else:

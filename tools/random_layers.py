@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from random_bodies import Axes, Axis, Body, Moves, Value, others, real, require, shape
+from random_bodies import Axes, Axis, Body, Moves, Value, ein, others, real, require, shape
 
 from presk.support.dims import Dim
 
@@ -11,10 +11,6 @@ move = Moves()
 
 def _axis(body: Body, *lengths: int) -> Axis:
     return body.file.name("a"), Dim.of(body.random.choice(lengths))
-
-
-def _ein(axes: Axes, *factors: str) -> str:
-    return f"ein[{', '.join(name for name, _ in axes)}]({' * '.join(factors)})"
 
 
 def _shuffled(body: Body, axes: Axes) -> Axes:
@@ -42,7 +38,7 @@ def many_axes(body: Body, x: Value) -> None:
     require(body.file.fits((*x.axes, *new[:1]), 100))
     factors = _shuffled(body, (x.name, body.operand(_shuffled(body, summed + shared + new))))
     result = _shuffled(body, kept + new)
-    body.let(_ein(result, *factors), result)
+    body.let(ein(result, *factors), result)
 
 
 @move(5)
@@ -55,7 +51,7 @@ def linear(body: Body, x: Value) -> None:
 
     def product() -> str:
         matrix = (inner, outer) if body.random.random() < 0.7 else (outer, inner)
-        return f"({_ein(axes, x.name, body.operand(matrix))} * real(0.125))"
+        return f"({ein(axes, x.name, body.operand(matrix))} * real(0.125))"
 
     kind, y = body.random.randrange(4), product()
     if kind == 0:
@@ -76,7 +72,7 @@ def routed(body: Body, x: Value) -> None:
     require(body.file.fits((*rows, *matrices[1:]), 12))
     chosen = body.formal(f"idx[{experts[1]}]{shape(rows)}")
     looked_up = f"{body.operand(matrices)}[{experts[0]}: {chosen}]"
-    body.let(_ein((*rows, outer), x.name, looked_up), (*rows, outer))
+    body.let(ein((*rows, outer), x.name, looked_up), (*rows, outer))
 
 
 @move(3)
@@ -95,8 +91,8 @@ def banded_attention(body: Body, x: Value) -> None:
     if body.random.random() < 0.3:
         own = f"positions({time[0]}: {time[1]}) == positions({twin[0]}: {time[1]})"
         mask = f"and({mask}, or({own}, {body.formal('bool' + shape((*rest[:1], twin)))}))"
-    logits = f"{_ein(scores, x.name, k)} * real(0.125)"
-    body.let(_ein(x.axes, f"softmax(axis {twin[0]}, {logits}, where = {mask})", v), x.axes)
+    logits = f"{ein(scores, x.name, k)} * real(0.125)"
+    body.let(ein(x.axes, f"softmax(axis {twin[0]}, {logits}, where = {mask})", v), x.axes)
 
 
 @move(2)
@@ -115,4 +111,4 @@ def convolution(body: Body, x: Value) -> None:
     outer = body.file.axis(kept, True) if body.random.random() < 0.7 else channels
     weights = tuple(dict.fromkeys((*kernel, channels, outer)))
     require(body.file.fits(weights, 4) and body.file.fits((*kept, *kernel, channels), 12))
-    body.let(_ein((*kept, outer), text, body.operand(weights)), (*kept, outer))
+    body.let(ein((*kept, outer), text, body.operand(weights)), (*kept, outer))

@@ -9,7 +9,8 @@ import float_reference
 import fuzz_campaign
 import numpy as np
 import pytest
-from fuzz_cases import BATCH, Case, Trial, draw
+from fuzz_cases import BATCH, Case, Trial
+from fuzz_kinds import draw
 from fuzz_shrink import fault_in, in_a_child, shrunk, warm_up
 from guard_pages import GuardedExecutable
 from random_programs import LAYERS_FROM, WIDE, generate
