@@ -1,6 +1,6 @@
 """The reference's meaning of each op in binary64, for tensors too large for 256 bits.
 
-It only ever accepts. What it doubts goes to the exact reference.
+As a judge it only ever accepts. What it doubts goes to the exact reference.
 """
 
 from __future__ import annotations
@@ -50,6 +50,12 @@ class _Run(Interpreter):
         bits = x.view(np.uint64)
         hashed = ((bits ^ bits >> np.uint64(29)) * self._odd).view(np.int64)
         return np.asarray(x * (1 + hashed * (self._noise / 2**63)))
+
+
+def run_in_binary64(
+    function: FunctionOp, arguments: Mapping[str, Any], dims: Mapping[str, int]
+) -> list[np.ndarray]:
+    return _Run(function, dims, 0, 0).run(arguments)
 
 
 def accepts(

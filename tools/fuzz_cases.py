@@ -120,6 +120,8 @@ class Case:
 
     def traits(self) -> list[str]:
         """What a campaign counts it under."""
+        if self.executor == "reference" and self.kind == "steps":
+            return ["executor reference, in binary64", *["--opt"] * self.opt]
         if self.executor == "reference":
             return ["executor reference, against differences", "derivatives", *["--opt"] * self.opt]
         kind = self.realize if isinstance(self.realize, str) else "at random"
@@ -210,10 +212,10 @@ def draw(
         elif not is_wide:
             twins += [["kernel", case.chip]] * 3
         return replace(case, twin=rng.choice(twins))
-    return _with_plan(case) if not case.opt and rng.random() < 0.3 else case
+    return with_plan(case) if not case.opt and rng.random() < 0.3 else case
 
 
-def _with_plan(case: Case) -> Case:
+def with_plan(case: Case) -> Case:
     if not (layouts := random_realizations.layouts(case.seed, as_written(case))):
         return case
     planned = replace(case, layouts=layouts)
@@ -316,7 +318,7 @@ class Trial:
         if case.packed:
             arguments = self._arguments(self._dims[0])
             weights = fixed_weights(written.signature, arguments).formats(case.realization)
-        options |= {"realize": case.realization, "remat": case.remat, "weights": weights}
+        options = {"realize": case.realization, "remat": case.remat, "weights": weights} | options
         return _variant(written, chip=chip, inserted=(OPT,) * case.opt, **options)
 
     def check(self) -> str:

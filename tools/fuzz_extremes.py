@@ -11,7 +11,7 @@ from typing import Any
 import fuzz_cases
 import numpy as np
 from agreement import check_same_bits, runnable_cpus
-from fuzz_cases import COMPILED, Case, Dims, Trial, as_written, code_of
+from fuzz_cases import COMPILED, Case, Dims, Trial, as_written, code_of, with_plan
 from random_values import EXTREMES
 
 from presk.api.entry import Program
@@ -33,11 +33,9 @@ def draw(seed: int) -> Case:
     twins = [["native", chip] for chip in (*runnable_cpus(), "unfused") if chip != case.chip]
     if case.executor != "kernel" and case.exact:
         twins += [["kernel", case.chip]] * len(twins)
-    twin = case.twin or rng.choice(twins)
-    # Another chip may refuse the plan.
-    return replace(
-        case, values=values, twin=twin, layouts=case.layouts if twin[1] == case.chip else {}
-    )
+    if '"group"' in case.realization and not case.opt and rng.random() < 0.6:
+        case = with_plan(case)
+    return replace(case, values=values, twin=case.twin or rng.choice(twins))
 
 
 def _are_finite(arrays: Any) -> bool:
@@ -46,6 +44,8 @@ def _are_finite(arrays: Any) -> bool:
 
 class ExtremeTrial(Trial):
     def compilation(self, chip: str, **options: Any) -> Compilation | None:
+        if chip != self.case.chip:  # which may refuse the plan
+            options["realize"] = replace(self.case, layouts={}).realization
         return super().compilation(chip, watched=self.case.executor == "native", **options)
 
     def check(self) -> str:

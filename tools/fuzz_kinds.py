@@ -17,7 +17,7 @@ from random_programs import LAYERS_FROM
 class Kind(NamedTuple):
     first: int
     draw: Callable[[int], Case]
-    trial: type[Trial]
+    trial: Callable[[Case], Trial]
 
 
 def _draw_updates(seed: int) -> Case:
@@ -26,7 +26,7 @@ def _draw_updates(seed: int) -> Case:
 
 KINDS = {
     "plain": Kind(LAYERS_FROM, fuzz_cases.draw, Trial),
-    "steps": Kind(10_000_000, fuzz_steps.draw, fuzz_steps.StepTrial),
+    "steps": Kind(10_000_000, fuzz_steps.draw, fuzz_steps.trial_of),
     "extremes": Kind(20_000_000, fuzz_extremes.draw, fuzz_extremes.ExtremeTrial),
     "updates": Kind(30_000_000, _draw_updates, Trial),
 }

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import random_sequences
 from agreement import check_same_bits, runnable_cpus
+from float_reference import run_in_binary64
 from fuzz_cases import (
     Case,
     Trial,
@@ -22,6 +23,8 @@ from fuzz_cases import (
 )
 from guard_pages import SIDES, GuardedExecutable
 
+from presk.dialects.core.structure import FunctionOp, only_function
+from presk.dialects.core.types import tensor_of
 from presk.driver.compilation import Compilation
 from presk.driver.parameters import packed_for_one_run
 from presk.numerics.cpus import CPUS
@@ -31,9 +34,11 @@ from presk.runtime.executable import Executable, Plan
 from presk.runtime.slots import Slots
 from presk.support import step
 from presk.support.diagnostics import NotCausalError, PreskError
+from presk.support.dims import Dim
 from presk.support.signature import TensorSpec, leaves
 
-_EXECUTORS = ("native", "kernel", "native", "c", "native")
+_EXECUTORS = ("native", "kernel", "native", "c", "native", *["reference"] * 10)
+"""The reference tries the proof and the rewriting alone, in a tenth of the time."""
 _MARKS = (16, 128, 256, 640, 768, 896, 1280)
 """Lanes, chains, and the lengths of rings. Pieces get short around these."""
 _PIECES = (1, 1, 1, 1, 2, 2, 3, 5, 7, 15, 16, 17, 33, 64, 127, 128, 129, 300, step.PIECE)
@@ -44,6 +49,10 @@ Arrays = dict[str, Any]
 
 def draw(seed: int) -> Case:
     rng, executor = random.Random(f"step {seed}"), executor_of(seed, _EXECUTORS)
+    if executor == "reference":
+        program, dims = random_sequences.generate(seed, None, 0.8), [{"T": rng.randint(3, 20)}]
+        flags = {"executor": executor, "opt": rng.random() < 0.1, "types": program.types}
+        return Case(program.source, dims, seed, causal=program.is_causal, **flags)
     runnable = [*runnable_cpus(), "unfused"]
     chips = runnable if executor == "native" or rng.random() < 0.7 else list(CPUS)
     chip = rng.choices(chips, [1 + 3 * (chip == "avx2") for chip in chips])[0]
@@ -125,12 +134,16 @@ class StepTrial(Trial):
         case = self.case
         if (compilation := self.compilation(case.chip)) is None:
             return "undefined at its dimensions"
-        self.seen |= set() if case.causal else {"perhaps not causal"}
+        self.seen |= set() if case.causal else {"may be refused"}
         try:
-            _ = compilation.kernel
+            _ = compilation.core if case.executor == "reference" else compilation.kernel
         except NotCausalError as refusal:
             assert not case.causal or case.opt, refusal
             return "refused"
+        return self._check_derived(compilation)
+
+    def _check_derived(self, compilation: Compilation) -> str:
+        case = self.case
         self.executable = self.executable or self._loaded(case.executor, compilation)
         if case.executor == "kernel" and case.chip in (*runnable_cpus(), "unfused"):
             self.executable = _Relay(quick_artifact(compilation.kernel), self.executable)
@@ -224,7 +237,10 @@ class StepTrial(Trial):
             elif position + 1 == length:
                 pairs.append((whole, row))
         names = f"{length} positions at once", f"the step at {position}"
-        check_same_bits(dict(zip(names, zip(*pairs))) or {"": []})
+        self._check_equal({name: [pair[n] for pair in pairs] for n, name in enumerate(names)})
+
+    def _check_equal(self, runs: dict[str, list[np.ndarray]]) -> None:
+        check_same_bits(runs)
 
     # The step
 
@@ -276,8 +292,7 @@ class StepTrial(Trial):
 
     def _feed_in_slots(self, first: _Stream) -> None:
         rng, count = self._rng, self._rng.choice((1, 2, 3, 4))
-        slots = Slots(self.executable, *self._given(), count, first.length)
-        self._poison(slots)
+        slots = self._slots(count)
         streams, waiting = {rng.randrange(count): first}, count
         while (busy := [n for n, s in streams.items() if s.fed < s.length]) or waiting:
             free = [n for n in range(count) if n not in busy]
@@ -301,11 +316,13 @@ class StepTrial(Trial):
             for n, pick in enumerate(picks):
                 self._compare(streams[numbers[pick]], positions[pick], [x[n] for x in results])
 
-    def _poison(self, slots: Slots) -> None:
-        """As an earlier sequence may have left it."""
+    def _slots(self, count: int) -> Slots:
+        """Full of NaN, as an earlier sequence may have left them."""
+        slots = Slots(self.executable, *self._given(), count, self._longest)
         for buffer in self.executable.artifact.with_role("state"):
             if buffer.kind == "real":
                 slots._state[buffer.name][:] = 0xFF
+        return slots
 
     def _join(self, slots: Slots, streams: dict[int, _Stream], slot: int) -> None:
         """A new sequence, which often begins as one that some slot holds."""
@@ -330,3 +347,62 @@ class StepTrial(Trial):
         for slot in order:
             yield slot, streams[slot].fed
             streams[slot].fed += 1
+
+
+class _CoreSlots:
+    """`Slots` for the reference interpreter."""
+
+    def __init__(self, function: FunctionOp, fixed: Arrays, dims: dict[str, int]) -> None:
+        self._function, self._fixed, self._dims = function, fixed, dims
+        states = {a.name: tensor_of(v) for v, a in function.arguments.items() if a.role == "state"}
+        self._axes = {name: t.lengths.index(Dim.of(step.SEQUENCES)) for name, t in states.items()}
+        self._state = {
+            name: np.full([n.evaluate(dims) for n in t.lengths], 77 * (t.kind == "real"))
+            for name, t in states.items()
+        }
+        self.can_rewind = all(Dim.of(step.CAPACITY) in t.lengths for t in states.values())
+
+    def run(self, inputs: Arrays, *tables: list[int]) -> list[np.ndarray]:
+        slots, positions, picks = tables
+        dims = {step.ROWS: len(slots), step.PICKED: len(picks), step.PAST: max(positions) + 1}
+        given = dict(zip((step.SLOTS, step.POSITIONS, step.PICKS), tables))
+        given |= self._fixed | self._state | inputs
+        results = run_in_binary64(self._function, given, self._dims | dims)
+        count = len(results) - len(self._state)
+        self._state = dict(zip(self._state, results[count:]))
+        return results[:count]
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        for name, axis in self._axes.items():
+            by_slot = np.moveaxis(self._state[name], axis, 0)
+            by_slot[target] = by_slot[source]
+
+
+class _CoreTrial(StepTrial):
+    """The step's Core against that of the whole function."""
+
+    def _check_derived(self, compilation: Compilation) -> str:
+        self._step = only_function(compilation.core)
+        self._feed_in_slots(self._stream(self._longest))
+        return "agrees"
+
+    def _run_whole(self, arguments: Arrays, dims: dict[str, int]) -> list[np.ndarray]:
+        return run_in_binary64(only_function(as_written(self.case).core), arguments, dims)
+
+    def _check_equal(self, runs: dict[str, list[np.ndarray]]) -> None:
+        for n, (x, y) in enumerate(zip(*runs.values())):
+            is_close = np.allclose(
+                np.float64(x), np.float64(y), rtol=1e-7, atol=1e-9, equal_nan=True
+            )
+            assert is_close, f"result {n} differs between {' and '.join(runs)}"
+
+    def _prepare(self, positions: list[int]) -> None:
+        pass
+
+    def _slots(self, count: int) -> Any:
+        dims = {**self._dims[0], step.SEQUENCES: count, step.CAPACITY: self._longest}
+        return _CoreSlots(self._step, self._fixed, dims)
+
+
+def trial_of(case: Case) -> StepTrial:
+    return (_CoreTrial if case.executor == "reference" else StepTrial)(case)

@@ -116,7 +116,8 @@ def _moves(has_doubt: bool) -> Moves:
     moves = Moves({random_programs.unary: 2})
     for each, weight in general.items():
         weight *= 3 if each in (random_programs.module, random_programs.stack) else 1
-        moves[_or_undone(each, _at_each_position)] = weight / 4
+        if each is not random_programs.attention:  # whose scores may sum over time
+            moves[_or_undone(each, _at_each_position)] = weight / 4
         if has_doubt:
             along = _or_undone(each, _acts_along_time)
             moves[_or_undone(along, _is_the_doubt)] = weight / 3
@@ -289,10 +290,10 @@ def _head(body: Body, x: Value) -> None:
         body.grow(1)
 
 
-def generate(seed: int, bound: int | None = None) -> Sequential:
+def generate(seed: int, bound: int | None = None, doubtful_share: float = 0.3) -> Sequential:
     """`bound` is that of the dimension `T`."""
     rng = random.Random(f"sequence {seed}")
-    file, has_doubt = _File(seed, rng.choice((1, 2, 2, 3, 3, 4, 5))), rng.random() < 0.3
+    file, has_doubt = _File(seed, rng.choice((1, 2, 2, 3, 3, 4, 5))), rng.random() < doubtful_share
     file.moves, file.doubts = _moves(has_doubt), int(has_doubt)
     file.declarations[-1] += f" <= {bound}" * (bound is not None)
     _start(body := Body(file), file.time)

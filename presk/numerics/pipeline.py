@@ -17,6 +17,8 @@ ORDERS = {
 
 CHAIN = 128
 """The terms of one chain, in the standard order."""
+BLOCK = 4096
+"""And of one block, in a sum of a whole tensor."""
 
 
 @dataclass(frozen=True)
