@@ -73,6 +73,7 @@ _DOUBTFUL_WEIGHTS = (
     "% * mean(axis seq2, %)",
     "% * max(axis seq2, % * #)",
     "% * sum(axis seq, %)",
+    "% / ein[seq](%)",
     "% * real(any(axis seq2, and(!, # > real(1))))",
     "% * real(all(axis seq2, or(not(!), # > real(-1))))",
     "% * real(all(axis seq2, !))",
@@ -150,7 +151,9 @@ def _queries_keys_values(body: Body, x: Value, feature: Axis) -> tuple[Value, Va
     return q, k, v, width
 
 
-def _attend(body: Body, x: Value, masks: tuple[str, ...], weights: tuple[str, ...]) -> None:
+def _attend(
+    body: Body, x: Value, masks: tuple[str, ...], weights: tuple[str, ...], sums_heads: bool = False
+) -> None:
     rng, time = body.random, time_of(x)
     feature, twin = body.one(others(x.axes, time)[-1:]), ("seq2", time[1])
     q, k, v, width = _queries_keys_values(body, x, feature)
@@ -178,8 +181,9 @@ def _attend(body: Body, x: Value, masks: tuple[str, ...], weights: tuple[str, ..
     text = f"({text.replace('#', score).replace('!', mask)})"
     values = v.name if rng.random() < 0.85 else _as_keys(body, v.name, v.axes)
     factors = [text, values] if values == v.name else rng.sample([text, values], 2)
-    y = body.let(ein(mixed := _ordered(body, q.axes), *factors), mixed)
-    if width != feature and rng.random() < 0.7:
+    mixed = _ordered(body, others(q.axes, *body.some(lanes, 1)) if sums_heads else q.axes)
+    y = body.let(ein(mixed, *factors), mixed)
+    if width != feature and not sums_heads and rng.random() < 0.7:
         out = body.operand((*others(q.axes, *x.axes), feature))
         body.let(f"{x.name} + {ein(x.axes, y.name, out)} * real(0.25)", x.axes)
 
@@ -189,7 +193,9 @@ def attention(body: Body, x: Value) -> None:
 
 
 def doubtful_attention(body: Body, x: Value) -> None:
-    if body.random.random() < 0.35:
+    if (choice := body.random.random()) < 0.3:
         _attend(body, x, _DOUBTFUL_MASKS, _WEIGHTS)
+    elif choice < 0.5:
+        _attend(body, x, _WINDOWS + _MASKS, _WEIGHTS, sums_heads=True)
     else:
         _attend(body, x, _WINDOWS + _MASKS, _DOUBTFUL_WEIGHTS)

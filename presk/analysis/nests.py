@@ -127,7 +127,7 @@ def sums_columns(piece: Piece, pipeline: Pipeline) -> bool:
     if not reduction or reduction.kind not in ("sum", "max", "greatest") or reduction.support:
         return False
     terms = math.prod(length.constant or SHORT_ROW + 1 for length in reduction.over.values())
-    if last is None or terms <= SHORT_ROW or not pipeline.is_plain:
+    if last is None or terms <= SHORT_ROW or reduction.in_blocks or not pipeline.is_plain:
         return False
     reads = [read for read in piece.reads() if variables(read) > {last}]
     return bool(reads) and all(runs_along(read, last) for read in reads)

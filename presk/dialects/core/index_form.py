@@ -116,6 +116,8 @@ class Reduction:
     over: Domain
     support: Expr | None = None
     seed: Expr | None = None
+    in_blocks: bool = False
+    """Whether each row of a `sum` is added in the order of a whole tensor."""
 
 
 @dataclass(frozen=True)
@@ -213,7 +215,9 @@ class Substitution:
         reduction = piece.reduction
         if reduction is not None:
             support, seed = (e and self.expr(e) for e in (reduction.support, reduction.seed))
-            reduction = Reduction(reduction.kind, reduction.over, support, seed)
+            reduction = Reduction(
+                reduction.kind, reduction.over, support, seed, reduction.in_blocks
+            )
         write = tuple(map(self.index, piece.write))
         return Piece(piece.domain, write, self.expr(piece.value), reduction)
 

@@ -7,11 +7,12 @@ whatever stands behind it, a NaN included, cannot reach the result.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from xdsl.ir import SSAValue
-from xdsl.irdl import irdl_op_definition, prop_def, traits_def
+from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, traits_def
 from xdsl.utils.exceptions import VerifyException
 
 from presk.dialects.core.base import TensorOp, Typing, distinct, without
@@ -19,7 +20,8 @@ from presk.dialects.core.index_form import Call, Expr, Literal, Piece, Reduction
 from presk.dialects.core.indexing import verify_bound
 from presk.dialects.core.meaning import Evaluation
 from presk.dialects.core.types import tensor_of
-from presk.dialects.syntax import TextAttr
+from presk.dialects.syntax import DimAttr, TextAttr
+from presk.numerics.pipeline import BLOCK
 from presk.numerics.reals import Array
 
 if TYPE_CHECKING:
@@ -53,16 +55,32 @@ class ReductionOp(TensorOp):
 
 @irdl_op_definition
 class SumOp(ReductionOp):
-    """The sum over the consumed axes. With a mask, only of the terms that it keeps."""
+    """The sum over the consumed axes. With a mask, only of the terms that it keeps.
+
+    With `block`, each row is added in the order of a whole tensor, by blocks of so many terms.
+    """
 
     name = "core.sum"
+    block = opt_prop_def(DimAttr)
     REDUCER: ClassVar = "sum"
+    PARAMETERS: ClassVar = {"block": DimAttr}
+    OPTIONAL: ClassVar = ("block",)
+
+    def verify_shapes(self) -> None:
+        if self.block is not None and self.block.data.constant != BLOCK:
+            raise VerifyException(f"a block has {BLOCK} terms")
 
     def meaning(self, at: Evaluation) -> Array:
         return at.total(at.rows(0), self.kept(at))
 
     def adjoint(self, back: Pullback, operand: int) -> Term:
         return back.ct.within(self.support_in(back))
+
+    def index_form(self) -> tuple[Piece, ...]:
+        (piece,) = pieces = super().index_form()
+        if "block" not in self.properties or piece.reduction is None:
+            return pieces
+        return (replace(piece, reduction=replace(piece.reduction, in_blocks=True)),)
 
 
 class ExtremeOp(ReductionOp):

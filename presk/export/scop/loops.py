@@ -14,8 +14,8 @@ from presk.export.scop.points import Array, Point, spaced
 from presk.export.scop.scalars import TYPES, Scalars
 from presk.numerics import elementary
 from presk.numerics.machine import Number
-from presk.numerics.pipeline import CHAIN, STANDARD, registers
-from presk.passes.realize_to_kernel.reductions import BLOCK, LANES, MONOIDS
+from presk.numerics.pipeline import BLOCK, CHAIN, STANDARD, registers
+from presk.passes.realize_to_kernel.reductions import LANES, MONOIDS
 from presk.support.dims import Dim
 
 Lines = list[str]

@@ -82,7 +82,13 @@ def _copy_results(block: Block, origin_op: Operation) -> None:
 def _order(op: TensorOp, order: Order) -> Order:
     """What the realization's order means for this sum."""
     summed = op.labels.consumed
-    if order == STANDARD or reduction_kind(op) in ("scatter", "running"):
+    if reduction_kind(op) in ("scatter", "running"):
+        return STANDARD
+    if order == STANDARD:
+        # Flattened, a term's lane and chain would follow from the length of the sequence.
+        if any(PAST in length.variables for length in list(op.domain(summed).values())[1:]):
+            why = "sums time inside another axis, in an order that depends on the whole length"
+            raise not_causal(op, f"{why} (put time first, or sum the axes one at a time)")
         return STANDARD
     if reduction_kind(op) == "sum" or (order.kind == "interleaved" and len(summed) != 1):
         return SEQUENTIAL

@@ -17,7 +17,7 @@ from presk.dialects.core.index_form import Index, Piece, Reduction, variables
 from presk.numerics import elementary
 from presk.numerics.layouts import ROW_MAJOR, STORAGE_BYTES
 from presk.numerics.machine import Number
-from presk.numerics.pipeline import STANDARD
+from presk.numerics.pipeline import BLOCK, STANDARD
 from presk.numerics.scalars import SCALARS
 from presk.passes.realize_to_kernel.integers import NOUGHT, Int
 from presk.passes.realize_to_kernel.loops import (
@@ -33,7 +33,6 @@ from presk.passes.realize_to_kernel.points import Point
 from presk.passes.realize_to_kernel.sums import Sums
 
 LANES = 16
-BLOCK = 4096
 _FLAT = "#"
 
 
@@ -84,7 +83,7 @@ def _fold(point: Point, piece: Piece, reduction: Reduction) -> Number:
 
     if not is_sum:
         return fold(Range(NOUGHT, count))
-    if piece.write:
+    if piece.write and not reduction.in_blocks:
         return sums.real(fold(Range(NOUGHT, count)))
 
     def block(n: Int, total: Number) -> list[Number]:

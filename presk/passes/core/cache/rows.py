@@ -12,6 +12,7 @@ a row's recent positions.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from itertools import islice
 
@@ -22,12 +23,13 @@ from presk.dialects.core.base import Subscripts, TensorOp, fresh_labels
 from presk.dialects.core.builder import Builder, labels_of
 from presk.dialects.core.elementwise import RealOp
 from presk.dialects.core.indexing import GatherOp, PositionsOp
-from presk.dialects.core.reductions import CheckOp, ReductionOp
+from presk.dialects.core.reductions import CheckOp, ReductionOp, SumOp
 from presk.dialects.core.structure import FoldOp
 from presk.dialects.core.types import Axis, Tensor, tensor_of
 from presk.dialects.core.views import BroadcastOp, ConcatOp, ReshapeOp, SliceOp
 from presk.dialects.core.windows import WindowOp
-from presk.dialects.syntax import origin_of
+from presk.dialects.syntax import DimAttr, origin_of
+from presk.numerics.pipeline import BLOCK
 from presk.passes.core.cache.folds import translate_fold
 from presk.passes.core.cache.memory import ROW, Memory, Scope
 from presk.passes.core.rewriting import move_axis
@@ -209,6 +211,8 @@ class Rows:
         copy = op.rebuilt(
             operands, subscripts, op.tensor.with_axes(map(self._seen, axes)), self._dims
         )
+        if isinstance(copy, SumOp) and _adds_blocks(op):
+            copy.block = DimAttr(Dim.of(BLOCK))
         return self._insert(copy, op.result)
 
     def _along(self, op: TensorOp, axis: int, offset: int) -> SSAValue:
@@ -353,6 +357,14 @@ class Rows:
     def _with_rows(self, tensor: Tensor, axis: int) -> Tensor:
         axes = enumerate(tensor.axes)
         return tensor.with_axes(ROW if n == axis else self._seen(own) for n, own in axes)
+
+
+def _adds_blocks(op: TensorOp) -> bool:
+    """Whether it sums a whole tensor that is long enough for that order to differ from a row's."""
+    lengths = (length.constant for length in op.extents.values())
+    return (
+        not op.labels.result and math.prod(BLOCK + 1 if n is None else n for n in lengths) > BLOCK
+    )
 
 
 def _block_of(value: SSAValue) -> Block:
