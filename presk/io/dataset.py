@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from presk.io.arrays import UNNAMED, read_arrays, suffix_of
+from presk.io.arrays import UNNAMED, map_arrays, suffix_of
+from presk.io.mapped import MappedFile
 from presk.io.pskd.header import read_header
 from presk.io.pskd.samples import read_samples
 from presk.io.pskd.types import Leaf, Params, SampleType, leaves_of
@@ -29,7 +30,7 @@ class Dataset:
 
     def __init__(self, path: str, start: int = 0, samples: int | None = None) -> None:
         self.path, self._start, self._samples = path, start, samples
-        self._arrays = read_arrays(path) if suffix_of(path) else None
+        self._arrays, self._file = map_arrays(path) if suffix_of(path) else (None, None)
 
     def ranks(self, signature: Signature) -> dict[str, int]:
         """The rank of each argument that the file supplies."""
@@ -40,7 +41,8 @@ class Dataset:
         return {spec.name: len(leaf.shape) + stacked for spec, leaf in pairs}
 
     def read(self, signature: Signature, dims: Mapping[str, int]) -> Bound:
-        if self._arrays is not None:
+        if self._file is not None:
+            self._file.require_unchanged()
             arrays = self._by_name(signature)
         else:
             pairs = self._paired(signature)
@@ -51,11 +53,15 @@ class Dataset:
             arrays = [(spec, batch[0]) for (spec, _), batch in zip(pairs, whole)]
         if self._start or self._samples is not None:
             arrays = self._selected(signature, arrays)
-        return bind_arrays(self.path, arrays, dims)
+        bound = bind_arrays(self.path, arrays, dims)
+        if self._file is not None:
+            self._file.release()
+        return bound
 
-    def arrays(self, signature: Signature) -> list[tuple[Atom, np.ndarray]]:
-        """Of a file of named arrays: each with the argument that it supplies."""
-        return self._by_name(signature)
+    def arrays(self, signature: Signature) -> tuple[list[tuple[Atom, np.ndarray]], MappedFile]:
+        """Of a file of named arrays: views, each with the argument that it supplies."""
+        assert self._file is not None
+        return self._by_name(signature), self._file
 
     def batches(self, signature: Signature) -> list[Dataset]:
         """The whole file, cut into the smallest batches that the entry takes."""

@@ -55,6 +55,7 @@ def read_image(source: Any) -> Image:
 
 
 def images_in(folder: str) -> list[Path]:
-    """By name, with those of its sub-folders. Hidden files are left out."""
+    """By name, with those of its sub-folders. Hidden files and folders are left out."""
     found = (path for path in Path(folder).rglob("*") if path.suffix.lower() in SUFFIXES)
-    return sorted(path for path in found if path.is_file() and not path.name.startswith("."))
+    shown = (x for x in found if not any(p.startswith(".") for p in x.relative_to(folder).parts))
+    return sorted(filter(Path.is_file, shown))

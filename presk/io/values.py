@@ -11,6 +11,7 @@ import numpy as np
 from presk.support.diagnostics import PreskError, error
 from presk.support.hyperparameters import Number
 from presk.support.keys import KEY_BYTES
+from presk.support.memory import require_memory
 from presk.support.signature import NumberSpec, Spec, StackSpec, TensorSpec, TreeSpec, TupleSpec
 
 Atom = TensorSpec | NumberSpec
@@ -58,10 +59,25 @@ def convert(atom: Atom, array: np.ndarray, code: str, place: str = "") -> Any:
         return array.astype(np.float64 if array.itemsize > 4 else np.float32)
     if (atom.kind, kind) in (("idx", "i"), ("idx", "u"), ("mask", "b")):
         return array
-    if atom.kind == "mask" and kind in "iu" and ((array == 0) | (array == 1)).all():
+    if atom.kind == "mask" and kind in "iu" and _has_only_bits(array):
         return array.astype(bool)
     message = f"{place}`{atom.name}` holds {array.dtype.name}, and the entry takes"
     raise error(code, f"{message} {_KINDS[atom.kind]}")
+
+
+def _has_only_bits(array: np.ndarray) -> bool:
+    return array.min(initial=0) >= 0 and array.max(initial=0) <= 1
+
+
+def loaded(path: str, arrays: Sequence[tuple[Atom, np.ndarray]]) -> list[Any]:
+    """`convert` for the arrays of a file. No result is a view of a mapped one."""
+    sizes = (x.size * max(x.itemsize, 4 * is_float(x.dtype)) for _, x in arrays)
+    require_memory(sum(sizes), f"reading {path}")
+    values = (convert(atom, array, "E9005", f"{path}: ") for atom, array in arrays)
+    return [
+        np.require(x, x.dtype.newbyteorder("="), "AW") if isinstance(x, np.ndarray) else x
+        for x in values
+    ]
 
 
 def is_float(dtype: np.dtype) -> bool:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from presk.io.arrays import UNNAMED, map_floats, read_arrays, suffix_of
+from presk.io.arrays import UNNAMED, map_arrays, map_floats, suffix_of
 from presk.io.mapped import MappedFile
 from presk.io.pskd.header import Header, read_header, width
 from presk.io.pskd.samples import read_samples
 from presk.io.pskd.types import Leaf, Params, leaves_of
-from presk.io.values import Atom, convert, is_tree, naming_error, paths
+from presk.io.values import Atom, is_tree, loaded, naming_error, paths
 from presk.numerics.storage import FLOATS
 from presk.support.diagnostics import error
 from presk.support.dims import Rational
@@ -32,14 +32,14 @@ RESULT = "result"
 def read_weights(path: str, spec: Spec, dims: Mapping[str, int]) -> Bound:
     """The value of the formal `spec` in a `.psk.d`, `.safetensors`, `.npz` or `.npy` file."""
     if suffix_of(path):
-        return bind_arrays(path, _by_name(path, read_arrays(path), spec), dims)
+        return bind_arrays(path, _by_name(path, map_arrays(path)[0], spec), dims)
     header, layout, dims = _layout(path, spec, dims)
     arrays = (batch[0, ...] for batch in read_samples(header, 0, 1, layout))
     return bind_arrays(path, list(zip(leaves(spec), arrays)), dims)
 
 
 def map_weights(path: str, spec: Spec, dims: Mapping[str, int]) -> tuple[Bound, MappedFile] | None:
-    """The same with nothing read, in any of `FLOATS`. None unless all are stored as such."""
+    """The same as views of the file, in any of `FLOATS`. None unless all are stored as such."""
     if not all(isinstance(atom, TensorSpec) and atom.kind == "real" for _, atom in paths(spec)):
         return None
     if suffix_of(path):
@@ -81,7 +81,7 @@ def _layout(
 def bind_arrays(
     path: str, arrays: Sequence[tuple[Atom, np.ndarray]], dims: Mapping[str, int]
 ) -> Bound:
-    values = {atom.name: convert(atom, array, "E9005", f"{path}: ") for atom, array in arrays}
+    values = {atom.name: value for (atom, _), value in zip(arrays, loaded(path, arrays))}
     shapes = [(a, x.shape) for a, x in arrays if isinstance(a, TensorSpec) and a.kind != "key"]
     return values, bind_shapes(shapes, dims, "E9005", f"{path}: ")
 

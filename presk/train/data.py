@@ -18,9 +18,8 @@ from presk.io.pskd.header import MAGIC, read_header
 from presk.io.pskd.samples import decode_samples
 from presk.io.pskd.types import Params, leaves_of
 from presk.io.text import cut_between_words, read_pieces
-from presk.io.values import convert
-from presk.runtime.cache import DiskCache, key_of
-from presk.runtime.weights import file_identity
+from presk.io.values import convert, loaded
+from presk.runtime.codes import digest_of
 from presk.support import keys
 from presk.support.diagnostics import PreskError, UsageError, error
 from presk.support.files import open_data
@@ -34,6 +33,8 @@ Batch = list[np.ndarray]
 """An array for each tensor of the objective's batch."""
 
 _TEXT_PIECE = 1 << 16
+HELD_BYTES = 256 << 20
+"""Arrays up to this size are read at the start, so that the run goes on if they are overwritten."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Samples:
 
     @cached_property
     def digest(self) -> str:
-        return file_digest(self.path)
+        return digest_of(self.path)
 
     def _rows(self, numbers: Sequence[int]) -> Batch:
         """With the samples on the first axis."""
@@ -156,26 +157,33 @@ class _DataFile(Samples):
 
 
 class _Arrays(Samples):
-    """`.npy`, `.npz` or `.safetensors`, read whole."""
+    """`.npy`, `.npz` or `.safetensors`. A large one stays mapped."""
 
     def __init__(self, path: str, batch: Formal) -> None:
         from presk.io.dataset import Dataset
 
-        specs, named = leaves(batch.spec), Dataset(path).arrays(Signature("", (batch,), batch.spec))
-        self._arrays: Batch = []
-        for spec, (_, array) in zip(specs, named):
+        named, file = Dataset(path).arrays(Signature("", (batch,), batch.spec))
+        specs, arrays = leaves(batch.spec), [array for _, array in named]
+        for spec, array in zip(specs, arrays):
             if array.ndim != len(spec.axes):
                 message = f"{path}: `{spec.name}` has the shape {list(array.shape)}"
                 raise error("E9005", f"{message}, and the objective takes {describe(spec, {})}")
-            array = convert(spec, array, "E9005", f"{path}: ")
-            self._arrays.append(np.moveaxis(array, batch_axis(spec), 0))
+            convert(spec, array[:0], "E9005", f"{path}: ")
+        self._mapped = file if sum(array.nbytes for array in arrays) > HELD_BYTES else None
+        arrays = arrays if self._mapped else loaded(path, list(zip(specs, arrays)))
+        self._arrays = [np.moveaxis(x, batch_axis(spec), 0) for spec, x in zip(specs, arrays)]
         if len(counts := {len(array) for array in self._arrays}) > 1:
             raise error("E9005", f"the arrays of {path} have {sorted(counts)} samples")
         stored = [_Stored(s.kind == "real", a.shape[1:]) for s, a in zip(specs, self._arrays)]
         super().__init__(path, specs, counts.pop(), stored)
 
     def _rows(self, numbers: Sequence[int]) -> Batch:
-        return [array[list(numbers)] for array in self._arrays]
+        if self._mapped is None:
+            return [array[list(numbers)] for array in self._arrays]
+        self._mapped.require_unchanged()
+        rows = [array[list(numbers)] for array in self._arrays]
+        self._mapped.release()
+        return loaded(self.path, list(zip(self._specs, rows)))
 
 
 class Windows(Samples):
@@ -228,14 +236,3 @@ def open_samples(path: str, batch: Formal, windows: Callable[[str], Samples]) ->
         if any(each.code == "E9002" for each in failure.diagnostics):
             failure.exit_code = UsageError.exit_code
         raise
-
-
-def file_digest(path: str | os.PathLike[str]) -> str:
-    """Through the disk cache, because the file may have gigabytes."""
-    with open_data(path) as file:
-        disk, key = DiskCache(), key_of("digest", file_identity(path))
-        if (known := disk.read("facts", key)) is not None:
-            return bytes(known).decode()
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    disk.write("facts", key, len(digest), [digest.encode()])
-    return digest

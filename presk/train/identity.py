@@ -14,9 +14,9 @@ from presk.io.checkpoint import Checkpoint
 from presk.io.hub import Repository
 from presk.models.target import DROPPING, FORWARD
 from presk.numerics.realization import parse_realization, with_layouts
+from presk.runtime.codes import digest_of
 from presk.support.diagnostics import UsageError
 from presk.support.signature import NumberSpec, walk
-from presk.train.data import file_digest
 from presk.train.job import Job
 from presk.train.states import CHECKPOINT
 
@@ -108,7 +108,7 @@ def _weights_name(job: Job, folder: str | None) -> str | None:
     if file and folder and place == os.path.realpath(folder) and CHECKPOINT.fullmatch(name):
         return name  # the run may replace that file
     paths = Checkpoint(Repository(model.name)).paths if model else [file] if file else []
-    return _DIGEST + _digest(" ".join(map(file_digest, paths))) if paths else None
+    return _DIGEST + _digest(" ".join(digest_of(str(path)) for path in paths)) if paths else None
 
 
 def _realization_name(realize: str) -> str:

@@ -163,10 +163,10 @@ def leading_marks(tokenizer: Tokenizer) -> list[int]:
 
 def _stored_ids(path: str) -> np.ndarray:
     """[sequences, tokens]. Of a sample with several parts, such as inputs and labels, the first."""
-    from presk.io.arrays import read_arrays, suffix_of
+    from presk.io.arrays import map_arrays, suffix_of
 
     if suffix_of(path):
-        arrays = list(read_arrays(path).values())
+        arrays = list(map_arrays(path)[0].values())
     else:
         from presk.io.pskd.header import read_header
         from presk.io.pskd.samples import read_samples

@@ -256,3 +256,14 @@ def test_a_run_needs_its_block_and_resuming_a_folder(cli):
     Path("plain.psk").write_text("fn f(x : ℝ[2]) -> ℝ[2] = x", "utf-8")
     done = cli("train", "plain.psk")
     assert done.code == 2 and "no `training run`" in done.err
+
+
+def test_large_arrays_stay_mapped_and_may_not_be_overwritten(cli, monkeypatch):
+    x, y = rows()
+    np.savez("rows.npz", **{"batch.0": x.astype(">f8"), "batch.1": y.astype(">i4")})
+    held = losses(trained(cli, "--data", "rows.npz"))
+    monkeypatch.setattr("presk.train.data.HELD_BYTES", 0)
+    assert losses(trained(cli, "--data", "rows.npz")) == held == losses(trained(cli))
+    monkeypatch.setattr("presk.train.trainer.Trainer.compile", lambda _: os.truncate("rows.npz", 9))
+    done = cli("train", "net.psk", "--data", "rows.npz")
+    assert done.code == 1 and "rows.npz was overwritten while it was read" in done.err

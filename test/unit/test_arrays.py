@@ -8,12 +8,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save, save_file
 
-from presk.io.arrays import UNNAMED, read_arrays, write_arrays, write_safetensors
+from presk.io.arrays import UNNAMED, map_arrays, write_arrays, write_safetensors
 from presk.io.checkpoint import Checkpoint
 from presk.io.hub import Repository
 from presk.support.diagnostics import PreskError
 
 MATRIX = np.arange(6.0).reshape(2, 3)
+
+
+def read_arrays(path):
+    return map_arrays(path)[0]
 
 
 def npy(array, **options):
@@ -57,9 +61,22 @@ def code_of(path):
 def test_what_numpy_saves_is_read(tmp_path, array):
     np.save(tmp_path / "a.npy", array)
     np.savez_compressed(tmp_path / "a.npz", **{"θ.w": array})
-    for name, key in (("a.npy", UNNAMED), ("a.npz", "θ.w")):
+    np.savez(tmp_path / "b.npz", first=np.arange(3), **{"θ.w": array})
+    for name, key in (("a.npy", UNNAMED), ("a.npz", "θ.w"), ("b.npz", "θ.w")):
         read = read_arrays(str(tmp_path / name))[key]
-        assert read.dtype.isnative and read.shape == array.shape and (read == array).all()
+        np.testing.assert_array_equal(read, array, strict=True)
+
+
+def test_a_mapped_member_is_checked_against_its_checksum(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.full(5000, 7, "u1"))
+    path.write_bytes(path.read_bytes().replace(bytes([7] * 4999), bytes([7] * 4998 + [8])))
+    assert code_of(path) == "E9003"
+
+
+def test_compressed_members_must_fit_the_memory_together(tmp_path, monkeypatch):
+    monkeypatch.setattr("presk.support.memory.machine_memory", lambda: 10_000)
+    np.savez_compressed(tmp_path / "a.npz", x=np.zeros(1000), y=np.zeros(1000))
+    assert code_of(tmp_path / "a.npz") == "E7001"
 
 
 def test_safetensors_of_bfloat16_are_read(tmp_path):
@@ -83,6 +100,7 @@ BAD_FILES = {
     "text.safetensors": (b"version https://git-lfs", "E9002"),
     "header.npy": (npy(MATRIX).replace(b"'shape'", b"'shape "), "E9002"),
     "negative.npy": (npy_claiming((-1, 2)), "E9002"),
+    "truth.npy": (npy_claiming((True,)), "E9002"),
     "empty and huge.npy": (npy_claiming((0, 2**62, 2**62)), "E9002"),
     "huge.npy": (npy_claiming((10**6, 10**6)), "E9003"),
     "huge.npz": (npz(x=npy_claiming((10**6, 10**6))), "E9003"),

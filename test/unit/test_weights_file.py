@@ -11,6 +11,7 @@ from test_packing import artifact
 from presk.driver.build import describe
 from presk.driver.options import Options
 from presk.io.arrays import write_arrays
+from presk.io.dataset import Dataset
 from presk.io.pskd.samples import write_samples
 from presk.io.pskd.types import Leaf
 from presk.models.weights_file import open_weights
@@ -39,6 +40,7 @@ def spec(tmp_path_factory):
             for name in ("bf16", "f16", "f64")
         ),
         (".npy", "f32"),
+        (".npz", "f16"),
     ],
 )
 def test_a_file_is_not_copied(tmp_path, spec, suffix, format):
@@ -57,6 +59,18 @@ def test_a_file_is_not_copied(tmp_path, spec, suffix, format):
     assert dims == {"N": 4096} and peak < VALUES.size and not weights.leaf("w").flags.writeable
     assert np.array_equal(weights.arrays()["w"], VALUES)
     assert np.array_equal(weights.packed(artifact(VALUES.shape, Layout((1, 0))))["w"], VALUES.T)
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors"])
+def test_only_the_selected_samples_need_memory(tmp_path, monkeypatch, suffix):
+    (source := tmp_path / "f.psk").write_text("dim N\nfn f(x : ℝ[batch: N, 64]) -> ℝ = sum(x)")
+    signature = describe(source, Options("f")).signature
+    write_arrays(path := str(tmp_path / f"x{suffix}"), {"x": VALUES.astype("f2")})
+    monkeypatch.setattr("presk.support.memory.machine_memory", lambda: 3 * VALUES.size)
+    x = Dataset(path, 5, 2).read(signature, {})[0]["x"]
+    assert np.array_equal(x, VALUES[5:7]) and x.flags.writeable and x.flags.aligned
+    with pytest.raises(PreskError, match="needs 1,048,576 bytes"):
+        Dataset(path).read(signature, {})
 
 
 def test_integers_are_not_taken_for_bf16(tmp_path, spec):

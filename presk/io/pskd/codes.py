@@ -15,6 +15,11 @@ def format_of(dtype: np.dtype) -> Float:
     return NAMED[named.get(dtype.name, "f64")]
 
 
+def decoding_bytes(stored_as: Float) -> int:
+    """About the most that `decode` allocates for each number."""
+    return 0 if stored_as in _NUMPY_TYPES else 8 if stored_as == BF16 else 72
+
+
 def decode(data: np.ndarray, stored_as: Float) -> np.ndarray:
     """The numbers in the rows of bytes `data`, in a NumPy float that holds them all."""
     if stored_as in _NUMPY_TYPES:

@@ -30,6 +30,11 @@ def read_samples(
         message = f"{header.path} has {header.count} samples, so none numbered {start + count - 1}"
         raise error("E9003", message)
     size = header.sample_bytes(leaves)
+    pairs = zip(leaves, header.formats(leaves))
+    decoding = sum(leaf.size * codes.decoding_bytes(f) for leaf, f in pairs if leaf.kind == "real")
+    # A leaf of several samples is copied out from between the others.
+    copies = 1 + (count > 1 and len(leaves) > 1)
+    require_memory(count * (copies * size + decoding), f"reading {header.path}")
     rows = read_bytes(header, start * size, count * size).reshape(count, size)
     return decode_samples(header, rows, leaves, range(start, start + count))
 
@@ -54,7 +59,6 @@ def decode_samples(
 
 def read_bytes(header: Header, start: int, count: int) -> np.ndarray:
     """`count` bytes of the data, from byte `start`."""
-    require_memory(count, f"reading {header.path}")
     data = np.empty(count, np.uint8)
     with open_data(header.path) as file:
         file.seek(header.offset + start)
