@@ -7,20 +7,21 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
-from presk.runtime.threads import default_threads
+from presk.runtime.threads import MAX_THREADS
+from presk.support import cgroups
 from presk.support.diagnostics import UsageError
 
 T = TypeVar("T")
 
 _LAUNCHERS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _PIECE = 1 << 22
-"""Elements in one exchange. MPI allocates a buffer of that size."""
+"""Elements in one exchange, which takes a buffer of that size. Before MPI 4 a count is an `int`."""
 _AGREEING_SECONDS = 3.0
 _MPICH, _LINKS = "libmpi.so.12", "_PRESK_MPI_LINKS"
 
@@ -40,7 +41,7 @@ class Ranks:
         return None
 
     def add(self, array: np.ndarray) -> None:
-        """Replaces the flat `array` by its sum over the ranks."""
+        """Replaces the flat `array` by its sum over the ranks, from the first to the last."""
 
     def gather(self, value: T) -> list[T]:
         return [value]
@@ -62,16 +63,36 @@ class _Mpi(Ranks):
         self._mpi, self._world = mpi, pkl5.Intracomm(mpi.COMM_WORLD)
         self._failures: Any = mpi.COMM_WORLD.Dup()
         self.size, self.rank = self._world.size, self._world.rank
-        self._neighbours = self._world.Split_type(mpi.COMM_TYPE_SHARED).size
+        machine = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
+        self._cores_of_neighbours: list[set[int]] = machine.allgather(_own_cores())
+        machine.Free()
 
     def threads(self) -> int | None:
         if os.environ.get("PRESK_THREADS"):
             return None
-        return max(min(default_threads(), (os.cpu_count() or 1) // self._neighbours), 1)
+        return share_of_cores(_own_cores(), self._cores_of_neighbours)
 
     def add(self, array: np.ndarray) -> None:
         for at in range(0, len(array), _PIECE):
-            self._world.Allreduce(self._mpi.IN_PLACE, array[at : at + _PIECE])
+            if self.size == 2:  # two terms have one sum
+                self._world.Allreduce(self._mpi.IN_PLACE, array[at : at + _PIECE])
+            else:
+                self._add_in_order(array[at : at + _PIECE])
+
+    def _add_in_order(self, piece: np.ndarray) -> None:
+        """MPI's own order depends on the library, its settings and where the ranks run.
+
+        Each rank adds up one stretch for all, which moves as many bytes as a good all-reduce.
+        """
+        counts = [len(stretch) for stretch in np.array_split(piece, self.size)]
+        first, count = sum(counts[: self.rank]), counts[self.rank]
+        terms, own = np.empty((self.size, count), piece.dtype), piece[first : first + count]
+        self._world.Alltoallv([piece, counts], [terms, [count] * self.size])
+        own[:] = terms[0]
+        with np.errstate(all="ignore"):
+            for term in terms[1:]:
+                own += term
+        self._world.Allgatherv(self._mpi.IN_PLACE, [piece, counts])
 
     def gather(self, value: T) -> list[T]:
         return self._world.allgather(value)
@@ -103,6 +124,18 @@ class _Mpi(Ranks):
         while not (done := request.Test()) and time.monotonic() < deadline:
             time.sleep(0.01)
         return done
+
+
+def _own_cores() -> set[int]:
+    has_mask = hasattr(os, "sched_getaffinity")
+    return os.sched_getaffinity(0) if has_mask else set(range(os.cpu_count() or 1))
+
+
+def share_of_cores(own: set[int], neighbours: Sequence[set[int]]) -> int:
+    """Of the cores that the ranks of one machine may use. Workers spin, so none is shared."""
+    rivals = sum(not own.isdisjoint(each) for each in neighbours)
+    quotas = (quota // len(neighbours) for quota in cgroups.core_limits())
+    return max(min(len(own) // rivals, *quotas, MAX_THREADS), 1)
 
 
 def launched_ranks() -> Ranks:

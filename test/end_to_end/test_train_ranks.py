@@ -118,3 +118,40 @@ def test_a_rank_that_its_mpi_library_takes_for_alone_is_refused(monkeypatch):
     monkeypatch.setenv("PMIX_RANK", "1")
     with pytest.raises(UsageError, match="sees one"):
         ranks.launched_ranks()
+
+
+ADDING = """\
+import numpy as np
+from presk.train import ranks
+
+ranks._PIECE = 1000
+own = ranks.launched_ranks()
+for length in (1, 2, 2503):
+    terms = np.random.default_rng(0).normal(size=(own.size, length)).astype(np.float32)
+    own.add(total := terms[own.rank].copy())
+    assert total.tobytes() == (terms[0] + terms[1] + terms[2] + terms[3]).tobytes()
+"""
+
+
+@pytest.mark.slow
+def test_every_rank_gets_the_sum_from_the_first_rank_to_the_last():
+    Path("adding.py").write_text(ADDING)
+    code, _, err = finish(start(before=("mpiexec", "-n", "4"), script="adding.py"))
+    assert code == 0, err
+
+
+@pytest.mark.parametrize(
+    ("masks", "quotas", "threads"),
+    [
+        ([range(64)] * 2, [], 32),
+        ([range(8)] * 2, [], 4),
+        ([range(64)] * 2, [4], 2),
+        ([range(6), range(6, 8)], [], 6),
+        ([range(1)] * 3, [1], 1),
+    ],
+)
+def test_ranks_on_one_machine_divide_the_cores_that_they_may_use(
+    monkeypatch, masks, quotas, threads
+):
+    monkeypatch.setattr("presk.support.cgroups.core_limits", lambda: iter(quotas))
+    assert ranks.share_of_cores(set(masks[0]), list(map(set, masks))) == threads
