@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 
 from presk.analysis.forms import compose, is_structural, support_bounds
-from presk.analysis.polyhedra import Conditions
+from presk.analysis.polyhedra import Conditions, UndecidedError
 from presk.dialects.core.base import TensorOp
 from presk.dialects.core.draws import DropoutMaskOp, SampleOp
 from presk.dialects.core.index_form import Expr, Index, Piece, Position, Read, walk
@@ -162,8 +162,11 @@ def _prove_op(op: TensorOp, time: Time) -> None:
             raise not_causal(op, "depends on the length of the whole sequence")
         own = time.births(op.tensor.lengths, piece.write)
         for birth in _births_needed(piece, time):
-            if birth not in own and _can_be_later(piece, birth, own):
-                raise not_causal(op, "lets a position read a later one")
+            try:
+                if birth not in own and _can_be_later(piece, birth, own):
+                    raise not_causal(op, "lets a position read a later one")
+            except UndecidedError:
+                raise not_causal(op, "has a mask with too many cases to prove it causal") from None
 
 
 def _dims_used(piece: Piece) -> Iterator[Dim]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from math import lcm
 
@@ -12,6 +13,25 @@ from presk.dialects.core.index_form import Call, Domain, Expr, Index, Position
 from presk.support.dims import Dim
 
 _RELATIONS = {"le": "<=", "lt": "<", "eq": "="}
+MOST_OPERATIONS = 2_000_000
+"""isl's own count, for one question. It multiplies out every `or`, and Ctrl-C cannot stop it."""
+
+
+class UndecidedError(Exception):
+    """The question takes more than `MOST_OPERATIONS`."""
+
+
+@contextmanager
+def _limited() -> Iterator[islpy.Context]:
+    """A context of the question's own: threads may not share one, and it holds the count."""
+    (context := islpy.Context()).set_max_operations(MOST_OPERATIONS)
+    try:
+        yield context
+    finally:
+        try:
+            islpy.Val.zero(context)  # past the limit everything fails, and no answer is trusted
+        except islpy.Error:
+            raise UndecidedError from None
 
 
 class Conditions:
@@ -57,15 +77,19 @@ class Conditions:
 
     def can_hold(self, constraints: Iterable[str | None]) -> bool:
         """Whether all can hold at once. One that is None could not be spelled, so it may hold."""
-        return not self._set(constraints).is_empty()
+        with _limited() as context:
+            return not self._set(context, constraints).is_empty()
 
     def always_has(self, outer: Domain, inner: Domain, constraint: str) -> bool:
-        """Whether at each point of `outer` some point of `inner` meets the constraint."""
+        """Whether, provably, at each point of `outer` one of `inner` meets the constraint."""
         points = self.within(outer)
         met = " and ".join([*self.within(inner), f"({constraint})"])
         hidden = [self._name("i", variable) for variable in inner]
         exists = f"exists ({', '.join(hidden)} : {met})" if hidden else met
-        return self._set(points, hidden).is_subset(self._set([*points, exists], hidden))
+        with suppress(UndecidedError), _limited() as context:
+            whole, some = (self._set(context, x, hidden) for x in (points, [*points, exists]))
+            return whole.is_subset(some)
+        return False
 
     def is_parallel(self, loops: Domain, write: Iterable[Index], variable: str) -> bool:
         """Whether points that differ in `variable` never write one element."""
@@ -79,8 +103,10 @@ class Conditions:
         before = self.compare(Index.of(variable), "<", Index.of(f"{variable}'"))
         return not self.can_hold([*self.within(both), *same, before])
 
-    def _set(self, constraints: Iterable[str | None], hidden: Iterable[str] = ()) -> islpy.Set:
+    def _set(
+        self, context: islpy.Context, constraints: Iterable[str | None], hidden: Iterable[str] = ()
+    ) -> islpy.Set:
         known = [f"({constraint})" for constraint in constraints if constraint is not None]
         known += [f"{name} >= 0" for name in self._names.values() if name.startswith("n")]
         names = ", ".join(name for name in self._names.values() if name not in hidden)
-        return islpy.Set(f"{{ [{names}] : {' and '.join(known) or 'true'} }}")
+        return islpy.Set(f"{{ [{names}] : {' and '.join(known) or 'true'} }}", context)
