@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hmac
 import logging
+import os
 import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -30,7 +31,7 @@ Route = Callable[[Request, Reply], Awaitable[None]]
 
 class App:
     def __init__(self, service: Service, key: str | None) -> None:
-        self._service, self._key = service, key
+        self._service, self._key = service, None if key is None else os.fsencode(key)
         self._responses = Counter[tuple[str, int]]()
         # Tokenizing a long text takes much memory, and an encoder's runs take turns anyway.
         self._readers = anyio.CapacityLimiter(2 if isinstance(service, Generator) else 1)
@@ -59,22 +60,24 @@ class App:
                 traceback.clear_frames(failure.__traceback__)
                 failure.__traceback__ = failure.__context__ = None
                 if reply.status is None:
-                    await reply.whole(encoded(refusal.to_json()), refusal.status)
+                    await reply.whole(encoded(refusal.to_json()), refusal.status, refusal.headers)
         # 499 is the usual mark of a client that left.
         self._responses[route, reply.status or 499] += 1
 
     def _route(self, route: str, request: Request) -> Route:
         if self._key is not None and route != "/health":
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            is_equal = hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode())
+            is_equal = hmac.compare_digest(given.strip().encode("latin-1"), self._key)
             if scheme.lower() != "bearer" or not is_equal:
-                raise Refusal("the API key is missing or wrong", status=401, code="invalid_api_key")
+                message, headers = "the API key is missing or wrong", {"www-authenticate": "Bearer"}
+                raise Refusal(message, status=401, code="invalid_api_key", headers=headers)
         if route not in self._routes:
             message = f"there is no route {request.scope['path'][:200]}"
             raise Refusal(message, status=404, code="unknown_url")
         method, handler = self._routes[route]
         if request.method.replace("HEAD", "GET") != method:
-            raise Refusal(f"{route} takes {method}, not {request.method}", status=405)
+            message = f"{route} takes {method}, not {request.method}"
+            raise Refusal(message, status=405, headers={"allow": method})
         return handler
 
     async def _health(self, request: Request, reply: Reply) -> None:
@@ -98,7 +101,9 @@ class App:
         for name, meaning, value in self._service.metrics():
             lines += [*heading(name, meaning), f"presk_{name} {value}"]
         body = "".join(f"{line}\n" for line in lines).encode()
-        await reply.whole(body, kind="text/plain; version=0.0.4; charset=utf-8")
+        await reply.whole(
+            body, headers={"content-type": "text/plain; version=0.0.4; charset=utf-8"}
+        )
 
     async def _complete(self, kind: type[Completion], request: Request, reply: Reply) -> None:
         service = self._service

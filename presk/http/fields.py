@@ -32,10 +32,15 @@ _NEUTRAL: Mapping[str, tuple[Any, ...]] = {
 
 class Refusal(Exception):
     def __init__(
-        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
+        self,
+        message: str,
+        param: str | None = None,
+        status: int = 400,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.param, self.status, self.code = param, status, code
+        self.param, self.status, self.code, self.headers = param, status, code, headers
 
     def to_json(self) -> dict[str, Any]:
         kinds = {429: "rate_limit_error", 500: "server_error"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import anyio
@@ -40,9 +40,11 @@ class Reply:
         self._send = send
         self.status: int | None = None
 
-    async def whole(self, body: bytes, status: int = 200, kind: str = "application/json") -> None:
-        extra = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(status, {})
-        await self.start(status, {"content-type": kind, "content-length": str(len(body)), **extra})
+    async def whole(
+        self, body: bytes, status: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        usual = {"content-type": "application/json", "content-length": str(len(body))}
+        await self.start(status, {**usual, **(headers or {})})
         await self.write(body, is_last=True)
 
     async def start(self, status: int, headers: dict[str, str]) -> None:

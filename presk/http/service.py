@@ -40,7 +40,9 @@ class Service:
     def holding(self, places: int) -> Iterator[None]:
         if self.taken + places > self.places:
             message = f"the queue is full: the server holds at most {self.places} requests"
-            raise Refusal(message, status=429, code="rate_limit_exceeded")
+            raise Refusal(
+                message, status=429, code="rate_limit_exceeded", headers={"retry-after": "1"}
+            )
         self.taken += places
         try:
             yield

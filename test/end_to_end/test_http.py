@@ -196,6 +196,9 @@ def test_the_model_is_listed_and_no_other_is_served(server):
     with pytest.raises(openai.BadRequestError, match="only an encoder has embeddings"):
         server.client.embeddings.create(model=server.name, input="a")
     assert [server.request(*given)[0] for given in (["/v2"], ["/health", {}])] == [404, 405]
+    with pytest.raises(openai.APIStatusError) as refused:
+        server.client.get("/completions", cast_to=object)
+    assert refused.value.response.headers["allow"] == "POST"
 
 
 def test_neutral_fields_pass(server):
