@@ -22,8 +22,9 @@ from presk.support.diagnostics import UsageError
 def command(program: str, symbolic: bool, depth: int, as_json: bool, **flags: Any) -> None:
     """Count the memory of a function or of a training step. Nothing is run."""
     from presk.reports import memory_report as report
-    from presk.reports.formulas import Symbolic, derived_cache
+    from presk.reports.cache import derived_cache
     from presk.reports.memory import Count
+    from presk.reports.symbolic import Symbolic
     from presk.runtime.threads import default_threads
 
     if symbolic and flags["step"]:

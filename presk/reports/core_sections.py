@@ -12,10 +12,7 @@ from presk.frontend.program import File
 from presk.reports.document import Block, Section, code, note, prose, section, table
 from presk.reports.elements import Element
 from presk.reports.equations import Equations, as_unicode
-from presk.reports.words import (
-    clipped,
-    shown_path,
-)
+from presk.reports.words import clipped, shown_path
 from presk.reports.writer import COMPILED, ENTRY, Writer, tabs
 
 

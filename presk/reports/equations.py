@@ -109,7 +109,7 @@ def _tensor_op(op: TensorOp, x: Sequence[Formula]) -> Formula:
     if isinstance(op, ContractOp):
         (first, second, *_), summed = labels.operands, labels.consumed
         is_plain = len(x) == 2 and summed == first[-1:] == second[:1] and len(second) <= 2
-        if is_plain or not summed:
+        if (is_plain and {*first} & {*second} == {*summed}) or not summed:
             return infix(x[0], r"\cdot", "·", x[1], notation.PRODUCT)
         return _summed(op, scalar("mul", x[:2]), x[2:])
     if isinstance(op, SumOp):

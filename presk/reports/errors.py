@@ -28,11 +28,11 @@ from presk.reports.words import number, reason
 from presk.support.diagnostics import PreskError, UsageError
 from presk.support.signature import TensorSpec
 from presk.tune.budget import OverBudget
-from presk.tune.certificate import stored_in
+from presk.tune.certificate import Certificate, claim, stored_in, summary
 from presk.tune.precision.bound import MODELS, Bound, propagate, rounding_error
 from presk.tune.precision.calibrate import calibrate, fitted
 from presk.tune.precision.choices import Choices
-from presk.tune.precision.envelope import Envelope
+from presk.tune.precision.envelope import HUGE, Envelope
 from presk.tune.precision.inputs import Inputs
 from presk.tune.precision.machine import parse_menu
 from presk.tune.precision.offers import Offers, Pricing
@@ -65,6 +65,8 @@ class Errors:
     remat: str = "store"
     skipped: str = ""
     """Why nothing was measured."""
+    of_an_update: Certificate | None = None
+    """From the solve of a step's budget, which its realization does not hold."""
     envelope: Envelope | None = None
     found: Sensitivities | None = None
     budget: float | None = None
@@ -192,6 +194,9 @@ class Errors:
             site = self.sites[name := element.facts["site"]]
             if name in self._solved:
                 site["why"] = self._solved[name][1]
+            elif self.of_an_update is not None:
+                chosen = self.of_an_update["realization"]
+                site["why"] = f"the fastest realization whose update meets the budget is {chosen}"
             elif element.group == PARAMETERS:
                 site["why"] = reasons.of_a_parameter(name, stored.get(name), site["term"])
             else:
@@ -214,7 +219,7 @@ class Errors:
             inputs = self.subject.inputs
             is_same = (
                 is_native
-                and inputs.data is None
+                and (inputs.data, inputs.weights) == (None, self.inputs.weights)
                 and {*inputs.dims} == {*lowering.trace.options.dims}
             )
             executable = (
@@ -259,7 +264,8 @@ class Errors:
         seen = self.envelope[name]
         if not isinstance(format, Quantizer):
             error = seen.rounding.get(str(format))
-            return rounding_error(format, seen) if error is None else error
+            error = rounding_error(format, seen) if error is None else error
+            return math.inf if error >= HUGE else error
         with suppress(UsageError):
             given = {name: self.subject.values[name]}
             return largest(
@@ -277,9 +283,15 @@ class Errors:
         """Of the terms."""
         return self.sampled.metric if self.sampled else "abs_error"
 
+    def certified(self, realize: str) -> str:
+        """The certificate in one line, if there is one."""
+        if (own := self.of_an_update) is not None:
+            return f"{claim(own)} of an update, on the run's batches at step {own['step']}"
+        return summary(certificate) if (certificate := stored_in(realize)) else ""
+
     def to_json(self, realize: str) -> dict[str, Any] | None:
         """A certificate's figures go before those of one sample, which `sampled` has."""
-        certificate, sampled = stored_in(realize), self.sampled
+        certificate, sampled = self.of_an_update or stored_in(realize), self.sampled
         if self.envelope is None and certificate is None and sampled is None:
             return None
         record = {

@@ -13,9 +13,9 @@ from typing import Any
 from presk.driver.compilation import Compilation
 from presk.numerics.profiles import DEFAULT, Profile
 from presk.numerics.realization import parse_realization
+from presk.reports.cache import derived_cache
 from presk.reports.diagram import Diagram
 from presk.reports.errors import Errors
-from presk.reports.formulas import Symbolic, derived_cache
 from presk.reports.lines import charged_lines, lesson, traced_elements
 from presk.reports.lowering import Lowering
 from presk.reports.memory import Count
@@ -23,6 +23,7 @@ from presk.reports.memory_report import steps_of
 from presk.reports.network import Network
 from presk.reports.rules import formula_of
 from presk.reports.subject import Reported
+from presk.reports.symbolic import Symbolic
 from presk.reports.timing import measure
 from presk.reports.trace import Trace
 from presk.reports.words import reason, shown_path

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
+from presk.dialects.core.structure import only_function
+from presk.dialects.syntax import origin_of
 from presk.reports.calls import UNWRITTEN
 from presk.reports.elements import STAGES, Element
 from presk.reports.lowering import Lowering
@@ -29,8 +31,11 @@ def charged_lines(
     `reads` has the terms of parameters by their readers; the others go to the first.
     """
     trace, lines = lowering.trace, defaultdict[tuple[str, int], Counter[str]](Counter)
+    entry = origin_of(only_function(trace.flat))
 
     def charge(spans: Sequence[Span], amount: str, size: Any, also: Iterable[Span] = ()) -> None:
+        # No line computes a result that is only an argument or a constant.
+        spans = spans or ([entry.span] if entry else [])
         for place in dict.fromkeys((span.file, span.line) for span in (*spans, *also)):
             lines[place][amount] += size
         for span in spans[:1]:
@@ -40,7 +45,7 @@ def charged_lines(
         return trace.spans.get(mark, [])
 
     for n, launched in enumerate(lowering.launched):
-        factor = timing.launches[n] / launched.microseconds if timing and launched.runs else 1
+        factor = timing.launches[n] / (launched.microseconds or 1) if timing else 1
         for cost in launched.costs:
             for mark, share in lowering.shares(cost):
                 charge(spans_of(mark), "time", cost.microseconds * share * factor)

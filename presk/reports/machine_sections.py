@@ -5,13 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from presk.reports.document import Block, Section, attach, prose, section, table
-from presk.reports.words import (
-    duration,
-    number,
-    scaled,
-    share,
-)
+from presk.reports.words import duration, number, scaled, share
 from presk.reports.writer import COMPILED, Writer
+from presk.support.wording import counted
 from presk.tune.machine.planner import Priced
 
 
@@ -62,7 +58,7 @@ class MachineSections(Writer):
             for x in self.explained.choices
         )
         profile = self.explained.request.profile
-        threads = f"{profile.workers} thread{'s' * (profile.workers != 1)}"
+        threads = counted(profile.workers, "thread")
         rates = f"{scaled(profile.pi, 'FLOP/s')} and {scaled(profile.beta, 'B/s')}"
         blocks = [
             prose(
@@ -125,7 +121,8 @@ class MachineSections(Writer):
             if target == "native":
                 own = f"machine code for {self._chip}, which explain.json and the page list"
                 blocks.append(prose(f"native: {explained.not_native or own}."))
-                commands.append(self.command("dump", COMPILED, "--stage", "llvm"))
+                if not explained.not_native:
+                    commands.append(self.command("dump", COMPILED, "--stage", "llvm"))
             else:
                 blocks.append(
                     attach(f"artifacts/{target}/", f"what presk export --target {target} writes")

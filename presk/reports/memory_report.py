@@ -9,6 +9,7 @@ from presk.reports.memory import Count
 from presk.reports.subject import Reported
 from presk.reports.words import bound_dims, columns, scaled, share
 from presk.support import training
+from presk.support.wording import counted
 
 Record = dict[str, Any]
 USUAL_DEPTH = 2
@@ -28,7 +29,7 @@ def steps_of(reported: Reported, threads: int, known: Count | None = None) -> li
     found = []
     for remat in POLICIES:
         count = known if known and known.compilation.options.remat == remat else None
-        changes = {"entry": training.STEP, "training": True, "remat": remat}
+        changes = {"entry": training.STEP, "training": True, "remat": remat, "weights": ()}
         count = count or Count(reported.compilation.with_options(**changes), {}, threads)
         found.append(count.of_a_step())
     return found
@@ -49,7 +50,7 @@ def _place(record: Record) -> str:
 def entry_lines(record: Record, depth: int = USUAL_DEPTH) -> list[str]:
     params, arena = record["params"], record["arena"]
     types = ", ".join(params["types"])
-    threads = f"{arena['threads']} thread{'s' * (arena['threads'] != 1)}"
+    threads = counted(arena["threads"], "thread")
     peak = f"at launch {record['at']} of {record['launches']}: {_place(record)}"
     rows = [
         ("parameters", params["bytes"], f"{params['count']:,} numbers{types and f' in {types}'}"),

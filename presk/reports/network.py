@@ -205,7 +205,7 @@ class Network:
 
     def _box(self, parent: Node, path: Path, phase: str) -> Node:
         if (call := self._trace.calls.by_path.get(path)) is None:
-            text = "clips the gradient, and updates θ, m and v"
+            text = "updates θ, m and v from the gradient"
             return self._node("call", parent, OPTIMIZER, path=path, phase=phase, text=text)
         box = self._node(
             *("call" if call.layers is None else "stack", parent, call.label),

@@ -9,7 +9,6 @@ from presk.reports.document import Block, Section, code, note, prose, section, t
 from presk.reports.errors import Errors
 from presk.reports.words import number, share
 from presk.reports.writer import Writer
-from presk.tune.certificate import stored_in, stored_limits, summary
 
 _MEASURED = "--entry --dim --const --weights --seed --bits --remat --load"
 _BOUNDS = {
@@ -60,11 +59,11 @@ def _bounds(errors: Errors, realize: str) -> list[Block]:
         if x is not None
     )
     blocks.append(table("Figure|Kind|Error>|Times the gap>", rows))
-    if (certificate := stored_in(realize)) and stored_limits(certificate):
+    if certified := errors.certified(realize):
         blocks.append(
             prose("The certificate is evidence about data like the calibration data, and no proof:")
         )
-        blocks.append(code(summary(certificate)))
+        blocks.append(code(certified))
     return blocks
 
 

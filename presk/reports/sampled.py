@@ -35,9 +35,11 @@ from presk.numerics.conversions import rounded
 from presk.numerics.formats import F32, F64, Float
 from presk.numerics.pipeline import CHAIN, STANDARD
 from presk.numerics.realization import GroupedQuantizer, Quantizer, parse_realization
+from presk.numerics.storage import FLOATS, convert
 from presk.passes.core.decompose import DecomposePass
 from presk.passes.core.round import attends
 from presk.passes.core.support import CarrySupportPass
+from presk.passes.realize_to_kernel.reductions import BLOCK, LANES
 from presk.reports.leverage import Tap, keep_gradient, make_leverages
 from presk.reports.subject import Reported, arguments
 from presk.reports.trace import PARAMETERS, Trace, mark_of
@@ -62,7 +64,6 @@ _MOST_RUNS = 8
 """With integer weights alone. Each is compiled anew."""
 _MEAN_SQUARE = 0.18
 """Of a relative rounding error, in units of 2^(−2 · precision), for significands spread by log."""
-_LANES, _BLOCK = 16, 4096
 _DROPPED = 0.05
 """A sum of exponentials loses its smallest terms whole. For each term that is about this share of a
 rounding, as measured on the logits of distilgpt2, and all in one direction."""
@@ -285,7 +286,7 @@ class Sampler:
         if isinstance(op, ContractOp):
             return (min(count, CHAIN) + count // CHAIN) / 2
         # Each lane holds a part of the sum. A whole tensor is summed in blocks.
-        count = min(count, _BLOCK if not op.tensor.rank else count) / _LANES
+        count = min(count, BLOCK if not op.tensor.rank else count) / LANES
         terms = op.operands[0].owner
         is_positive = isinstance(terms, MapOp) and terms.function.data == "exp"
         return count / 2 + (_DROPPED * count) ** 2 * is_positive
@@ -294,7 +295,7 @@ class Sampler:
         leaf: Any = self._weights.leaf(name)
         while not isinstance(leaf, np.ndarray):
             leaf = leaf[0]
-        return np.asarray(leaf.flat[:_TRIED], np.float64)
+        return convert(leaf.flat[:_TRIED], FLOATS["f64"])
 
     @cached_property
     def _weights(self) -> Weights:

@@ -12,16 +12,9 @@ from presk.reports.document import Section, code, note, prose, section, table
 from presk.reports.elements import STAGES
 from presk.reports.machine_sections import MachineSections
 from presk.reports.precision_section import precision_section
-from presk.reports.words import (
-    bound_dims,
-    clipped,
-    duration,
-    number,
-    scaled,
-    share,
-)
-from presk.reports.writer import COMPILED
-from presk.tune.certificate import stored_in, stored_limits, summary
+from presk.reports.words import bound_dims, clipped, duration, number, scaled, share
+from presk.reports.writer import ARTIFACTS, COMPILED
+from presk.support.wording import counted
 
 _LOOSE = 1000
 
@@ -40,9 +33,10 @@ class Sections(CoreSections, MachineSections):
             for x in sections
             if x["commands"]
         )
-        sections.append(
-            section("Appendix", "Commands", "What reproduces each section.", [code(commands, "sh")])
-        )
+        purpose = "What reproduces each section, in the folder where it was explained."
+        if ARTIFACTS in (text := "\n".join(commands)):
+            purpose += " DOC is the folder of this document."
+        sections.append(section("Appendix", "Commands", purpose, [code(text, "sh")]))
         dims = bound_dims(dict(explained.options.dims))
         bound = dims and f" for {dims}"
         threads = request.threads if explained.timing else request.profile.workers
@@ -60,7 +54,7 @@ class Sections(CoreSections, MachineSections):
         return {
             "title": f"{request.program}: {explained.options.entry}",
             "subtitle": f"What the compiler did{bound}, in {explained.realization_name}."
-            f" Times are for {threads} thread{'s' * (threads != 1)}.",
+            f" Times are for {counted(threads, 'thread')}.",
             "header": [
                 table("Parameter|Value", parameters),
                 table("File|SHA-256", request.files.items()),
@@ -74,11 +68,10 @@ class Sections(CoreSections, MachineSections):
         types = Counter(x["type"] for x in errors.sites.values() if x["role"] == "decision")
         launches = sum(each.runs for each in self.launched)
         nests = sum(each.runs * len(each.nests) for each in self.launched)
-        certificate, cache = stored_in(explained.options.realize), memory["cache"]
-        sampled = errors.sampled
+        cache, sampled = memory["cache"], errors.sampled
         error = sampled.name if sampled else "error"
         terms = Counter({site: x["term"] for site, x in errors.sites.items() if x["term"]})
-        largest = (f"{site} {share(x, terms.total())}" for site, x in terms.most_common(3))
+        largest = (f"{site} {share(x, terms.total())}".strip() for site, x in terms.most_common(3))
         figures: list[tuple[str, str, str]] = [
             ("parameters", f"{params['count']:,}, in {scaled(params['bytes'], 'B')}", "fact"),
             ("work and traffic", f"{scaled(root.work, 'FLOP')}, {scaled(root.bytes, 'B')}", "fact"),
@@ -97,11 +90,7 @@ class Sections(CoreSections, MachineSections):
                 "bound",
             ),
             ("gap to the reference", number(errors.gap and errors.gap.size), "measurement"),
-            (
-                "certificate",
-                summary(certificate) if certificate and stored_limits(certificate) else "",
-                "measurement",
-            ),
+            ("certificate", errors.certified(explained.options.realize), "measurement"),
             ("launches", f"{launches:,}, of {nests:,} without fusion", "decision"),
             ("time of a call", duration(explained.predicted), "estimate"),
             ("time of a call", duration(timing.call) if timing else "", "measurement"),
@@ -119,6 +108,8 @@ class Sections(CoreSections, MachineSections):
         blocks += [note(f"Errors were not followed: {errors.skipped}.")] * bool(errors.skipped)
         if errors.gap and (errors.estimate or 0) > _LOOSE * errors.gap.size > 0:
             blocks.append(note("These terms are worst cases, and far above the measured gap."))
+        if errors.gap and errors.gap.failure:
+            blocks.append(note(f"The gap is infinite, because {errors.gap.failure}."))
         blocks += [note(sampled.warning)] if sampled and sampled.warning else []
         blocks.append(
             prose("Each line below bears what it computes and what it calls, so the lines overlap.")

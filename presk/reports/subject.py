@@ -15,12 +15,14 @@ from presk.driver.compilation import Compilation
 from presk.driver.options import Options
 from presk.io.values import is_tree
 from presk.models import Target
+from presk.models.supplied import supply
 from presk.models.target import DROPPING
 from presk.support import training
-from presk.support.diagnostics import UsageError, error
+from presk.support.diagnostics import UsageError
 from presk.support.seeded import draw_inputs
 from presk.support.signature import TRAINED_ENTRY, Signature, leaves
 from presk.support.training import StepOptions
+from presk.train.job import TUNING
 
 if TYPE_CHECKING:
     from presk.runtime.weights import Weights
@@ -46,11 +48,12 @@ class Reported:
 
     @cached_property
     def weights(self) -> Weights | None:
-        """Those of a model, which are packed once."""
-        formals = self.compilation.signature.formals
-        if self.is_step or not (self.target.model and formals and is_tree(formals[0].spec)):
+        """Those of a model or of a file, which are packed once."""
+        formals, target = self.compilation.signature.formals, self.target
+        is_given = target.model is not None or target.weights_file is not None
+        if self.is_step or not (is_given and formals and is_tree(formals[0].spec)):
             return None
-        return self.target.model.weights(formals[0])
+        return target.weights(formals[0])
 
     def with_options(self, **changes: Any) -> Reported:
         changed = replace(self, compilation=self.compilation.with_options(**changes))
@@ -59,7 +62,7 @@ class Reported:
         return changed
 
     def packed(self) -> Reported:
-        """With the floats that a model's weights are stored in under this realization."""
+        """With the floats that its weights are stored in under this realization."""
         if self.weights is None:
             return self
         return self.with_options(weights=self.weights.formats(self.options.realize))
@@ -73,8 +76,8 @@ def open_entry(
     if step or options.entry == training.STEP:
         how = StepOptions()
         if (family := target.family) is not None:  # as `presk train` tunes it
-            drops = family.architecture.has_dropout
-            how = StepOptions(DROPPING if drops else target.entry, next_token=True)
+            objective = DROPPING if family.architecture.has_dropout else target.entry
+            how = StepOptions(objective, next_token=True, optimizer=TUNING)
         options = replace(options, entry=training.STEP, training=True, step=how)
     if options.entry is None:
         raise UsageError("name a function with --entry, or give --step")
@@ -92,11 +95,7 @@ def open_entry(
 def _implied_dims(target: Target, compilation: Compilation) -> dict[str, int]:
     signature, found = compilation.signature, dict[str, int]()
     if target.weights_file is not None:
-        from presk.io.weights import read_weights
-
-        if not signature.formals:
-            raise error("E7001", f"`{signature.entry}` takes no argument for --weights to fill")
-        found |= read_weights(target.weights_file, signature.formals[0].spec, {})[1]
+        found |= supply(target, signature, {}, packs=True).dims
     if target.is_family:
         for dim in (dim for dim in signature.dims if dim.used):
             bound = dim.bound and dim.bound.constant
@@ -110,11 +109,9 @@ def _implied_dims(target: Target, compilation: Compilation) -> dict[str, int]:
 
 def arguments(reported: Reported, seed: int, given: Collection[str] = ()) -> dict[str, Any]:
     """Those of a run, less `given` and `reported.weights`: from `--weights`, or else drawn."""
-    from presk.io.weights import read_weights
-
     signature, target, values = reported.compilation.signature, reported.target, dict[str, Any]()
-    if target.weights_file is not None:
-        values |= read_weights(target.weights_file, signature.formals[0].spec, {})[0]
+    if reported.weights is None and target.weights_file is not None:
+        values |= supply(target, signature, {}).values
     elif reported.is_step and target.model is not None:
         values |= target.model.weights(signature.formals[0]).arrays()
     packed = reported.weights.shapes() if reported.weights else ()

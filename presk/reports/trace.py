@@ -139,9 +139,6 @@ class Trace(Compilation):
             self._writers[function] = element.id, writer
         return self._writers[function]
 
-    def header_of(self, mark: str) -> str:
-        return self._header(self._written[mark][0])[0] if mark in self._written else ""
-
     def elaborated(self, origin: Origin) -> str:
         """The element of the Presk op that has this origin; else that of its text."""
         if origin.mark not in self._written:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from presk.reports.document import Block, attach, code, table
 from presk.reports.explanation import Explanation
-from presk.reports.words import (
-    clipped,
-    without_paths,
-)
+from presk.reports.words import clipped, without_paths
 
 _INLINE_LINES, _ROWS = 120, 60
 ENTRY = "--entry --dim --const --weights --load"
+ARTIFACTS = "@$DOC/artifacts/"
+"""Starts the value of a flag that names one of the explanation's own files."""
 COMPILED = f"{ENTRY} --realize --chip --remat --insert-pass --opt --plan"
+_OWN_FILE = re.compile(rf"{re.escape(ARTIFACTS)}\w+\.json")
 
 
 class Writer:
@@ -28,7 +29,8 @@ class Writer:
     def command(self, name: str, flags: str, *more: str) -> str:
         given = self.explained.request.flags
         words = [word for flag in flags.split() for word in given.get(flag, ())]
-        return shlex.join(["presk", *name.split(), self.explained.request.program, *words, *more])
+        words = ["presk", *name.split(), self.explained.request.program, *words, *more]
+        return " ".join(f'"{x}"' if _OWN_FILE.fullmatch(x) else shlex.quote(x) for x in words)
 
     def _plain(self, text: str) -> str:
         return without_paths(text, self.trace.program.sources)

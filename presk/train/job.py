@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from presk.io.tokenizer import Tokenizer
 
 TUNING_BATCH, TEXT_LENGTH = 4, 128
-_TUNING = (
+TUNING = (
     *(("lr", 5e-5), ("betas", (0.9, 0.999)), ("eps", 1e-8), ("weight_decay", 0.0)),
     *(("grad_clip", 1.0), ("schedule", "linear"), ("warmup", 0)),
 )
@@ -141,7 +141,7 @@ class Job:
         ):
             message = f"{self.request.program} does not predict the next token"
             raise UsageError(f"{message}; write a `training run`, and name the model in --weights")
-        run = Training(tree.module, self.predictor, "adamw", _TUNING, None, TUNING_BATCH)
+        run = Training(tree.module, self.predictor, "adamw", TUNING, None, TUNING_BATCH)
         pair = TupleSpec((ids, replace(leaves(ids)[0], name="targets")))
         return replace(run, shuffle=self.request.seed), Formal("batch", pair)
 

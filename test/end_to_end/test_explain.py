@@ -9,15 +9,19 @@ import shutil
 import subprocess
 import sys
 from itertools import combinations, pairwise
+from pathlib import Path
 from xml.etree import ElementTree
 
+import ml_dtypes
 import numpy as np
 import pytest
 from explained import FLAGS, HOSTILE, NAME, SOURCE, explained, line_of, write_source
+from training_runs import trained
 
 import presk
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
+from presk.io.arrays import write_arrays
 from presk.reports import drawing
 from presk.reports.diagram import Diagram
 from presk.reports.document import markdown
@@ -350,6 +354,20 @@ def test_integer_weights_are_measured_alone_and_have_reasons(cli, small):
     assert {"balance", "rotate", "mean"} <= record["rules"]["rewrite"].keys()
 
 
+def test_a_result_that_no_line_computes_is_charged_to_the_entry(cli, small):
+    source = "\nfn f(x : ℝ[3]) -> (ℝ[3], ℝ) =\n  (x, real(2))\n"
+    record = explain(cli, small, source, "--entry", "f", "--no-exact")
+    lines = record["lines"]
+    assert sum(x["own_time"] for x in lines) == pytest.approx(record["time"]["predicted_us"])
+    assert sum(x["own_memory"] for x in lines) == record["memory"]["peak"] == 16
+
+
+def test_a_diagonal_is_not_written_as_a_product_of_matrices(cli, small):
+    source = "fn f(a : ℝ[i: 2, j: 3], b : ℝ[j: 3, i: 2]) -> ℝ[i: 2] = ein[i](a * b)\n"
+    (small / "p.psk").write_text(source, "utf-8")
+    assert "Σ[j] a ⊙ b" in cli("dump", "p.psk", "--stage", "elab", "--format", "unicode").out
+
+
 def test_a_rewrite_names_its_rule(cli, small):
     source = "fn f(x : ℝ[9], y : ℝ[9]) -> ℝ[9] =\n  exp(x) * exp(y) + log(exp(tanh(x)))\n"
     record = explain(cli, small, source, "--entry", "f", "--opt", "--no-exact")
@@ -411,9 +429,52 @@ def test_latex_compiles(cli, small, source, flags):
         ("--target native,gpu", "unknown target `gpu`"),
         ("--menu f32", "--menu needs --budget"),
         ("--budget 0.1 --realize f32", "a budget chooses the realization"),
+        ("--entry training.step --budget-kl 0.1", "a step has only --budget"),
+        ("--entry training.step --budget 0.1 --menu f32", "--menu is for a function"),
         ("--out m.psk/out", "is not a folder"),
     ],
 )
 def test_refusals_write_nothing(cli, small, flags, message):
     outcome = cli("explain", "m.psk", "--entry", "M.apply", "--out", "out", *flags.split())
     assert outcome.code == 2 and message in outcome.err and not (small / "out").exists()
+
+
+def test_the_quoted_commands_find_the_explanations_own_files(cli, small):
+    (small / "p.json").write_text('{"pi": 1e9, "beta": 1e9, "lambda": 1e-6}')
+    flags = ("m.psk", "--entry", "M.apply", "--no-exact", "--format", "json")
+    assert cli("explain", *flags, "--profile", "p.json", "-o", "a b").code == 0
+    document = json.loads((small / "a b/explain.json").read_text("utf-8"))["document"]
+    command = document["sections"][-2]["commands"][0].replace("presk", "printf '%s\\n'", 1)
+    words = subprocess.check_output(command, shell=True, env={"DOC": "a b"}, text=True)
+    assert "--plan" in words and cli(*words.splitlines()).code == 0
+
+    outcome = cli("explain", *flags[:4], "--plan", small / "a b/artifacts/plan.json", "-o", "a b")
+    text = (small / "a b/explain.md").read_text("utf-8")
+    assert str(small) not in text and re.search(r"plan.json \| [0-9a-f]{64}", text)
+    assert "not brought up to date: a b/explain.json, a b/network.svg" in outcome.err
+
+
+def test_weights_that_a_narrower_float_holds_take_its_bytes_and_add_no_error(
+    cli, small, monkeypatch
+):
+    monkeypatch.setattr("presk.reports.errors.MOST_NUMBERS", 0)
+    w = np.random.default_rng(0).normal(size=(4, 4)).astype(ml_dtypes.bfloat16)
+    write_arrays("w.safetensors", {"w": w})
+    flags = ("--entry", "M.apply", "--weights", "w.safetensors")
+    assert json.loads(cli("memory", "m.psk", *flags, "--json").out)["params"]["types"].keys() == {
+        "bf16"
+    }
+    record = explain(cli, small, SMALL, *flags, "--realize", "bf16")
+    terms = {x["key"]: x["facts"]["term"] for x in stage(record, "precision")}
+    assert not terms["θ.w"] and record["precision"]["estimate"] > 0
+
+
+@pytest.mark.slow
+def test_a_steps_budget_is_solved_as_training_solves_it(cli, net):
+    outcome = cli("explain", "net.psk", "--step", "--budget", 0.01, "--format", "json", "-o", "why")
+    assert outcome.code == 0, outcome.err
+    record = json.loads(Path("why/explain.json").read_text("utf-8"))
+    certificate = trained(cli, "--budget", 0.01)["certificate"]
+    assert record["precision"]["certificate"] == certificate
+    assert record["program"]["realization"] == certificate["realization"]
+    assert "of an update" in Path("why/explain.md").read_text("utf-8")

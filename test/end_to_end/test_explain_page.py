@@ -131,3 +131,14 @@ def test_a_slider_gives_the_compilers_count(page, folder):
 
 def test_the_page_agrees_with_the_compiler_and_sets_every_formula(page):
     assert browser.self_check(page.driver, page.path)["differences"] == []
+
+
+def test_an_error_that_is_infinite_is_shown_as_such(cli, driver, tmp_path):
+    source = "fn f(x : ℝ[8, 8]) -> ℝ[8, 8] =\n  let y = x * real(1000)\n  y · y\n"
+    (path := tmp_path / "p.psk").write_text(source, "utf-8")
+    flags = ("--entry", "f", "--realize", "f16", "--format", "html", "-o", tmp_path)
+    assert cli("explain", path, *flags).code == 0
+    assert "The gap is infinite, because" in (tmp_path / "explain.md").read_text("utf-8")
+    (page := Page(driver, tmp_path / "explain.html")).open()
+    assert page.texts(".line .error")[1:3] == ["<1%", "inf"]
+    assert "NaN" not in page.one("main").text and driver.get_log("browser") == []

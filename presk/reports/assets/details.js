@@ -86,7 +86,8 @@ function lineFacts(id) {
     if (!row[name]) return "";
     const whole = total(data.lines, (each) => each[`own_${name}`]);
     const own = row[`own_${name}`] === row[name] ? "" : ", with what it calls";
-    return `${spell(row[name])}: ${percent(row[name], whole)} of all${own}`;
+    const share = whole < Infinity ? `: ${percent(row[name], whole)} of all` : "";
+    return spell(row[name]) + share + own;
   };
   return factList([
     [data.time.measured_us ? "measured time" : "estimated time", told("time", duration)],

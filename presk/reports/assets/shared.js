@@ -33,10 +33,12 @@ export function scaled(amount, unit, prefixes = ["", "k", "M", "G", "T", "P"]) {
 
 export const bytes = (amount) => scaled(amount, "B");
 export const duration = (microseconds) => scaled(microseconds, "s", ["µ", "m", ""]);
-export const tiny = (x) => (typeof x === "number" && x ? x.toExponential(1) : String(x));
+export const tiny = (x) =>
+  x && Number.isFinite(x) ? x.toExponential(1) : String(x).replace("Infinity", "inf");
 export const total = (items, of) => items.reduce((sum, item) => sum + of(item), 0);
 
 export function percent(part, whole) {
+  if (whole === Infinity) return part === Infinity ? "inf" : "<1%";
   const share = (100 * part) / whole;
   return share < 0.95 ? "<1%" : `${Math.round(share)}%`;
 }
@@ -166,6 +168,10 @@ export function ancestors(ids) {
 
 export const lineId = (file, line) => `line:${file}:${line}`;
 export const onLine = new Map();
+// An error that is not finite comes as a string.
+for (const row of data.lines)
+  for (const name of ["error", "own_error"])
+    if (typeof row[name] === "string") row[name] = Infinity;
 export const lineCosts = new Map(data.lines.map((row) => [lineId(row.file, row.line), row]));
 for (const { id, facts } of stages[0].elements) {
   const line = lineId(facts.span.file, facts.span.line);
