@@ -97,9 +97,10 @@ def _map_safetensors(
     if (claimed := 8 + int.from_bytes(start[:8], "little")) > size:
         message = f"{path} is cut short: it has {size:,} bytes, and its header takes {claimed:,}"
         raise error("E9003", message)
+    mapped = MappedFile(path)
     try:
         with safe_open(path, framework="numpy"):
-            places = dict((mapped := MappedFile(path)).tensors())
+            places = dict(mapped.tensors())
         arrays = {}
         for name, (offset, kind, shape) in places.items():
             if kind not in _STORED_TYPES:

@@ -13,6 +13,7 @@ import numpy as np
 from presk.numerics.storage import FLOATS
 from presk.support.diagnostics import error
 from presk.support.files import PathName, open_data
+from presk.support.memory import require_memory
 
 STORED_FLOATS = {format.upper(): dtype for format, dtype in FLOATS.items()}
 """By their names in a safetensors header."""
@@ -31,8 +32,12 @@ class MappedFile:
     def __init__(self, path: PathName) -> None:
         self.path = path
         with open_data(path) as file:
-            self.bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             self._opened = os.fstat(file.fileno())
+            try:
+                self.bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            except OSError:  # `ulimit -v` counts a mapping too
+                require_memory(self._opened.st_size, f"mapping {path}")
+                raise
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype, offset: int) -> np.ndarray:
         return np.ndarray(shape, dtype, self.bytes, offset)

@@ -75,7 +75,7 @@ def loaded(path: str, arrays: Sequence[tuple[Atom, np.ndarray]]) -> list[Any]:
     require_memory(sum(sizes), f"reading {path}")
     values = (convert(atom, array, "E9005", f"{path}: ") for atom, array in arrays)
     return [
-        np.require(x, x.dtype.newbyteorder("="), "AW") if isinstance(x, np.ndarray) else x
+        np.require(x, x.dtype.newbyteorder("="), ["A", "W"]) if isinstance(x, np.ndarray) else x
         for x in values
     ]
 
