@@ -19,6 +19,7 @@ from presk.runtime.executable import DTYPES, Arrays, Bound, CheckFailed, checked
 _RECYCLED_FROM, _RECYCLED_IN_ALL = 16 << 10, 128 << 20
 """Bytes of one result, and of all results of a call."""
 _FIRST_ITEM = tuple.__basicsize__
+_INDEX, _FEW = np.dtype(np.int32), 32
 
 _Array = tuple[int, tuple[int, ...], np.dtype]
 """Its slot of the table, its shape and its type."""
@@ -55,6 +56,15 @@ class Recycler:
         # Two, since in `y = f(x)` the last result lives through the call.
         self._blocks[number] = [(block, start), *known[:1]]
         return np.ndarray(shape, dtype, block, start)
+
+
+def _are_few_below(given: Any, bound: int) -> bool:
+    """A step's weights push NumPy's code out of every cache, so Python compares a few sooner."""
+    if type(given) is not np.ndarray or given.dtype is not _INDEX or given.size > _FEW:
+        return False
+    if given.size == 1:
+        return 0 <= given.item() < bound
+    return all(0 <= index < bound for index in given.ravel().tolist())
 
 
 class _Frame:
@@ -101,7 +111,11 @@ class Call:
             for n in inputs + results
         ]
         self._inputs = [(buffers[n], plan.shapes[n]) for n in inputs]
-        self._indices = [n for n, (buffer, _) in enumerate(self._inputs) if buffer.kind == "idx"]
+        self._indices = [
+            (n, int(buffer.bound.evaluate(plan.dims)))
+            for n, (buffer, _) in enumerate(self._inputs)
+            if buffer.kind == "idx"
+        ]
         recycles = sum(plan.sizes[n] for n in results) <= _RECYCLED_IN_ALL
         self._makers = [
             partial(recycler.take, n, shape, dtype, plan.sizes[n])
@@ -125,10 +139,9 @@ class Call:
             frame = self._idle.pop()
         except IndexError:
             frame = _Frame(self._table, self._arrays, list(self._checks))
-        if self._indices:
-            arrays = list(arrays)
-            for n in self._indices:
-                arrays[n] = self._checked(n, arrays[n])
+        for n, bound in self._indices:
+            if not _are_few_below(arrays[n], bound):
+                arrays = (*arrays[:n], self._checked(n, arrays[n]), *arrays[n + 1 :])
         results, fill = list(map(call, self._makers)), self._executable.fill
         alive = (*arrays, *results)
         if len(alive) != len(self._arrays):

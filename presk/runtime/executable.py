@@ -20,8 +20,6 @@ from presk.runtime.threads import MAX_THREADS, default_threads, pool_of
 from presk.support.diagnostics import PreskError, UsageError, error
 from presk.support.memory import require_memory
 
-"""Indices are `i32`."""
-
 DTYPES = {"f64": np.float64, "f32": np.float32, "i32": np.int32, "i8": np.bool_}
 _WIDER = "give it a format with more range, such as bf16 or f32"
 Arrays = Mapping[str, Any]
@@ -183,17 +181,10 @@ class Bound:
             fixed = not any(dim.terms for dim in (*buffer.shape, buffer.bound))
             if buffer.role in ("parameter", "input", "state"):
                 if fixed and buffer.name in arguments:
-                    array = checked(
-                        self.executable,
-                        buffer,
-                        arguments[buffer.name],
-                        buffer.stored_shape({}),
-                        {},
-                    )
-                    self._arguments[buffer.name], self._table[self._first + n] = (
-                        array,
-                        array.ctypes.data,
-                    )
+                    shape = buffer.stored_shape({})
+                    array = checked(executable, buffer, arguments[buffer.name], shape, {})
+                    self._arguments[buffer.name] = array
+                    self._table[self._first + n] = array.ctypes.data
                 else:
                     self._open.append((n, buffer))
             elif (
@@ -205,10 +196,6 @@ class Bound:
         plan = self.executable.plan(dims)
         table, _alive = self.filled(arguments, plan)
         return self.executable.launch(plan, table, self._into)
-
-    def repeated(self, arguments: Arrays, dims: Mapping[str, int]) -> Repeated:
-        plan = self.executable.plan(dims)
-        return Repeated(self.executable, plan, *self.filled(arguments, plan))
 
     def filled(
         self, arguments: Arrays, plan: Plan, but: Collection[str] = ()
@@ -224,59 +211,6 @@ class Bound:
             alive.append(checked(self.executable, buffer, given, plan.shapes[n], plan.dims))
             table[self._first + n] = alive[-1].ctypes.data
         return table, alive
-
-
-class Repeated:
-    """Runs that differ only in the values of some inputs, for one Python thread at a time.
-
-    After a pass over a model's weights no cache holds the interpreter, and each of its steps is
-    slow. So all that can be is prepared once.
-    """
-
-    def __init__(
-        self, executable: Executable, plan: Plan, table: np.ndarray, alive: list[np.ndarray]
-    ) -> None:
-        self._executable, self._plan, self._table, self._alive = executable, plan, table, alive
-        self._inputs: dict[str, tuple[Buffer, np.ndarray, int]] = {}
-        buffers, first = executable.artifact.buffers, len(plan.dims)
-        self._results = [
-            (first + n, plan.shapes[n], DTYPES[buffer.format])
-            for n, buffer in enumerate(buffers)
-            if buffer.role == "result"
-        ]
-        self._checks = executable.artifact.with_role("check")
-        self._flags, self._passed = np.zeros(len(self._checks), np.bool_), bytes(len(self._checks))
-        checks = [first + n for n, buffer in enumerate(buffers) if buffer.role == "check"]
-        table[checks] = self._flags.ctypes.data + np.arange(len(checks))
-        table[:first] = list(plan.dims.values())
-
-    def run(self, changed: Arrays) -> list[np.ndarray]:
-        for name, given in changed.items():
-            buffer, own, bound = self._inputs.get(name) or self._own_input(name)
-            if own.size == 1 and type(given) is int and 0 <= given < bound:
-                own.fill(given)
-            else:
-                given = np.full(own.shape, given) if type(given) is int else given
-                own[...] = checked(self._executable, buffer, given, own.shape, self._plan.dims)
-        results = []
-        for slot, shape, dtype in self._results:
-            results.append(result := np.empty(shape, dtype))
-            self._table[slot] = addressof(c_char.from_buffer(result.data)) if result.size else 0
-        self._executable.execute(self._plan, self._table)
-        if (flags := self._flags.tobytes()) != self._passed:
-            self._flags.fill(False)
-            raise CheckFailed([check for check, flag in zip(self._checks, flags) if flag])
-        return results
-
-    def _own_input(self, name: str) -> tuple[Buffer, np.ndarray, int]:
-        buffers, dims = self._executable.artifact.buffers, self._plan.dims
-        n, buffer = next(
-            (n, b) for n, b in enumerate(buffers) if (b.name, b.role) == (name, "input")
-        )
-        own = np.empty(self._plan.shapes[n], DTYPES[buffer.format])
-        self._table[len(dims) + n] = own.ctypes.data
-        self._inputs[name] = buffer, own, int(buffer.bound.evaluate(dims))
-        return self._inputs[name]
 
 
 def _fits(array: Any, buffer: Buffer) -> TypeGuard[np.ndarray]:

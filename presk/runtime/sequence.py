@@ -8,7 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from presk.runtime.arena import aligned_zeros, padded
-from presk.runtime.executable import Arrays, CheckFailed, Executable, Repeated
+from presk.runtime.calls import Call, Recycler
+from presk.runtime.executable import Arrays, CheckFailed, Executable
 from presk.support import step
 from presk.support.diagnostics import PreskError, error
 from presk.support.dims import Dim
@@ -37,8 +38,10 @@ class Sequence:
         self._timed = {b.name for b in inputs if Dim.of(step.ROWS) in b.shape[:1]}
         self._spare = executable.spare
         self._lock = threading.Lock()
-        self._single: tuple[range, Repeated] | None = None
+        self._single: tuple[range, Call] | None = None
         """The run of one row, and the positions that it serves."""
+        self._row, self._recycler = (np.zeros((1, 1), np.int32), np.zeros(1, np.int32)), Recycler()
+        """That run's index and position."""
         self.length = 0
         bound = dict(self._artifact.dims)[step.PAST]
         limits = [] if bound is None else [int(bound.evaluate(self._dims))]
@@ -106,22 +109,23 @@ class Sequence:
         """`feed` for one position, whose only input is an index: quicker, and the same."""
         with self._lock:
             if self._single is not None and self.length in self._single[0]:
-                results = self._single[1].run({name: index, step.POSITIONS: self.length})
+                row = self._row
+                row[0][0, 0], row[1][0] = index, self.length
+                results, _ = self._single[1].run(row)
                 if self.limit is None or self._capacity < self.limit:
-                    self._fed.append({name: np.array([[index]], np.int32)})
+                    self._fed.append({name: row[0].copy()})
                 self.length += 1
                 return results
-        results = self.feed(arguments := {name: np.array([[index]], np.int32)})
+        results = self.feed({name: np.array([[index]], np.int32)})
         if self._overwrites:  # only `feed` notes that a failure has spoiled such state
             return results
         with self._lock:
             past = self._past(self.length)
-            arguments |= {
-                n: np.zeros(1, np.int32) for n in (step.SLOTS, step.POSITIONS, step.PICKS)
-            }
+            fixed = dict.fromkeys((step.SLOTS, step.PICKS), np.zeros(1, np.int32)) | self._state
             dims = {**self._dims, step.ROWS: 1, step.PICKED: 1, step.PAST: past}
-            served = range(self.length, min(past, self.limit or past))
-            self._single = served, self._bound.repeated(arguments | self._state, dims)
+            if served := range(self.length, min(past, self.limit or past)):
+                call = Call(self._bound, fixed, (name, step.POSITIONS), dims, self._recycler)
+                self._single = served, call
         return results
 
     def _past(self, end: int) -> int:

@@ -20,9 +20,10 @@ _DOUBT = 2.0**-16
 
 
 class Weighed(NamedTuple):
-    """A row of logits, weighed in `f32`."""
+    """A row of logits, weighed in `f32` or better."""
 
     blocks: np.ndarray
+    """The sum of each `BLOCK` of weights."""
     largest: float
 
 
@@ -64,13 +65,16 @@ class Sampling:
         return min(1 / (self.temperature or 1.0), float(np.finfo(format).max))
 
     def choose_weighed(self, logits: np.ndarray, weighed: Weighed, uniform: float) -> int:
-        """As `choose`, where it `weighs_all`."""
+        """The token of binary64, which no CPU and no exported program will disagree with."""
 
         def exact(part: np.ndarray) -> np.ndarray:
             return self._weights(part.astype(np.float64), weighed.largest)
 
         index, margin = _draw_by_blocks(weighed.blocks, lambda part: exact(logits[part]), uniform)
-        return index if margin >= _DOUBT else _draw(exact(logits), uniform)[0]
+        if margin < _DOUBT:
+            weights = exact(logits)
+            index, _ = _draw_by_blocks(_block_sums(weights), weights.__getitem__, uniform)
+        return index
 
     def choose(self, logits: np.ndarray, uniforms: Iterator[float]) -> int:
         """What `sample` or `argmax` gives for finite logits, among those that the filters keep."""
@@ -85,13 +89,11 @@ class Sampling:
             # NumPy's `exp` differs between CPUs, and in `f32` that can move the nucleus's edge.
             weights = self._weights(logits.astype(np.float64), largest)
             nucleus = _nucleus(weights, self.top_p)
-            weights, kept = weights[nucleus], nucleus if kept is None else kept[nucleus]
+            logits, weights = logits[nucleus], weights[nucleus]
+            kept = nucleus if kept is None else kept[nucleus]
         else:
             weights = self._weights(logits, largest)
-        index, margin = _draw(weights, uniform := next(uniforms))
-        # The token is that of binary64, which no CPU and no exported program will disagree with.
-        if margin < _DOUBT and weights.dtype != np.float64:
-            index, _ = _draw(self._weights(logits.astype(np.float64), largest), uniform)
+        index = self.choose_weighed(logits, Weighed(_block_sums(weights), largest), next(uniforms))
         return index if kept is None else int(kept[index])
 
     def _weights(self, logits: np.ndarray, largest: float) -> np.ndarray:
@@ -120,10 +122,6 @@ def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
     running = np.cumsum(np.sort(weights[candidates])[::-1], dtype=np.float64)
     how_many = min(int(np.searchsorted(running, share * total)) + 1, len(candidates))
     return candidates[highest(weights[candidates], how_many)]
-
-
-def _draw(weights: np.ndarray, uniform: float) -> tuple[int, float]:
-    return _draw_by_blocks(_block_sums(weights), weights.__getitem__, uniform)
 
 
 def _draw_by_blocks(
