@@ -14,6 +14,7 @@ from presk.frontend.scope import product
 from presk.frontend.state import KINDS, LETTERS, Operand, labels
 from presk.frontend.types import KEY, REAL, Axis, Tensor
 from presk.support.dims import Dim
+from presk.support.signature import is_natural
 from presk.support.source import Place
 
 if TYPE_CHECKING:
@@ -80,6 +81,11 @@ class Use:
     def positions(self, axis: Axis, helper: bool = True) -> Value:
         type = Tensor("idx", (axis,), None, axis.length)
         return self.c.add("positions", (), type, self.at, "->a", helper=helper)
+
+    def require_natural(self, count: Dim) -> None:
+        """For a count that is no axis's length. Lengths are checked when dimensions are bound."""
+        if not all(map(is_natural, (count.offset, *(c for _, c in count.terms)))):
+            self.positions(Axis(None, count))
 
 
 BUILTINS: dict[str, Forms] = {}

@@ -83,6 +83,8 @@ builtin("max min", "x")(lambda use, x: _extreme(use, None, x))
 def _causal_mask(use: Use, rows: Axis, window: Axis | None = None) -> Value:
     if window and window.name != "window":
         raise use.misspelt("causal_mask(a: n, window: w)")
+    if window:
+        use.require_natural(window.length)
     columns = Axis(f"{rows.name}2", rows.length)
     keys = use.positions(columns)
     queries = use.positions(rows)

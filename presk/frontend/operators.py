@@ -315,12 +315,20 @@ def _select(c: Checker, x: Operand, selector: ast.Selector, at: Place) -> Value:
         index = _index(c, selector.start)
         start, kept = Dim.of(index) + (axis.length if index < 0 else 0), []
     else:
-        start, stop = c.dimension(selector.start, "E1007"), c.dimension(selector.stop, "E1007")
+        start, stop = _slice_bound(c, selector.start), _slice_bound(c, selector.stop)
         c.prove_slice(slice_goals(start, stop, axis.length), selector.at)
         kept = [Axis(axis.name, stop - start)]
     result = tensor.replacing(n, *kept)
     subscripts = f"{shape}->{shape.replace(LETTERS[n], 'z' * len(kept))}"
     return c.add("slice", [x.value], result, at, subscripts, start=start)
+
+
+def _slice_bound(c: Checker, expr: ast.Expr) -> Dim:
+    """A quotient of dimensions is checked when they are bound."""
+    if not (bound := c.dimension(expr, "E1007")).terms and bound.constant is None:
+        message = f"a slice's bound must be a whole number, which {bound} is not"
+        raise Fault("E1007", message, expr.at, help="division of dimensions is exact, not floor")
+    return bound
 
 
 def _is_computed(c: Checker, expr: ast.Expr) -> bool:

@@ -77,6 +77,8 @@ def _pad(use: Use, axis: ast.Name, *rest: Axis | Operand) -> Value:
     output = shape.replace(LETTERS[n], "z")
     if use.name == "pad":
         return use.c.add("pad", [x.value], result, use.at, f"{shape}->{output}", before=before)
+    use.require_natural(before)
+    use.require_natural(after)
     indices, places = Tensor("idx", (padded,), None, length), [use.positions(padded)]
     nearest = use.c.add("shift", places, indices, use.at, "a->a", helper=True, by=-before)
     subscripts, classes = f"{shape},z->{output}", (SMOOTH, DISCONTINUOUS)

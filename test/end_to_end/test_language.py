@@ -216,3 +216,32 @@ def test_an_empty_softmax_has_no_row_to_be_fully_masked(tmp_path, backend):
                 continue
             with pytest.raises(presk.PreskError, match="fully masked"):
                 f(np.zeros(shape), np.zeros(shape[1:], bool))
+
+
+@pytest.mark.parametrize("bounds", ["1/2..3/2", "0..1/2", "1/2..T"])
+def test_a_fractional_slice_is_refused_by_check(compiled, bounds):
+    with pytest.raises(presk.PreskError, match=r"E1007.*whole number, which 1/2 is not"):
+        compiled(f"dim T\nfn f(x : ℝ[2]) = x\nfn g(x : ℝ[T + 2]) = x[{bounds}]")
+
+
+@pytest.mark.parametrize("backend", ["interp", "native"])
+def test_a_slice_starts_at_a_quotient_only_where_that_is_whole(compiled, backend):
+    f = compiled("dim T\nfn f(x : ℝ[T + 1]) = x[T/2..T/2 + 1]", backend=backend)
+    assert f(np.arange(5.0)).tolist() == [2]
+    with pytest.raises(presk.PreskError, match="starts at T/2, which is no natural number"):
+        f(np.arange(4.0))
+
+
+@pytest.mark.parametrize(
+    ("body", "whole", "broken"),
+    [
+        ("pad_edges(axis a, before: T/2, after: T/2, x)", 2, "T/2 .* at T = 3"),
+        ("pad_edges(axis a, before: 0, after: T - 4, x)", 5, "T - 4 .* at T = 3"),
+        ("where(causal_mask(a: T, window: T - 4)[a2: 0], x, real(0))", 5, "T - 4 .* at T = 3"),
+    ],
+)
+def test_a_count_that_is_no_length_must_be_natural_too(compiled, body, whole, broken):
+    f = compiled(f"dim T\nfn f(x : ℝ[a: T]) = {body}")
+    assert f(np.ones(whole))[0] == 1
+    with pytest.raises(presk.PreskError, match=f"E7001.*{broken}"):
+        f(np.ones(3))

@@ -80,7 +80,8 @@ def _requirements(written: TensorOp, op: TensorOp) -> Iterator[tuple[Dim, str, s
             name = written.NEEDS_AN_ELEMENT
             yield length - 1, "E7003", f"{name} is undefined on an empty axis: its length is {size}"
         elif op.labels.produced:
-            end = op.start.data + op.extents[op.labels.produced]
+            start, end = op.start.data, op.start.data + op.extents[op.labels.produced]
+            yield start, "E7001", f"the slice starts at {start}, which is no natural number"
             yield length - end, "E7001", f"the slice ends at {end}, past the length {length}"
         else:
             assert isinstance(written, SliceOp)
