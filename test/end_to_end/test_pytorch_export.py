@@ -11,6 +11,7 @@ import torch
 from random_programs import CONTROL_FROM, ENTRY, generate
 from torch_exports import importing, run_conformance
 
+import presk
 from presk import frontend
 from presk.dialects.core import CORE
 from presk.dialects.core.base import TensorOp
@@ -235,6 +236,35 @@ def test_a_bound_and_a_fully_masked_row_are_errors(export):
         }.items():
             with pytest.raises(RuntimeError, match=rf"\[E7001\] .*{words}"):
                 call()
+
+
+EMPTY = {
+    "mean(x)": "mean",
+    "mean(axis n, x)": "mean",
+    "argmax(x)": "argmax",
+    "(mean(axis r, x), sum(x), sum(axis n, x), max(x), min(axis n, x), ein[r](x * y))": None,
+    "(softmax(axis n, x, where = x < y), softmax(axis r, x, where = x < y))": None,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*W0005")
+@pytest.mark.parametrize(("body", "undefined"), EMPTY.items())
+def test_all_backends_agree_on_an_empty_axis(export, tmp_path, body, undefined):
+    folder = export(f"dim N\nfn f(x : ℝ[r: 2, n: N], y : ℝ[r: 2, n: N]) = {body}")
+    x, backends = torch.zeros(2, 0), ("interp", "kernel", "native")
+    with importing(folder) as load:
+        runs = [presk.compile(tmp_path / "net.psk", "f", backend=each) for each in backends]
+        runs.append(load("net").f)
+        if undefined is None:
+            found = [repr(_listed(run(x, x))) for run in runs]
+            assert found == found[:1] * len(runs)
+        for run in runs if undefined else ():
+            with pytest.raises(Exception, match=f"E7003.*`{undefined}` is undefined on an empty"):
+                run(x, x)
+
+
+def _listed(result):
+    return list(map(_listed, result)) if isinstance(result, tuple) else result.tolist()
 
 
 def test_a_fault_behind_a_zero_parameter_fails_the_conformance_test(export):

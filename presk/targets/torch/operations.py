@@ -313,6 +313,8 @@ def _reduce(op: Op) -> Code:
         terms, axes = terms.then(".flatten()"), [0]
     if method == "amax" and may_be_empty:
         code = call(op.function("_greatest"), terms, *axes)
+    elif method == "mean" and may_be_empty:
+        code = call(op.function("_mean"), terms, *places)
     else:
         code = terms.then(f".{method}({listed(axes)})")
     return op.arranged(code, without(labels, over))
