@@ -8,11 +8,20 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from conftest import Outcome
 from programs import write_served
+
+from presk.cli import opt, translate
+from presk.engine import kit
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 NET = "'mon réseau.psk' --entry net --dim B=2"
 OUT = "l'été & co"
+TOOLS = {"presk-opt": opt, "presk-translate": translate}
+INPUTS = {
+    "kernel.mlir": ("net.psk", "-p", "presk-lower{entry=net}"),
+    "engine.mlir": ("lm.psk", "-p", "presk-lower{entry=forward to=engine}"),
+}
 
 
 def slow(line):
@@ -33,6 +42,10 @@ LINES = [
     f"export {NET} --target c --mode scop --out OUT",
     "export 'mon réseau.psk' --target pytorch --out OUT",
     slow("export lm.psk --entry forward --target engine --out OUT"),
+    "engine rtl --out OUT",
+    "presk-opt 'mon réseau.psk' -o OUT",
+    *(f"presk-translate kernel.mlir --to {target} -o OUT" for target in ("llvm", "c")),
+    slow("presk-translate engine.mlir --to engine --weights lm.npz -o OUT"),
     slow(f"explain {NET} --out OUT"),
     "plan mix.psk --entry mix --out OUT.json",
     slow("autotune mix.psk --entry mix --out OUT"),
@@ -59,10 +72,29 @@ def _in_it(_folder, monkeypatch):
     monkeypatch.chdir(_folder)
     monkeypatch.setenv("PRESK_CACHE", str(_folder.parent / "ma mémoire"))
     monkeypatch.setenv("PRESK_VERIFY", "0")
+    # Yosys takes seconds, and would meet the full disk before presk does.
+    monkeypatch.setattr(kit, "rtl_files", kit.host_files)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     yield
     for path in _folder.glob(f"{OUT}*"):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@pytest.fixture
+def tools(cli, capsys):
+    """As `cli`, but a line may start with another tool. What that reads is made first."""
+
+    def run(name, *arguments):
+        if name not in TOOLS:
+            return cli(name, *arguments)
+        if arguments[0] in INPUTS and not Path(arguments[0]).exists():
+            write_served(cli)
+            assert run("presk-opt", *INPUTS[arguments[0]], "-o", arguments[0]).code == 0
+        with pytest.raises(SystemExit) as stop:
+            TOOLS[name].main(arguments)
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    return run
 
 
 @contextmanager
@@ -80,16 +112,38 @@ def files():
 
 
 @pytest.mark.parametrize("line", LINES)
-def test_a_full_disk_is_named_and_keeps_the_earlier_result(cli, line):
+def test_a_full_disk_is_named_and_keeps_the_earlier_result(tools, line):
     arguments = [word.replace("OUT", OUT) for word in shlex.split(line)]
-    wrote = cli(*arguments)
+    wrote = tools(*arguments)
     assert wrote.code == 0, wrote.err
     before = files()
     assert any(str(path).startswith(OUT) and data for path, data in before.items())
     with files_of_at_most(16):
-        failed = cli(*arguments)
+        failed = tools(*arguments)
     assert failed.code == 2 and "cannot write " in failed.err and "File too large" in failed.err
     assert files() == before
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("presk-opt net.psk -p presk-lower{entry=absent} -o OUT", "no entry `absent`"),
+        ("presk-opt clés.json -o OUT", "clés.json"),
+        ("presk-opt net.psk -o absent/OUT", "cannot write absent/"),
+        ("presk-opt net.psk -o tuned", "cannot write tuned"),
+        ("presk-translate clés.json --to c -o OUT", "clés.json"),
+        ("presk-translate absent.mlir --to c -o OUT", "absent.mlir"),
+        ("presk-translate kernel.mlir --to llvm -o absent/OUT", "cannot write absent/"),
+        ("presk-translate kernel.mlir --to engine --weights lm.npz -o OUT", "is not a folder"),
+        ("engine rtl --out OUT", "is not a folder"),
+        ("engine rtl --build clés.json --out engine", "clés.json"),
+    ],
+)
+def test_a_tool_that_fails_leaves_its_output_as_it_was(tools, line, cause):
+    assert tools("presk-translate", "kernel.mlir", "--help").code == 0
+    Path(OUT).write_text("earlier")
+    before, failed = files(), tools(*(word.replace("OUT", OUT) for word in line.split()))
+    assert failed.code in (1, 2) and cause in failed.err and files() == before
 
 
 @pytest.mark.parametrize(
