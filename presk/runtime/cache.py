@@ -209,8 +209,13 @@ def _temporary_folder() -> Path:
     import shutil
     import tempfile
 
-    folder = tempfile.mkdtemp(prefix="presk-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder, owner = tempfile.mkdtemp(prefix="presk-"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # a forked child ends before its parent is done with it
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 

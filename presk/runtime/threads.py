@@ -151,5 +151,12 @@ def _stop_pools() -> None:
     _pools.clear()
 
 
+def _forget_pools() -> None:
+    """A child has none of the threads, not even one that held the lock."""
+    global _pools_lock
+    _pools.clear()
+    _pools_lock = threading.Lock()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pools.clear)  # a child has none of the threads
+    os.register_at_fork(after_in_child=_forget_pools)

@@ -77,7 +77,8 @@ class ProgramSource(Source):
     def __init__(self, target: Target, settings: Settings) -> None:
         super().__init__(target, settings)
         options = Options(entry=settings.entry or SERVED_ENTRY, consts=target.consts, scores=True)
-        described = self.describe(options)
+        options = replace(options, realize=settings.realize or "f32", inserted=settings.inserted)
+        described = self.describe(replace(options, chip=settings.chip or "cpu"))
         settings.warn(described.warnings)
         if (serving := described.signature.serving) is None:
             raise UsageError("the program has no `inference serve` block")
@@ -86,12 +87,11 @@ class ProgramSource(Source):
         self._clauses, self._dims = dict(serving.clauses), self._given_dims()
         self.name, self.tokenizer_path = serving.model, serving.tokenizer
         self.weights = target.model.name if target.model else self._weights_file(serving)
-        chip = honour(self._clauses, settings)
-        self._options = replace(options, realize=settings.realize or "f32", chip=chip)
-        self._options = replace(self._options, inserted=settings.inserted)
+        self._options = replace(options, chip=honour(self._clauses, settings))
         self._weights: Weights | None = None
         self._recompute: Callable[[], Run]
         self._step = cache(self._load_step)
+        self._formats = cache(lambda realize: self.open_weights().formats(realize))
         self._by_position: dict[str, np.ndarray] = {}
         bound = self._generator.context.bound
         if not self._dims.keys() >= set(bound.variables):
@@ -210,11 +210,11 @@ class ProgramSource(Source):
                 flag = "--top-p" if sampling.top_k is None else "--top-k"
                 raise UsageError(f"{flag} needs a generation function that ends with `sample`")
             filters = replace(sampling, temperature=1.0)
-        options = replace(self._options, greedy=self.greedy)
-        numbers = {
-            k: np.float64(v) for k, v in self._generator.injected(temperature or 1.0).items()
-        }
-        return filters, options, numbers
+        return (
+            filters,
+            replace(self._options, greedy=self.greedy),
+            self._numbers(temperature or 1.0),
+        )
 
     def lengths(self, usual: int) -> range:
         """Of the contexts that can be continued, up to `usual` if the model leaves a choice."""
@@ -227,18 +227,23 @@ class ProgramSource(Source):
         """After `lengths`: the scores, at temperature 1, of a context that grows from `length`."""
         if len(leaves(self._generator.signature.result)) < 2:
             raise UsageError(f"`{self.name}` chooses its token by neither `sample` nor `argmax`")
-        numbers = {k: np.float64(v) for k, v in self._generator.injected(1.0).items()}
-        run, name = self._runner(self._options, numbers, length), self._generator.key
-        key = {} if name is None else {name: keys.key(0)}
+        run, key = self._runner(self._options, self._numbers(1.0), length), self._any_key
         return lambda context: run(context, key)[1].reshape(-1, self.vocab)[-1]
 
     def scores(self, prompt: list[int]) -> np.ndarray | None:
         self._bind(prompt)
         if len(leaves(self._generator.signature.result)) < 2:
             return None
-        numbers = {k: np.float64(v) for k, v in self._generator.injected(1.0).items()}
-        key = {} if self._generator.key is None else {self._generator.key: keys.key(0)}
-        return self._runner(self._options, numbers, len(prompt))(prompt, key)[1]
+        run = self._runner(self._options, self._numbers(1.0), len(prompt))
+        return run(prompt, self._any_key)[1]
+
+    def _numbers(self, temperature: float) -> dict[str, Any]:
+        return {name: np.float64(x) for name, x in self._generator.injected(temperature).items()}
+
+    @property
+    def _any_key(self) -> dict[str, bytes]:
+        """For a run of which only the scores are read."""
+        return {} if self._generator.key is None else {self._generator.key: keys.key(0)}
 
     def standalone(self) -> Standalone:
         self._bind([], is_prompt=False)
@@ -261,15 +266,14 @@ class ProgramSource(Source):
         )
 
     def _with_formats(self, options: Options) -> Options:
-        formats = self.open_weights().formats(options.realize)
+        formats = self._formats(options.realize)
         return replace(options, weights=tuple(f for f in formats if f[0] not in self._by_position))
 
     def whole_run(self, context: list[int]) -> tuple[Options, dict[str, Any], dict[str, int]]:
         """After `lengths`: what scores a context without the cache, but for the other weights."""
         arguments, dims = self._arguments(context)
-        arguments |= {k: np.array(v, np.float64) for k, v in self._generator.injected(1.0).items()}
-        key = {} if self._generator.key is None else {self._generator.key: keys.key(0)}
-        return self._options, arguments | key, dims
+        arguments |= {name: np.array(x) for name, x in self._numbers(1.0).items()}
+        return self._options, arguments | self._any_key, dims
 
     def _temperature(self, sampling: Sampling) -> float:
         formal = self._generator.temperature

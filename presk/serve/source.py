@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -150,6 +151,8 @@ class Source(ABC):
         self.counts: list[Counts] = []
         self._executables: dict[Options, Executable] = {}
         self._builder = Builder(target.path)
+        self.describe: Callable[[Options], Described] = cache(self._builder.describe)
+        """Each request asks again, and must not wait for the disk or, without it, the compiler."""
 
     def start(self, prompt: list[int], sampling: Sampling) -> Iterator[int]:
         return (chosen.token for chosen in self.steps(prompt, sampling))
@@ -176,9 +179,6 @@ class Source(ABC):
     @property
     def digests(self) -> list[str]:
         return self._builder.digests
-
-    def describe(self, options: Options) -> Described:
-        return self._builder.describe(options)
 
     def build(self, options: Options) -> Built:
         if options not in self.builds:

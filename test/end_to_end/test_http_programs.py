@@ -10,6 +10,7 @@ import pytest
 from http_servers import held_batches, served
 from safetensors.numpy import load_file, save_file
 
+from presk.driver.build import Builder
 from presk.http import replies
 from presk.models import resolve
 from presk.serve.clauses import Batching
@@ -234,3 +235,11 @@ def test_an_idle_server_waits_for_its_batch_to_fill(tmp_path):
 def test_a_clause_that_cannot_be_met_is_refused(cli, tmp_path, batching, message):
     outcome = cli("serve", program(tmp_path, batching=batching), "--port=0")
     assert (outcome.code, message in outcome.err) == (2, True)
+
+
+def test_a_request_compiles_nothing_though_the_cache_keeps_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRESK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PRESK_CACHE_LIMIT", "0")
+    with served(program(tmp_path, mixed="x")) as server:
+        monkeypatch.delattr(Builder, "_compilation")
+        assert len(server.complete([1, 2], max_tokens=3).choices[0].token_ids) == 3

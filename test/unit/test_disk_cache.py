@@ -133,3 +133,15 @@ def test_a_user_without_a_home_has_a_temporary_cache(monkeypatch, tmp_path):
     assert DiskCache().write("facts", key_of("homeless"), 2, [b"ab"])
     assert DiskCache().read("facts", key_of("homeless")) == b"ab"
     assert not list(tmp_path.iterdir())
+
+
+def test_a_forked_child_that_ends_leaves_its_parents_temporary_folder():
+    script = """
+import os, sys
+from presk.runtime.cache import _temporary_folder
+folder = _temporary_folder()
+os.wait() if os.fork() else sys.exit()
+print(folder if folder.exists() else "", end="")
+"""
+    folder = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert folder and not os.path.exists(folder)
