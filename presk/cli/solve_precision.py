@@ -17,6 +17,7 @@ from presk.support.diagnostics import UsageError
 from presk.support.files import require_destinations
 
 if TYPE_CHECKING:
+    from presk.numerics.profiles import Profile
     from presk.tune.precision.choices import Choices
     from presk.tune.precision.envelope import Envelope
     from presk.tune.precision.solver import Solver
@@ -55,6 +56,17 @@ class _Flags:
     out: str | None
     refused: str | None
     offers: str | None
+    minimize: str | None
+    machine: Profile | None
+
+    @property
+    def profile(self) -> Profile | None:
+        """That of the cost, if it is time."""
+        from presk.numerics.profiles import DEFAULT
+
+        if self.minimize == "bytes":
+            return None
+        return self.machine or (DEFAULT if self.minimize else None)
 
 
 def _choice(flag: str, *choices: str, help: str, default: bool = True) -> options.Decorator:
@@ -78,6 +90,9 @@ def _real(flag: str, default: float | None, least: float, help: str) -> options.
     "--budget", None, 0, "The error that you accept, relative to the largest result (default 1e-3)."
 )
 @_real("--budget-abs", None, 0, "The error that you accept in any element.")
+@_choice(
+    "--minimize", "bytes", "time", help="The cost (default: time with --profile).", default=False
+)
 @options.weights
 @click.option(
     "--seed",
@@ -135,11 +150,11 @@ def _real(flag: str, default: float | None, least: float, help: str) -> options.
 @options.only_with("--step", "--grain")
 @profiles.option
 def command(**given: Any) -> None:
-    """Choose a format for each stored value and parameter: the fewest bytes within a budget."""
+    """Choose a format for each stored value and parameter: the least cost within a budget."""
     from presk.tune.budget import OverBudget
     from presk.tune.precision.envelope import read_envelope
 
-    flags = _Flags(**{name: value for name, value in given.items() if name != "machine"})
+    flags = _Flags(**given)
     _check(flags)
     assert flags.envelope is not None
     envelope = read_envelope(flags.envelope)
@@ -205,7 +220,8 @@ def _prepare(
     found = sensitivities(subject, bits, keep=flags.quant)
     precision.note_zeros(found)
     second_pass = ((8, flags.scheme), (4, flags.scheme)) if flags.quant else ()
-    pricing = Pricing(flags.range_margin, flags.min_gain, flags.rounding == "measured", second_pass)
+    is_measured = flags.rounding == "measured"
+    pricing = Pricing(flags.range_margin, flags.min_gain, is_measured, second_pass, flags.profile)
     choices = Choices(Offers(subject, envelope, found, machine, pricing), machine)
     strategy = Strategy(
         *(budget, is_relative, flags.estimate == "rss", flags.margin),
@@ -258,8 +274,9 @@ def _report(
     precision.print_envelope(envelope)
     kinds = Counter(str(option.choice).partition("(")[0] for option in state.values())
     print(f"formats: {', '.join(f'{n} in {kind}' for kind, n in kinds.most_common()) or 'none'}")
-    cost, all_f64 = sum(option.bytes for option in state.values()), choices.offers.all_f64
-    print(f"cost: {cost:,.0f} bytes, {all_f64 / cost if cost else 1:.2f} times less than f64")
+    cost, all_f64 = sum(option.cost for option in state.values()), choices.offers.cost_of_f64
+    shown = f"{cost:,.0f} bytes" if flags.profile is None else f"{cost:.3g} s on the roofline"
+    print(f"cost: {shown}, {all_f64 / cost if cost else 1:.2f} times less than f64")
     print(f"budget: {number(solver.budget)}")
     print(f"estimate: {number(solver.estimate(state))}")
     if flags.no_verify:

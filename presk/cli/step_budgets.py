@@ -57,19 +57,25 @@ def solve_for_training(job: Job, limit: float) -> tuple[str, dict[str, Any]]:
     return realize, found
 
 
-def _subject(
-    program: str, inputs: Inputs, step: OfAStep, bits: int | None, is_exact: bool
-) -> tuple[StepSubject, StoredValues, range]:
-    """And the numbers of its samples. A `total` of 0 is the run's own."""
+def _job(program: str, inputs: Inputs, step: OfAStep) -> Job:
+    """A `total` of 0 is the run's own."""
     from presk.models.target import FORWARD
     from presk.train.job import Job, Request
-    from presk.tune.step.subject import StepSubject, warmed_up
-    from presk.tune.step.values import StoredValues
 
     given = Request(program, inputs.consts, step.seed, inputs.weights, inputs.data)
     job = Job(replace(given, steps=step.total or None, remat=step.remat))
     if job.has_models_dropout and inputs.entry == FORWARD:  # an envelope of a step without it
-        job = job.without_dropout()
+        return job.without_dropout()
+    return job
+
+
+def _subject(
+    job: Job, inputs: Inputs, step: OfAStep, bits: int | None, is_exact: bool
+) -> tuple[StepSubject, StoredValues, range]:
+    """And the numbers of its samples."""
+    from presk.tune.step.subject import StepSubject, warmed_up
+    from presk.tune.step.values import StoredValues
+
     if step.warmup >= job.total or not job.pipeline.batches:
         message = f"the run has {job.last} steps, so none follows a warm-up of {step.warmup}"
         raise UsageError(f"{message}; give --steps or --warmup")
@@ -150,7 +156,8 @@ def calibrate(program: str, **flags: Any) -> None:
     }
     inputs = Inputs(**given)
     step = OfAStep(flags["warmup"], flags["steps"] or 0, flags["seed"], flags["remat"])
-    subject, values, samples = _subject(program, inputs, step, flags["bits"], is_exact)
+    job = _job(program, inputs, step)
+    subject, values, samples = _subject(job, inputs, step, flags["bits"], is_exact)
     _print_step(subject, samples)
     rows = []
     for name, realize in named.items():
@@ -186,13 +193,15 @@ def _envelope(
     values: StoredValues,
     samples: int,
 ) -> Envelope:
+    from presk.tune.precision.calibrate import outline
     from presk.tune.precision.envelope import Envelope
     from presk.tune.precision.subject import COMPILED_BITS
 
     job, today = subject.job, datetime.now(UTC).date().isoformat()
     inputs = replace(inputs, entry=job.training.objective, data=job.samples.path, samples=samples)
     bits, step = subject.bits or COMPILED_BITS, replace(step, total=job.total)
-    return Envelope(program, inputs, samples, today, bits, values.magnitudes(), {}, step)
+    weights = {name: outline(array) for name, array in job.initial_weights().items()}
+    return Envelope(program, inputs, samples, today, bits, values.magnitudes(), weights, step)
 
 
 @click.command("solve")
@@ -220,6 +229,7 @@ def _envelope(
 @profiles.option
 def solve(program: str, **flags: Any) -> None:
     """Choose formats for a step of training: the fewest bytes within a budget on its update."""
+    from presk.tune.precision.calibrate import require_arguments
     from presk.tune.precision.envelope import read_envelope
     from presk.tune.step.solver import StepSolver
 
@@ -232,10 +242,10 @@ def solve(program: str, **flags: Any) -> None:
     assert envelope.step is not None
     if envelope.step.remat != flags["remat"]:
         raise UsageError(f"{path} was measured with --remat {envelope.step.remat}; give the same")
-    subject, values, samples = _subject(
-        program, envelope.inputs, envelope.step, flags["bits"], True
-    )
-    _require_own(envelope, values, subject.job.training.objective)
+    job = _job(program, envelope.inputs, envelope.step)
+    require_arguments(envelope, job.initial_weights(), " --step")
+    subject, values, samples = _subject(job, envelope.inputs, envelope.step, flags["bits"], True)
+    values.require_own(envelope)
     _print_step(subject, samples)
     solver = StepSolver(subject, values, budget, flags["grain"], Progress(announce=False))
     solver.narrow()
@@ -252,11 +262,3 @@ def solve(program: str, **flags: Any) -> None:
         note("even f64 misses the budget")
     if flags["out"] is not None:
         precision.save(flags["out"], json.loads(solver.realize) | {"envelope": path})
-
-
-def _require_own(envelope: Envelope, values: StoredValues, objective: str) -> None:
-    """Only the objective's own sites are compared: other compilers number derivatives otherwise."""
-    own = (site for site in values.elements if site.startswith(f"{objective}/"))
-    if missing := next((site for site in own if site not in envelope.sites), None):
-        message = f"the envelope has no site `{missing}`: it is of another program"
-        raise UsageError(f"{message}, or this one has changed; run presk calibrate --step again")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from engine_models import simulated
 from exports import execute
+from safetensors.numpy import load_file, save_file
 from training_runs import flat_weights, losses, trained
 
 import presk
@@ -90,6 +91,19 @@ def test_a_tunings_envelope_is_solved_without_dropout_if_it_had_none(cli, monkey
     monkeypatch.chdir("tuning")
     out = said(cli, "solve", "gpt2", "--step", "--precision", "step.json", "--budget", 1e-30)
     assert "sampling noise: 1.060e0" in out  # as when it was measured
+
+
+@pytest.mark.slow
+def test_a_tunings_envelope_is_refused_for_a_model_of_other_sizes(cli, monkeypatch):
+    monkeypatch.chdir("tuning")
+    other = shutil.copytree("gpt2", Path("longer"))
+    config = json.loads((other / "config.json").read_text())
+    (other / "config.json").write_text(json.dumps(config | {"n_layer": 2}))
+    tensors = load_file(other / "model.safetensors")
+    tensors |= {name.replace("h.0.", "h.1."): x.copy() for name, x in tensors.items()}
+    save_file(tensors, other / "model.safetensors")
+    refused = cli("solve", other, "--step", "--precision", "step.json", "--budget", 1e-30)
+    assert refused.code == 2 and "it is of another program" in refused.err
 
 
 def test_a_solved_realization_keeps_its_bits_and_its_certificate(cli):

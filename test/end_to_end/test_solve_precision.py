@@ -32,6 +32,7 @@ RANDOM = np.random.default_rng(0)
 X, UP, HEAD = (RANDOM.normal(size=shape) for shape in ((8, 16), (16, 32), (8, 32)))
 LARGEST = abs(np.tanh(X[:4] ** 2) @ UP @ HEAD.T).max()
 NET = ("--entry", "Net.apply", "--weights", "w.npz", "--data", "x.npz", "--samples", 4)
+SLOW_MACHINE = {"pi": 1e3, "beta": 1e12, "lambda": 0}
 TARGET = {
     "name": "npu",
     "storage": ["f32", "bf16"],
@@ -100,6 +101,26 @@ def test_a_looser_budget_costs_less_and_each_is_kept(solve):
 
 def test_the_cost_does_not_depend_on_the_number_of_samples(solve):
     assert cost(solve("--no-verify")) == cost(solve("--no-verify", (*NET[:-1], 2)))
+
+
+def test_a_value_whose_time_is_arithmetic_is_not_narrowed_to_save_time(solve):
+    machine = f"--budget 0.1 --no-verify --profile {saved('m.json', SLOW_MACHINE)}"
+    assert "s on the roofline, 2.00 times less" in solve(machine).out
+    assert set(loaded("r.json")["storage"].values()) == {"f32"}
+    assert cost(solve(f"{machine} --minimize bytes")) == 2 * (UP.size + HEAD.size + 16 + 32 + 8)
+    assert "s on the roofline" in solve("--no-verify --minimize time").out
+
+
+def test_an_envelope_is_refused_once_its_program_or_its_files_have_changed(solve, cli, tmp_path):
+    def refusals():
+        both = (cli(name, "p.psk", "--precision", "e.json") for name in ("solve", "check"))
+        return [done.err for done in both if done.code == 2]
+
+    solve("--no-verify")
+    np.savez("w.npz", up=UP, head=2 * HEAD)
+    assert ["other weights or data: `θ.head` differs" in each for each in refusals()] == [True] * 2
+    (tmp_path / "p.psk").write_text(SOURCE.replace("tanh(x * x)", "exp(x * x)"), "utf-8")
+    assert ["has `tanh` at `Net.apply/" in each for each in refusals()] == [True] * 2
 
 
 def test_each_way_to_spend_more_saves_more_within_the_budget(solve):

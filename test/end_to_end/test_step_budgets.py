@@ -118,6 +118,15 @@ def test_the_clause_acts_and_a_flag_overrides_it(cli):
     assert "certificate" not in trained(cli, "--realize", "f32")
 
 
+def test_an_envelope_is_refused_for_other_weights_and_for_another_callee(cli):
+    cli(*CALIBRATE, "--warmup", 0, "--out", "env.json")
+    write_net(("mean(x * x)", "mean(x * tanh(x))"), source=SMALL)
+    assert "has the size 1 at `squares/%2`, not 2" in cli(*SOLVE).err
+    np.save("start.npy", 2 * START)
+    refused = cli(*SOLVE)
+    assert refused.code == 2 and "other weights or data: `θ.w` differs" in refused.err
+
+
 def test_what_cannot_be_measured_is_refused(cli):
     cli(*CALIBRATE, "--warmup", 0, "--out", "env.json")
     plain = json.loads(Path("env.json").read_text()) | {"step": None}

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -80,14 +81,19 @@ def calibrate(subject: Subject, formats: Sequence[Float] = (), ranges: bool = Fa
 
 
 def fitted(envelope: Envelope, subject: Subject) -> Envelope:
-    """Refuses the envelope of another program. What else it leaves out is measured now."""
+    """Refuses the envelope of another program or other inputs. What it lacks is measured now."""
     names = names_of(subject.function)
     computed = (v for v in names if isinstance(v.owner, TensorOp) and v.owner.operands)
     if missing := [n for v in computed if is_site(n := names[v]) and n not in envelope.sites]:
-        raise UsageError(
-            f"the envelope has no site `{missing[0]}`: it is of another program, or this one has "
-            "changed; run presk calibrate again"
-        )
+        raise of_another_program(f"has no site `{missing[0]}`")
+    if envelope.others:  # so presk wrote it, with its own names of ops
+        ops = defaultdict[str, set[str]](set)
+        for op, _ in executed(subject.function.block, None):
+            ops[names.get(op.result, "")].add(name_of(op))
+        for site, seen in envelope.sites.items():
+            if seen.op and site in ops and seen.op not in ops[site]:
+                raise of_another_program(f"has `{seen.op}` at `{site}`, not `{min(ops[site])}`")
+        require_arguments(envelope, subject.values)
     known = {**envelope.sites, **envelope.others}
     if all(
         name in known and (known[name].terms or not isinstance(value.owner, SUMS))
@@ -100,6 +106,25 @@ def fitted(envelope: Envelope, subject: Subject) -> Envelope:
         for site, each in fresh.sites.items()
     }
     return replace(envelope, sites=sites, others=fresh.others)
+
+
+def of_another_program(sign: str, flags: str = "") -> UsageError:
+    cause = "it is of another program, or this one has changed"
+    return UsageError(f"the envelope {sign}: {cause}; run presk calibrate{flags} again")
+
+
+def outline(array: np.ndarray) -> Measured:
+    """Enough to tell one model's weights from another's."""
+    return Measured(min(largest(array), HUGE), elems=array.size)
+
+
+def require_arguments(envelope: Envelope, values: Mapping[str, Any], flags: str = "") -> None:
+    """Two models of one family have the same sites, and a file can change under its name."""
+    for name in (name for name in envelope.others if name in values):
+        then, now = envelope.others[name], outline(np.asarray(values[name]))
+        if then.elems not in (None, now.elems) or not math.isclose(then.largest, now.largest):
+            message = f"the envelope was measured on other weights or data: `{name}` differs"
+            raise UsageError(f"{message}; run presk calibrate{flags} again")
 
 
 def _term_taps(op: TensorOp) -> Iterator[SSAValue]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from xdsl.ir import BlockArgument, SSAValue
@@ -17,6 +17,7 @@ from presk.dialects.core.reductions import ContractOp
 from presk.dialects.core.structure import FoldOp, yielded
 from presk.dialects.syntax import within_of
 from presk.numerics.formats import F32, F64, Affine, Float
+from presk.numerics.profiles import Profile
 from presk.numerics.quantizers import dequantized
 from presk.numerics.realization import Quantizer
 from presk.support.signature import StackSpec, leaves, walk
@@ -34,6 +35,7 @@ from presk.tune.precision.values import (
     names_of,
     nest_of,
     size,
+    terms_of,
 )
 
 Choice = Float | Affine | Quantizer
@@ -46,12 +48,15 @@ class Pricing:
     measured_rounding: bool = True
     second_pass: tuple[IntegerWeights, ...] = ()
     """Integer weights that are priced by the root-sum-square of their errors' effects."""
+    profile: Profile | None = None
+    """With one, a value costs its seconds on the roofline, and not its bytes."""
 
 
 @dataclass(frozen=True)
 class Option:
     choice: Choice
     bytes: float
+    cost: float
     term: float
     second_pass: bool = False
 
@@ -106,10 +111,15 @@ class Offers:
         self._read: dict[str, list[SSAValue]] = defaultdict(list)
         self._divisors: dict[str, list[Measured]] = defaultdict(list)
         self._several: set[str] = set()
+        self._operations = Counter[str]()
         self._survey()
         self.all_f64 = F64.width * sum(each.elements for each in self.decisions.values())
         for decision in self.decisions.values():
             self._offer(decision)
+
+    @property
+    def cost_of_f64(self) -> float:
+        return sum(self._cost(x, F64, F64.width * x.elements) for x in self.decisions.values())
 
     def _survey(self) -> None:
         subject, elements = self._subject, Counter[str]()
@@ -121,6 +131,8 @@ class Offers:
             if isinstance(op, VIEWS + CONSTANTS) or not is_site(nest := nest_of(op)):
                 continue
             self.nests[nest] = None
+            terms = times * subject.per_sample(op.result) * terms_of(op, subject.dims)
+            self._operations[nest] += terms * (2 if isinstance(op, ContractOp) else 1)
             self._read[nest] += [x for x in op.operands if is_real(x) and not _is_inside(x, nest)]
             if is_stored(op):
                 elements[nest] += times * subject.per_sample(op.result)
@@ -175,9 +187,16 @@ class Offers:
             decision.fixed = "it would save less than --min-gain"
 
     def _option(self, decision: Decision, format: Float | Affine) -> Option:
-        return Option(
-            format, decision.elements * -(-format.bits // 8), self._term(decision, format)
-        )
+        size = decision.elements * -(-format.bits // 8)
+        cost = self._cost(decision, format, size)
+        return Option(format, size, cost, self._term(decision, format))
+
+    def _cost(self, decision: Decision, choice: Choice, size: float) -> float:
+        """Narrower floats are computed in `f32`, so they shorten only a wait for memory."""
+        if (profile := self._pricing.profile) is None:
+            return size
+        item = F64.width if choice == F64 else F32.width
+        return replace(profile, latency=0).roofline(self._operations[decision.name], size, item)
 
     def _term(self, decision: Decision, format: Float | Affine) -> float:
         seen = self._envelope[decision.name]
@@ -222,9 +241,10 @@ class Offers:
             if second_pass:
                 slopes = self._found.gradients.get(name, ())
                 term = max((float(np.linalg.norm(g * errors)) for g in slopes), default=0.0)
-            cost = weights.size * (bits / 8 + F32.width / weights.shape[over])
+            size = weights.size * (bits / 8 + F32.width / weights.shape[over])
             term = math.inf if math.isnan(term) else term
-            yield Option(Quantizer(bits, over, scheme), cost, term, second_pass)
+            choice = Quantizer(bits, over, scheme)
+            yield Option(choice, size, self._cost(decision, choice, size), term, second_pass)
 
     def to_record(self) -> Mapping[str, object]:
         def finite(number: float | None) -> float | None:

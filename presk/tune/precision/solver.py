@@ -123,7 +123,7 @@ class Solver:
             moves = [
                 (price / saving, price, move)
                 for move in self._moves(second_pass)
-                if (saving := sum(self.state[n].bytes - x.bytes for n, x in move.items())) > 0
+                if (saving := sum(self.state[n].cost - x.cost for n, x in move.items())) > 0
                 and (price := self._price(move, second_pass)) <= room
             ]
             if not moves:
@@ -215,7 +215,8 @@ class Solver:
         state = self.state
         nearest = ((n, next(self._choices.steps(n, state, wider=False), None)) for n in state)
         steps = [(name, option) for name, option in nearest if option]
-        return sorted(steps, key=lambda step: step[1].bytes - state[step[0]].bytes)
+        steps = [(name, option) for name, option in steps if option.cost < state[name].cost]
+        return sorted(steps, key=lambda step: step[1].cost - state[step[0]].cost)
 
 
 def _raised(number: float, power: int) -> float:

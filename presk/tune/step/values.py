@@ -10,7 +10,8 @@ from presk.dialects.core.reductions import ContractOp
 from presk.dialects.core.structure import only_function
 from presk.dialects.syntax import site_of
 from presk.numerics.realization import parse_realization, plain_record
-from presk.tune.precision.envelope import HUGE, Measured
+from presk.tune.precision.calibrate import of_another_program
+from presk.tune.precision.envelope import HUGE, Envelope, Measured
 from presk.tune.precision.subject import Evaluator, largest
 from presk.tune.precision.values import (
     executed,
@@ -21,6 +22,8 @@ from presk.tune.precision.values import (
     terms_of,
 )
 from presk.tune.step.subject import StepSubject
+
+_SWEEPS = (".vjp", ".bwd")
 
 
 def record(default: str, key: str = "functions", formats: Mapping[str, str] | None = None) -> str:
@@ -72,6 +75,17 @@ class StoredValues:
             count * (realization.named_storage(site) or realization.default).width
             for site, count in self.elements.items()
         )
+
+    def require_own(self, envelope: Envelope) -> None:
+        """Only the forward sites are compared: other compilers number the rest otherwise."""
+        for site, count in self.elements.items():
+            if (name := self.function_of(site)) == self.optimizer or name.endswith(_SWEEPS):
+                continue
+            if (seen := envelope.sites.get(site)) is None:
+                raise of_another_program(f"has no site `{site}`", " --step")
+            if seen.elems not in (None, count):
+                sign = f"has the size {seen.elems:,} at `{site}`, not {count:,}"
+                raise of_another_program(sign, " --step")
 
     def magnitudes(self) -> dict[str, Measured]:
         subject, module = self._subject, self._subject.compilation.core.clone()
