@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from xdsl.ir import SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 
 from presk.analysis.nests import Nest, factor_sources
 from presk.dialects.core.index_form import Read
-from presk.dialects.core.structure import FunctionOp
+from presk.dialects.core.structure import Argument, FunctionOp
 from presk.dialects.core.types import tensor_of
 from presk.dialects.realize import QuantizeOp, argument_behind, quantizer_of, updated
+from presk.dialects.syntax import TextAttr
 from presk.numerics.formats import Integer
+from presk.numerics.realization import Realization
 
 QUANTIZES = "quantizes"
 """Marks the last op of a quantizer's nests, with its format."""
+_WEIGHTS = "weights"
+"""On a realized function, the numbers of its weights, unless those are its packed arguments."""
 
 _TOP_WEIGHT = 127
 _REDUCTIONS = {
@@ -36,6 +41,24 @@ def _role(value: SSAValue) -> str | None:
 
 def is_weights(value: SSAValue) -> bool:
     return _role(value) == "parameter"
+
+
+def mark_weights(function: FunctionOp, written: Sequence[Argument], how: Realization) -> None:
+    """Once its roles say what is packed. `written` are its arguments as Core had them."""
+    own = [a.role == "parameter" or how.at_rest(a.name) or how.is_folded(a.name) for a in written]
+    if list(map(bool, own)) != [a.role == "parameter" for a in function.arguments.values()]:
+        function.attributes[_WEIGHTS] = TextAttr(" ".join(str(n) for n, x in enumerate(own) if x))
+
+
+def is_activation(value: SSAValue) -> bool:
+    """By the program and its realization, and not by whether the caller packs an argument."""
+    if (behind := argument_behind(value)) is None:
+        return True
+    argument, function = behind[0], behind[0].owner.parent_op()
+    assert isinstance(argument, BlockArgument) and isinstance(function, FunctionOp)
+    if isinstance(listed := function.attributes.get(_WEIGHTS), TextAttr):
+        return str(argument.index) not in listed.data.split()
+    return not is_weights(value)
 
 
 def projects(nest: Nest) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
 import click
 
 from presk.cli import options
 from presk.cli.budgets import Progress, settings_of
-from presk.cli.output import print_json
+from presk.cli.output import print_json, warn
 from presk.support.diagnostics import UsageError
 
 
@@ -48,6 +49,7 @@ def command(program: str, **flags: Any) -> None:
 
     The budget is that of its certificate, unless a flag gives one.
     """
+    from presk.driver.build import describe
     from presk.models import resolve
     from presk.tune import calibration
     from presk.tune.budget import Budget, limits_of
@@ -64,6 +66,7 @@ def command(program: str, **flags: Any) -> None:
     target = resolve(program, flags["weights"], flags["consts"])
     settings = settings_of(flags)
     subject = subject_of(target, settings, flags["tokenizer"], seed=flags["seed"], data=path)
+    warn(describe(subject.path, replace(subject.shipped, realize=realize)).warnings)
     if budget.bounds_logits:
         subject.require_logits()
     certified = stored.get("context")
@@ -71,7 +74,7 @@ def command(program: str, **flags: Any) -> None:
     if not (found := subject.read(path, flags["context"] or usual)):
         raise UsageError(f"{path} is too short: it holds no whole sample")
     samples, progress = calibration.enough(found), Progress(announce=False)
-    if realize == "f64" and subject.machine() is None:
+    if realize == "f64" and not subject.shipped.bit_flags:
         settings.note(
             "f64 is the reference here; `presk check --precision --measure` has a finer one"
         )

@@ -62,8 +62,13 @@ def examine_chip(
     if program is not None:
         for function in _functions(whole, only, dims):
             sizes = [dict.fromkeys(function.signature.run_time_dims, _DEFAULT_LENGTH) | dims]
+            name = function.signature.entry
+            obstacle = None if only else _why_no_entry(whole, name)
             for format in formats:
-                yield _found(Case(function.signature.entry, function, format, seed, sizes, False))
+                if obstacle is None:
+                    yield _found(Case(name, function, format, seed, sizes, False))
+                else:
+                    yield Finding(name, format, "skipped", obstacle)
         return
     functions = {
         each.signature.entry.removeprefix(PREFIX): each
@@ -93,6 +98,15 @@ def _functions(
     return functions
 
 
+def _why_no_entry(whole: Compilation, name: str) -> str | None:
+    """A module's member has no sizes to be run at until its arguments are named."""
+    try:
+        _ = whole.with_options(entry=name, prefix_rank=1).signature
+    except PreskError as failure:
+        return f"{' '.join(str(failure).split())}: name it as in --only 'M{{8, 4}}.f'"
+    return None
+
+
 class _Fault(Exception):
     pass
 
@@ -101,10 +115,6 @@ def _found(case: Case, mutation: Mutation | None = None) -> Finding:
     def finding(outcome: str, detail: object) -> Finding:
         return Finding(case.name, case.format, outcome, " ".join(str(detail).split()))
 
-    try:
-        _ = case.function.with_options().signature
-    except PreskError as failure:  # its name alone is no entry
-        return finding("skipped", f"{failure}: name it as in --only 'M{{8, 4}}.f'")
     try:
         kernel = case.compilation.kernel
         passed = _check(case, kernel)

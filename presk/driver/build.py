@@ -11,24 +11,21 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable
-from dataclasses import astuple, dataclass, fields
+from collections.abc import Callable, Collection
+from dataclasses import astuple, dataclass, fields, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from presk.driver.compilation import Compilation, tell_summary
-from presk.driver.options import Options
-from presk.numerics.cpus import CPUS
+from presk.driver.options import OWN_CHIPS, Options, reference_chip
 from presk.runtime.artifact import Artifact
 from presk.runtime.cache import DiskCache, key_of
 from presk.support import plugins
-from presk.support.diagnostics import Diagnostic, Label, NotCausalError, UsageError
+from presk.support.diagnostics import Diagnostic, Label, NotCausalError, PreskError, UsageError
 from presk.support.signature import Signature
 from presk.support.source import MAX_SOURCE_BYTES
 from presk.support.spans import Span
-
-_OWN_CHIPS = ("cpu", "unfused", "reference", *CPUS)
 
 
 @dataclass(frozen=True)
@@ -122,6 +119,23 @@ class Builder:
         record, _ = self._record("facts", options, name, lambda c: json.dumps(find(c)).encode())
         return json.loads(record.payload)
 
+    def reference(self, options: Options) -> Options:
+        """What stands for the program over ℝ: on a CPU, and with no inserted pass.
+
+        But a pass stays if an op of a plug-in has no machine code without it.
+        """
+        options = replace(options, chip=reference_chip(options.chip))
+
+        def without(dropped: Collection[str]) -> Options:
+            return replace(options, inserted=tuple(x for x in options.inserted if x not in dropped))
+
+        if not options.insertions or self.fact(without(options.insertions), _lowers):
+            return without(options.insertions)
+        dropped: list[str] = []
+        for text in options.insertions:
+            dropped += [text] * self.fact(without([*dropped, text]), _lowers)
+        return without(dropped)
+
     def build(self, options: Options) -> Built:
         from presk.runtime.cpu import resolve_cpu
 
@@ -149,7 +163,7 @@ class Builder:
         except NotCausalError as failure:
             payload, refusal = b"", failure.diagnostics
         program = compilation.program
-        is_foreign = options.chip not in _OWN_CHIPS
+        is_foreign = options.chip not in OWN_CHIPS
         uses = is_foreign or program.calls_plugins or options.insertions or plugins.files_key()
         used = plugins.fingerprint() if uses else None
         sources, summary = self._sources or {}, compilation.summary
@@ -176,6 +190,13 @@ class Builder:
             raise UsageError(f"a file that {self.path} imports has changed; load it again")
         self._sources = sources
         return checked
+
+
+def _lowers(compilation: Compilation) -> bool:
+    try:
+        return not compilation.program.calls_plugins or compilation.realize is not None
+    except PreskError:
+        return False
 
 
 def _diagnostic(data: list[Any]) -> Diagnostic:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from presk.driver.options import Options
+from presk.numerics.certificates import other_bits
 from presk.numerics.realization import parse_realization
 from presk.support import plugins
 from presk.support.diagnostics import Diagnostic, PreskError, UsageError
@@ -35,8 +36,6 @@ class Compilation:
         self.path, self.options, self._text = os.fspath(path), options or Options(), text
         self.summary = ""
         """What `--opt` did, once Core is made."""
-        self._is_one_of_all = False
-        """Then it was not lowered by its name, which may lack a module's arguments."""
 
     def with_options(self, **changes: Any) -> Compilation:
         """Another compilation of the same program, which is not read and checked again."""
@@ -45,8 +44,7 @@ class Compilation:
         other = Compilation(self.path, replace(self.options, **changes), self._text)
         if other.options.consts == self.options.consts:
             other.program, other.presk = self.program, self.presk
-            is_lowered = "_lowered" in vars(self) and not self._is_one_of_all
-            if is_lowered and entry_pass(other.options) == entry_pass(self.options):
+            if "_lowered" in vars(self) and entry_pass(other.options) == entry_pass(self.options):
                 other._lowered = self._lowered
         return other
 
@@ -57,7 +55,7 @@ class Compilation:
         compilations = []
         for lowered in entry_pass(self.options).lower_each(self.presk, wanted):
             compilations.append(one := self.with_options(entry=lowered[1].entry))
-            one._lowered, one._is_one_of_all = _in_a_module([lowered]), True
+            one._lowered = _in_a_module([lowered])
         return compilations
 
     @cached_property
@@ -70,11 +68,12 @@ class Compilation:
     @property
     def warnings(self) -> tuple[Diagnostic, ...]:
         realization = parse_realization(self.options.realize)
+        found = [*self.program.warnings, *other_bits(realization.certified, self.options.bit_flags)]
         if not realization.sites and not realization.functions and not realization.layout:
-            return tuple(self.program.warnings)
+            return tuple(found)
         from presk.driver.sites import idle_layouts, idle_sites, idle_splits, unknown_names
 
-        found = [*self.program.warnings, *unknown_names(realization, self.presk)]
+        found += unknown_names(realization, self.presk)
         found += idle_layouts(realization, self.presk, self.options.opt)
         if realization.sites and self.options.entry is not None:
             found += idle_sites(realization, self._in_parts())

@@ -16,6 +16,8 @@ Pairs = tuple[tuple[str, int], ...]
 
 OPT = "--opt"
 """Among inserted passes, `core-optimize` at its own place. A machine's balance may follow it."""
+OWN_CHIPS = ("cpu", "unfused", "reference", *CPUS)
+"""They run kernels, all to the same bits."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,21 @@ class Options:
         """The inserted passes that the user named."""
         return tuple(text for text in self.inserted if not text.startswith(OPT))
 
+    @property
+    def bit_flags(self) -> tuple[str, ...]:
+        """Those that can change a realization's bits, as its certificate lists them."""
+        flags = [_as_flag(text) for text in self.inserted]
+        if self.chip not in OWN_CHIPS:
+            flags.append(f"--chip {'engine' if is_engine(self.chip) else self.chip}")
+        return tuple(flags)
+
+
+def _as_flag(inserted: str) -> str:
+    if not inserted.startswith(OPT):
+        return f"--insert-pass {inserted.strip()}"
+    balance = inserted.removeprefix(OPT).strip()
+    return f"{OPT} --profile (of the balance {balance})" if balance else OPT
+
 
 def opt_for(profile: Profile | None) -> str:
     return OPT if profile is None else f"{OPT} {profile.pi / profile.beta:.3g}"
@@ -93,7 +110,11 @@ def reference_chip(chip: str) -> str:
     return chip if is_plain_cpu(chip) else "cpu"
 
 
+def is_engine(chip: str) -> bool:
+    return chip.partition(":")[0] == "engine"
+
+
 def require_kernels(chip: str) -> None:
-    if chip.partition(":")[0] == "engine":
+    if is_engine(chip):
         advice = "use presk export --target engine, or presk-lower{to=engine}"
         raise UsageError(f"the chip `{chip}` runs jobs, not kernels; {advice}")

@@ -11,6 +11,7 @@ from presk.engine.build import load_build
 from presk.export import Request
 from presk.export.folder import Files
 from presk.models.decoder import open_decoder
+from presk.numerics.certificates import other_bits
 from presk.numerics.pipeline import STANDARD
 from presk.numerics.realization import GroupedQuantizer, parse_realization
 from presk.support.diagnostics import UsageError
@@ -45,10 +46,11 @@ def export(request: Request) -> Files:
         compilation = compilation.with_options(realize=realize)
     module = compile_engine(compilation, own)
     request.warn(compilation.program.warnings)
-    if parse_realization(realize).order != STANDARD:
+    if (how := parse_realization(realize)).order != STANDARD:
         request.note("the realization's `order` is not used: the engine adds in its own")
     certificate, bits = stored_in(realize), EngineShim(chip).bits()
-    if certificate is not None and (flags["quantize"] or certificate.get("chip") != bits):
+    differs = flags["quantize"] or other_bits(how.certified, options.bit_flags)
+    if certificate is not None and (differs or certificate.get("chip") != bits):
         request.note("the realization's certificate is for other bits than these, and is left out")
         certificate = None
     return emit_engine(module, weights, certificate)

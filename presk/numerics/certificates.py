@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+from presk.support.diagnostics import Diagnostic
 from presk.support.records import at, require_version, typed
 
 VERSION = 1
@@ -28,6 +30,19 @@ def check_certificate(given: Any) -> None:
     _require(given, lambda data: _require(_object(data), _text, "what"), "data")
     if "top1_changed" in given:
         _require(given, _number, "top1_changed", "p99", "worst")
+    at("flags", lambda flags: [*map(_text, typed(flags, list, "a list"))], given.get("flags", []))
+
+
+def other_bits(certified: Sequence[str] | None, flags: Sequence[str]) -> list[Diagnostic]:
+    """A warning, if a run's `flags` are not those that its certificate lists."""
+    if certified is None or list(certified) == list(flags):
+        return []
+    then, now = (
+        f"with {' '.join(own)}" if own else f"without {' '.join(other)}"
+        for own, other in ((certified, flags), (flags, certified))
+    )
+    message = f"the certificate was measured {then}, and does not hold for the bits {now}"
+    return [Diagnostic("W0007", message, help="give the same flags, or solve again with these")]
 
 
 def _claim(given: Any) -> None:

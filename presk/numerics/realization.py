@@ -80,6 +80,8 @@ class Realization:
     codes: CodesFile | None = None
     layout: Mapping[str, NestLayout] = field(default_factory=dict, compare=False, repr=False)
     """Those of a plan, by site."""
+    certified: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
+    """The flags that its certificate was measured with, if that lists them."""
 
     @property
     def sites(self) -> list[str]:
@@ -200,6 +202,8 @@ def _record(given: Any) -> Realization:
     order = at("order", _order, record["order"])
     cache = _float(_choice(record, "cache", ("f16", "bf16"))) if "cache" in record else None
     maps["layout"] = at("layout", parse_layouts, record.get("layout", {}))
+    if (flags := record.get("certificate", {}).get("flags")) is not None:
+        maps["certified"] = tuple(flags)
     return Realization(default, order, fma, cache=cache, rewrites=rewrites, codes=file, **maps)
 
 

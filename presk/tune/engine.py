@@ -83,6 +83,11 @@ class EngineSubject(Subject):
         cpu = self.on_cpu
         super().__init__(cpu.name, cpu.path, cpu.options, weights, tree, gives_logits=True)
 
+    @property
+    def shipped(self) -> Options:
+        own = self._compilation.options
+        return replace(self.options, chip=own.chip, inserted=own.inserted)
+
     def identity(self) -> object:
         return self.on_cpu.identity(), self._compilation.options.inserted
 

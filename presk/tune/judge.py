@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -37,7 +38,8 @@ class Judge:
         for number, sample in enumerate(samples):
             progress(f"{number} of {len(samples)}")
             losses.append(self._loss(runner.run, sample, self._exact(reference, sample)))
-        return Measurement(Losses(losses), samples, reference, runner.weight_bytes)
+        flags = self._subject.shipped.bit_flags
+        return Measurement(Losses(losses), samples, reference, runner.weight_bytes, flags)
 
     @cached_property
     def reference(self) -> str:
@@ -72,12 +74,13 @@ class Judge:
             return Loss.failed(exact, self._logits)
 
 
+@dataclass(frozen=True)
 class Measurement:
-    def __init__(
-        self, losses: Losses, samples: Sequence[Sample], reference: str, weight_bytes: int
-    ) -> None:
-        self.losses, self.weight_bytes = losses, weight_bytes
-        self.samples, self._reference = samples, reference
+    losses: Losses
+    samples: Sequence[Sample]
+    reference: str
+    weight_bytes: int
+    flags: Sequence[str]
 
     def certificate(self, limits: Limits, what: str, sha256: str | None) -> Certificate:
         """Data that is no file has the hash of its samples."""
@@ -85,6 +88,7 @@ class Measurement:
             "context": max(sample.length or 0 for sample in self.samples) or None,
             "data": {"what": what, "sha256": sha256 or calibration.digest(self.samples)},
             "weight_bytes": self.weight_bytes,
-            "reference": self._reference,
+            "reference": self.reference,
+            "flags": list(self.flags),
         }
         return certify(self.losses, limits, **facts)

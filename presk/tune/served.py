@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from presk.driver.options import Options, reference_chip
+from presk.driver.build import Builder
+from presk.driver.options import Options
 from presk.models import Target
 from presk.runtime.weights import Weights
 from presk.serve.program import ProgramSource
@@ -37,13 +38,14 @@ class ServedProgram(Subject):
             threads=settings.threads,
             inserted=settings.inserted,
         )
-        chip = settings.chip or "cpu"
-        self._on_cpu = replace(self._settings, chip=settings.chip and reference_chip(chip))
+        options = Options(settings.entry or SERVED_ENTRY, consts=target.consts, scores=True)
+        options = replace(options, chip=settings.chip or "cpu", inserted=settings.inserted)
+        exact = Builder(target.path).reference(options)
+        chip = settings.chip and exact.chip
+        self._on_cpu = replace(self._settings, chip=chip, inserted=exact.inserted)
         self._source = source = ProgramSource(target, self._on_cpu)
         self._lengths = source.lengths(_CONTEXT)
         self._tokenizer_path = tokenizer or source.tokenizer_path
-        entry = settings.entry or SERVED_ENTRY
-        options = Options(entry, consts=target.consts, chip=chip, scores=True)
         weights = source.open_weights()
         super().__init__(source.name, target.path, options, weights, source.tree, gives_logits=True)
 
@@ -85,6 +87,7 @@ class ServedProgram(Subject):
                 samples.append(Sample(arguments, dims))
         whole = self._source.open_weights()
         fixed = {name: whole.leaf(name) for name in whole.shapes() if name not in samples[0].values}
+        options = replace(options, inserted=self.options.inserted)
         return Probing(options, Weights(fixed), samples, self._settings.threads)
 
     def read(self, path: str, context: int | None) -> list[Sample]:

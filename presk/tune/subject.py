@@ -100,6 +100,11 @@ class Subject(ABC):
     def matrices(self) -> list[str]:
         return matrices_of(self.tree) if self.tree else []
 
+    @property
+    def shipped(self) -> Options:
+        """With the passes and the chip of `runner`."""
+        return self.options
+
     @abstractmethod
     def identity(self) -> object:
         """What fixes the subject's results and its data, for a cache key."""
@@ -109,7 +114,7 @@ class Subject(ABC):
 
     @abstractmethod
     def reference(self, realize: str) -> Runner:
-        """The runner of `f32` or `f64` on a CPU, where that stands for ℝ."""
+        """The runner of `f32` or `f64` under `Builder.reference`, where that stands for ℝ."""
 
     def machine(self) -> object:
         """What fixes the bits of `runner`, if it is no CPU."""
@@ -171,12 +176,12 @@ class EntrySubject(Subject):
             )
 
     def probing(self, fitting: list[Sample]) -> Probing | None:
-        return self.weights and Probing(
-            self.reference_options("f32"), self.weights, fitting, self.threads
-        )
+        """With the inserted passes, since the rewrites must apply to what those leave."""
+        options = replace(self.options, chip=reference_chip(self.options.chip))
+        return self.weights and Probing(options, self.weights, fitting, self.threads)
 
     def reference_options(self, realize: str) -> Options:
-        return replace(self.options, realize=realize, chip=reference_chip(self.options.chip))
+        return replace(self._builder.reference(self.options), realize=realize)
 
     def load(self, options: Options) -> tuple[Executable, dict[str, np.ndarray]]:
         """The code, and the weights as it wants them."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from presk.driver.build import describe
-from presk.driver.options import Options
+from presk.driver.options import Options, is_engine
 from presk.models import Target
 from presk.serve.server import has_serve_block, serves_logits
 from presk.serve.source import Settings
@@ -35,7 +35,7 @@ def subject_of(
 
     `options` are those of a run. Unless it is `serving`, a named entry is a plain function.
     """
-    if (settings.chip or "").partition(":")[0] == "engine" and not serving and options is None:
+    if is_engine(settings.chip or "cpu") and not serving and options is None:
         from presk.tune.engine import engine_subject
 
         return engine_subject(target, settings, tokenizer, seed)

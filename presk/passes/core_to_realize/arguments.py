@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 from presk.analysis.formats import (
     is_real,
 )
+from presk.analysis.nodes import mark_weights
 from presk.dialects.core.structure import (
     FunctionOp,
     InterfaceAttr,
@@ -59,6 +60,7 @@ def store_arguments(
         given[value], exact[value] = format, narrow if holds(format, narrow) else format
         arguments.append(replace(argument, role=role))
     function.interface = InterfaceAttr(replace(function.interface.data, arguments=tuple(arguments)))
+    mark_weights(function, list(old.values()), realization)
     return storage, given, exact
 
 

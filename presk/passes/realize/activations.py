@@ -11,7 +11,7 @@ from fractions import Fraction
 from xdsl.ir import Block, Operation, SSAValue
 
 from presk.analysis.nests import Nest, lane_axis, read_behind
-from presk.analysis.nodes import QUANTIZES, is_weights
+from presk.analysis.nodes import QUANTIZES, is_activation
 from presk.chips import Activations, Graph, Group, Native, Rule, Shim, allows
 from presk.chips.contract import LEAST_MAGNITUDE, TOP_CODE
 from presk.chips.shim import checked
@@ -98,7 +98,7 @@ def _asked(graph: Graph, shim: Shim) -> Iterator[tuple[Nest, int, Read, Activati
         product = nest.pieces[0].value
         if nest.kind == "contract" and isinstance(product, Call) and not nest.grouped_weights:
             for operand, factor in enumerate(map(read_behind, product.arguments)):
-                if factor is None or is_weights(factor.source):
+                if factor is None or not is_activation(factor.source):
                     continue
                 format = shim.activation(nest, operand, graph)
                 checked(shim, "activation", format, Activations | None, "Activations or None")

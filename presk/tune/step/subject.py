@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from presk.driver.compilation import Compilation
-from presk.driver.options import Options, is_plain_cpu, reference_chip
+from presk.driver.options import Options
 from presk.numerics.conversions import rounded
 from presk.numerics.formats import F64, Float
 from presk.numerics.realization import parse_realization
@@ -99,7 +99,8 @@ class StepSubject:
         options = self.options(realize or "f64")
         if realize is None:
             backend = "interp" if self.bits else options.backend
-            options = replace(options, backend=backend, chip=reference_chip(options.chip))
+            exact = self.job.builder.reference(self.compilation.options)
+            options = replace(options, backend=backend, chip=exact.chip, inserted=exact.inserted)
         step = Step(self.job.target.path, options, self.job.request.threads, self.bits or 256)
         step.load(*self._start(format))
         return step
@@ -127,7 +128,8 @@ class StepSubject:
     def update_gap(self, realize: str) -> float:
         format = parse_realization(realize).default
         reference = self.exact_update(format)
-        if realize == "f64" and not self.bits and is_plain_cpu(self.job.request.chip or "cpu"):
+        options = self.compilation.options
+        if realize == "f64" and not self.bits and self.job.builder.reference(options) == options:
             return self.storage_floor(format)  # the reference cannot see its own rounding
         try:
             update = self._update(realize, format)
