@@ -6,6 +6,8 @@ import pytest
 
 import presk
 from presk.driver.compilation import Compilation
+from presk.driver.options import Options
+from presk.passes.realize_to_kernel import integers
 
 PROGRAM = """
 const WIDTH = 2
@@ -206,3 +208,10 @@ def test_bad_arguments_are_named(program, tail):
 )
 def test_bad_options_are_named(program, options, said):
     assert said in refusal(presk.compile, program, **options)
+
+
+def test_the_code_does_not_depend_on_where_python_keeps_its_objects(monkeypatch):
+    source = "dim A\ndim B\ndim C\nfn f(x : ℝ[A, B, C]) -> ℝ = sum(x)"
+    usual = Compilation("f.psk", Options("f"), source).llvm
+    monkeypatch.setattr(integers, "id", lambda value: -id(value), raising=False)
+    assert Compilation("f.psk", Options("f"), source).llvm == usual

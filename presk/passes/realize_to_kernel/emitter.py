@@ -40,6 +40,8 @@ class Emitter:
         self._scopes: list[tuple[Block, dict[Hashable, SSAValue]]] = [(block, {})]
         self._dim = dim
         self._ranks: dict[SSAValue, tuple[int, int]] = {}
+        self._dims: dict[SSAValue, int] = {}
+        """In the order in which they were first asked for."""
         self._constants: dict[SSAValue, float] = {}
         self._floor = self._epoch = 0
 
@@ -191,7 +193,9 @@ class Emitter:
         parts = []
         for monomial, coefficient in integer.terms.items():
             if monomial:
-                *factors, last = sorted(monomial, key=self.rank)
+                # A monomial is sorted by addresses, which must not decide what is older.
+                in_order = sorted(monomial, key=lambda value: self._dims.get(value, -1))
+                *factors, last = sorted(in_order, key=self.rank)
                 factors = [self.constant(coefficient, "i64")] * (coefficient != 1) + factors
                 parts.append(self._combined("mul", [*factors, last]))
         return sorted(parts, key=self.rank)
@@ -237,7 +241,8 @@ class Emitter:
         scale = math.lcm(dim.offset.denominator, *(c.denominator for _, c in dim.terms))
         total = Int.of(int(dim.offset * scale))
         for name, coefficient in dim.terms:
-            total += Int.of(self._dim(name)) * int(coefficient * scale)
+            self._dims.setdefault(value := self._dim(name), len(self._dims))
+            total += Int.of(value) * int(coefficient * scale)
         return self.quotient(total, scale)
 
     def _extreme(self, name: str, first: Int, second: Int) -> Int:
