@@ -1,17 +1,22 @@
 """Integer products, bit for bit against their definition in NumPy."""
 
+import itertools
 import json
 import platform
 
 import numpy as np
 import pytest
+from wide_cpus import emulated
 
 import presk
 from presk.driver.compilation import Compilation
 from presk.driver.options import Options
+from presk.driver.parameters import packed_for_one_run
 from presk.interp.kernel.arithmetic import fma
+from presk.numerics.cpus import CPUS
 from presk.numerics.quantizers import round_to_nearest
 from presk.runtime.codes import write_codes
+from presk.runtime.cpu import missing_features
 from presk.runtime.executable import Executable
 from presk.runtime.sequence import Sequence
 from presk.runtime.weights import Weights
@@ -303,6 +308,24 @@ def test_every_level_compiles_on_any_x86_machine(path, chip, bits, intrinsic):
     realize = json.dumps(record({"w": grouped(bits)}))
     compilation = Compilation(path, Options("square", realize=realize, chip=chip))
     assert intrinsic in compilation.llvm and compilation.artifact.code
+
+
+@pytest.mark.skipif(bool(missing_features(CPUS["avx2"])), reason="needs AVX2")
+@pytest.mark.parametrize(
+    ("chip", "bits", "activations"),
+    [
+        pytest.param(*case, marks=() if case == ("avx512-vnni", 8, 8) else pytest.mark.slow)
+        for case in itertools.product(("avx512-vnni", "avx512", "avx2-vnni"), range(2, 9), (8, 16))
+    ],
+)
+def test_the_instructions_of_wider_cpus_give_the_same_bits(path, chip, bits, activations):
+    realize = json.dumps(record({"w": grouped(bits, activations=activations)}))
+    artifact = emulated(Compilation(path, Options("product", realize=realize, chip=chip)).kernel)
+    x, w = draw(11, 128), draw(128, 70, seed=1)
+    for rows in (x, x[:1]):
+        dims = {"R": len(rows)}
+        given = packed_for_one_run(artifact, {"x": rows, "w": w}, dims)
+        same(Executable(artifact, 1).run(given, dims)[0], product(rows, w, bits, 32, activations))
 
 
 def test_rounding_to_nearest():
