@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -78,8 +77,11 @@ class Compilation:
         if realization.sites and self.options.entry is not None:
             found += idle_sites(realization, self._in_parts())
         if any(x.split for x in realization.layout.values()) and self.options.entry is not None:
-            with suppress(PreskError):  # whoever needs the stage meets it again
+            try:
                 found += idle_splits(realization, self.flat, self.realize)
+            except PreskError as fault:  # any other is for whoever needs that stage
+                if any(each.code == "E7002" for each in fault.diagnostics):
+                    raise
         return tuple(found)
 
     @plugins.blamed()

@@ -173,6 +173,26 @@ def test_an_existing_plan_loads_however_its_nests_are_made_here(
     assert outcome.code == 0 and "W0004" in outcome.err and named in outcome.err
 
 
+def test_a_split_counts_an_axis_of_length_one(program):
+    def tiles(depth):
+        plan = with_layouts("f32", {"dense/%2": {"split": {"depth": depth, "workers": 3}}})
+        options = Options("dense", (("N", 1),), realize=plan, chip="avx2")
+        return groups_of(Compilation(program, options))[0].tiles.data
+
+    assert tiles(1) == (16,) != tiles(0)
+
+
+def test_a_cached_step_passes_over_a_split_of_its_writes_to_the_cache():
+    source = """dim T
+    fn f(x : ℝ[seq: T, d: 8]) -> ℝ[seq: T, h: 2, e: 4] =
+      let k = split(axis d, h: 2, e: 4, x)
+      let scores = ein[seq, h, seq2](k * k)
+      ein[seq, h, e](softmax(axis seq2, scores, where = causal_mask(seq: T)) * k)"""
+    usual = Compilation("f.psk", Options("f", cached=True), source)
+    planned = usual.with_options(realize=with_layouts("f32", {"f/%1": SPLIT}))
+    assert [x.tiles for x in groups_of(planned)] == [x.tiles for x in groups_of(usual)]
+
+
 def test_a_block_of_an_integer_product_passes_its_quantizer_by(cli, program, tmp_path):
     plan = plan_file(tmp_path, {"biased/%3": {"block": [7, 32]}}, realization=GROUPED)
     flags = "--entry", "biased", "--dim", "N=40", "--stage", "realize", "--plan", f"@{plan}"

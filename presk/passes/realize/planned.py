@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from presk.analysis.blocking import length_of
 from presk.analysis.nests import Nest
 from presk.dialects.core.structure import FunctionOp
+from presk.dialects.core.types import tensor_of
 from presk.dialects.realize import GroupOp
 from presk.dialects.syntax import site_of, span_of
 from presk.numerics.plans import NestLayout, is_derived
 from presk.passes.realize.copied import sides
 from presk.passes.realize.tiles import Tiles, tiled_labels
 from presk.support.diagnostics import PreskError, error
+from presk.support.dims import ONE
+from presk.support.step import ROWS
 
 _MAX_RESULTS = 1 << 22
 """Of a product's task, which wait in a worker's scratch."""
@@ -42,11 +46,14 @@ def assign(function: FunctionOp, plan: Mapping[str, NestLayout]) -> dict[GroupOp
         named[name_of(group)].append(group)
         for op in group.nests:
             kinds[site_of(op.root)].append(Nest(op))
-    found = {}
+    found, is_step = {}, ROWS in dict(function.interface.data.dims)
     for site, layout in plan.items():
         if layout.form or layout.block or not is_derived(site):
             _check_kind(kinds[site], layout)
-        found |= dict.fromkeys(followers(named[site], layout), layout)
+        for group in followers(named[site], layout):
+            # A plan counts the loops of a whole sequence, and a cached step has others.
+            drops_split = is_step and not _can_split(_leader_of(group), layout)
+            found[group] = replace(layout, split=()) if drops_split else layout
     return found
 
 
@@ -95,13 +102,22 @@ def check(nests: Sequence[Nest], layout: NestLayout) -> None:
         raise _refusal(first, f"has a `tile` of more than {_MAX_SUMS} vectors")
 
 
+def _loops(nest: Nest) -> list[str | None]:
+    """An axis of length 1 has no variable, but counts: a plan holds at every length."""
+    loops: list[str | None] = list(nest.pieces[0].extents)
+    for axis, length in enumerate(tensor_of(nest.op.result).lengths):
+        if length == ONE:
+            loops.insert(axis, None)
+    return loops
+
+
 def _split_fault(nest: Nest, depth: int) -> str | None:
     from presk.analysis.polyhedra import Conditions
 
-    piece = nest.pieces[0]
-    if depth >= len(piece.extents):
-        return f"splits loop {depth}, but there are {len(piece.extents)}, from 0"
-    if not Conditions().is_parallel(piece.extents, piece.write, list(piece.extents)[depth]):
+    piece, loops = nest.pieces[0], _loops(nest)
+    if depth >= len(loops):
+        return f"splits loop {depth}, but there are {len(loops)}, from 0"
+    if (label := loops[depth]) and not Conditions().is_parallel(piece.extents, piece.write, label):
         return f"splits loop {depth}, which is not parallel: that would change bits"
     return None
 
@@ -119,8 +135,9 @@ def split(
     (depth, workers), nest = layout.split, leader(nests)
     if fault := _split_fault(nest, depth):
         raise _refusal(nest, fault)
-    (label, extent), tiled = list(nest.pieces[0].extents.items())[depth], tiled_labels(nest)
+    label, tiled = _loops(nest)[depth], tiled_labels(nest)
     # Fusion may need the loop whole, and a tile that shrinks at run time is small already.
-    if label in tiled and tiles[axis := tiled.index(label)] >= 0:
-        size, step = -(-length_of(extent) // workers), (steps or {}).get(axis, 1)
-        tiles[axis] = min(tiles[axis] or length_of(extent) + step, size + -size % step)
+    if label and label in tiled and tiles[axis := tiled.index(label)] >= 0:
+        length, step = length_of(nest.domain[label]), (steps or {}).get(axis, 1)
+        size = -(-length // workers)
+        tiles[axis] = min(tiles[axis] or length + step, size + -size % step)
