@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from presk.driver.options import Options
-from presk.io.dataset import Dataset
+from presk.io.dataset import BATCH, Dataset
 from presk.io.text import lines_of
 from presk.io.values import atoms, is_tree
 from presk.models import Target
 from presk.models.supplied import supply
 from presk.runtime.weights import Weights, file_identity
-from presk.support.diagnostics import UsageError
+from presk.support.diagnostics import PreskError, UsageError
+from presk.support.dims import Dim
 from presk.support.memory import require_memory
 from presk.support.seeded import draw_inputs
 from presk.support.shapes import bind_shapes, open_prefix, prefix_rank
@@ -23,8 +25,20 @@ from presk.support.signature import leaves
 from presk.tune import calibration
 from presk.tune.subject import Data, EntrySubject, Progress, Sample
 
+if TYPE_CHECKING:
+    from presk.driver.compilation import Compilation
+
 _FIRST_SEED = 1 << 62
 """Of the drawn samples, far from any that a user would run."""
+_ANY_LENGTH = 2
+
+
+def _keeps_rows_apart(compilation: Compilation) -> bool:
+    from presk.dialects.core.structure import only_function
+    from presk.train.rows import reduction_of
+
+    is_one = len(leaves(compilation.signature.result)) == 1
+    return is_one and reduction_of(only_function(compilation.core)) == "rows"
 
 
 class Function(EntrySubject):
@@ -41,12 +55,28 @@ class Function(EntrySubject):
             calibration.file_digest(data)
             rank = prefix_rank(self.signature, Dataset(data).ranks(self.signature))
             self.describe(replace(options, prefix_rank=rank))
+        if has_arrays:
+            self._open_the_batch()
         formals = self.signature.formals
         if formals and (target.weights_file is not None or is_tree(formals[0].spec)):
             self._fixed = self._weigh(target, seed)
             self.tree = formals[0].spec
         else:
             self._fixed = {}
+
+    def _open_the_batch(self) -> None:
+        """A file's rows are its samples whatever the batch's size, if no row affects another."""
+        for name, _ in self.options.dims:
+            others = tuple(pair for pair in self.options.dims if pair[0] != name)
+            with suppress(PreskError):
+                signature = self._builder.describe(
+                    opened := replace(self.options, dims=others)
+                ).signature
+                if not any((BATCH, Dim.of(name)) in spec.axes for spec in signature.arguments):
+                    continue
+                rest = tuple((dim, _ANY_LENGTH) for dim in signature.run_time_dims if dim != name)
+                if self._builder.fact(replace(opened, dims=others + rest), _keeps_rows_apart):
+                    return self.describe(opened)
 
     def _weigh(self, target: Target, seed: int) -> dict[str, Any]:
         """Returns the parts of the first argument that are no reals."""

@@ -97,6 +97,14 @@ def test_an_export_takes_no_time_for_the_length_of_its_context(cli):
     assert done.code == 0 and "999999999" in Path("long/model.c").read_text()
 
 
+@pytest.mark.parametrize(("body", "samples"), [("tanh(x)", 12), ("x - mean(axis batch, x)", 3)])
+def test_the_batchs_size_groups_samples_only_if_rows_mix(cli, body, samples):
+    Path("rows.psk").write_text(f"dim B\ndim C\nfn f(x : Real[batch: B, C]) = {body}")
+    np.save("rows.npy", np.arange(36.0).reshape(12, 3) / 7)
+    flags = "--entry f --dim B=4 --realize bf16 --budget 1 --data rows.npy --json"
+    assert json.loads(cli("verify", "rows.psk", *flags.split()).out)["samples"] == samples
+
+
 def test_a_function_of_numbers_alone_runs_natively():
     Path("numbers.psk").write_text("fn f(n : nat) = n + 1")
     assert presk.compile("numbers.psk", "f")(3) == 4
