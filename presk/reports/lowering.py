@@ -235,8 +235,11 @@ class Lowering:
         """The slowest first. Each is also written into its nests' facts."""
         options, choices = self.trace.options, []
         planned = parse_realization(options.realize).layout
+        named = defaultdict[str, list[Launched]](list)
+        for each in self.launched:
+            named[name_of(each.op)].append(each)
         for row in plan(self.trace, self.profile, space="small"):
-            launched = [each for each in self.launched if name_of(each.op) == row.site]
+            launched = named[row.site]
             layout, terms = planned.get(row.site, NestLayout()), defaultdict[str, float](float)
             for name, term in (x for each in launched for c in each.costs for x in c.terms.items()):
                 terms[name] += term
