@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from presk.driver.build import describe
 from presk.driver.options import Options, is_engine
 from presk.models import Target
-from presk.serve.server import has_serve_block, serves_logits
+from presk.serve.server import as_served, has_serve_block, serves_logits
 from presk.serve.source import Settings
 from presk.support.diagnostics import UsageError
 from presk.support.signature import SERVED_ENTRY
@@ -39,6 +39,8 @@ def subject_of(
         from presk.tune.engine import engine_subject
 
         return engine_subject(target, settings, tokenizer, seed)
+    if tokenizer is not None and settings.entry is None and options is None:
+        target = as_served(target)
     is_served = serving or (
         settings.entry is None and _is_readable(target) and has_serve_block(target)
     )
@@ -54,7 +56,7 @@ def subject_of(
         from presk.tune.functions import Encoder
 
         return Encoder(target, replace(options, dims=()), settings.threads, tokenizer)
-    is_language = serving or (entry == target.entry and (target.is_family or target.model))
+    is_language = serving or entry == target.entry
     if tokenizer is not None and (target.vision is not None or not is_language):
         settings.note(f"the tokenizer is not used: `{entry}` is measured on arrays, not on text")
     if target.vision is not None:

@@ -84,6 +84,8 @@ def test_a_copy_of_a_model_is_served_on_a_file_of_weights(cli):
     token = forward(theta, np.array([[3, 7]]))[0, -1].argmax()
     flags = "--weights lm.npz --ids 3,7 --tokens 1 --temperature 0 --backend interp"
     assert cli("serve", "lm.psk", *flags.split()).out == f"{token}\n"
+    flags = "--weights lm.npz --tokenizer vocab.json --budget-kl 1 --calibration text.txt"
+    assert "too short to calibrate on" in cli("solve", "lm.psk", *flags.split()).err
     assert len(presk.load("lm.psk", weights="lm.npz", chip="portable").sequence()) == 0
 
 
