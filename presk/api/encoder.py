@@ -55,10 +55,7 @@ class Encoder:
         return self._run(self._forward, ids, mask, types)
 
     def embed(self, texts: Any, mask: Any, types: Any, entry: str | None) -> np.ndarray:
-        if isinstance(texts, Iterator):
-            texts = list(texts)
-        elif isinstance(texts, np.ndarray) and texts.dtype.kind in "UTO":
-            texts = texts.tolist()
+        texts = _listed(texts)
         is_list = isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)
         if not is_list and not isinstance(texts, str):
             return self._run(entry or self._pooling, texts, mask, types)
@@ -114,6 +111,13 @@ class Encoder:
         if outcome.warning is not None:
             warn(outcome.warning, RuntimeWarning, 4)
         return outcome.values[0]
+
+
+def _listed(texts: Any) -> Any:
+    """Texts in an iterator or an array become a list."""
+    if isinstance(texts, np.ndarray) and texts.dtype.kind in "UTO":
+        return texts.tolist()
+    return list(texts) if isinstance(texts, Iterator) else texts
 
 
 def padded(rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:

@@ -146,7 +146,7 @@ def test_the_bits_reach_the_reference(cli, call, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("call", having("--minimize", "scop", "pytorch"))
+@pytest.mark.parametrize("call", having("--minimize", "scop", "pytorch", "--precision"))
 def test_each_budget_reaches_the_solver(cli, call, monkeypatch):
     asked, words = [], call.replace("--budget 0.1", "").split()
     stop_at(monkeypatch, solving, "solve", lambda _, budget, *__: not asked.append(budget))
