@@ -153,3 +153,30 @@ def test_translate_wants_the_kernel_dialect(capsys, source):
     for path in source, other:
         status, err = failure(capsys, translate, "--to", "llvm", path)
         assert status == 2 and "to=kernel" in err
+
+
+@pytest.mark.parametrize(
+    ("text", "common", "flag", "words"),
+    [
+        ('"a.b"() : () -> ()', "", "--allow-unregistered-dialect", '  "a.b"() : () -> ()\n}'),
+        ('"func.return"() : () -> ()', "", "--disable-verify", "func.return"),
+        ('"test.op"() : () -> ()', "", "--no-implicit-module", None),
+        ("%%", "", "--parsing-diagnostics", "%%"),
+        ("fn f(x : Real) = x", "", "--frontend psk", "presk.function"),
+        ("builtin.module {}", "", "--print-debuginfo", "loc(unknown)"),
+        ('"test.op"() <{prop1}> : () -> ()', "", "--print-no-properties", "() {prop1}"),
+        ('%a = "test.op"() : () -> i1', "", "--syntax-highlight", "\033["),
+        ("builtin.module {}", "--passes dce", "--time-passes", "Pass dce took"),
+        ("builtin.module {}", "--output-file out.mlir", "--shrink", "can't shrink"),
+    ],
+)
+def test_a_flag_of_xdsl_acts(tmp_path, monkeypatch, capsys, text, common, flag, words):
+    def printed(*more):
+        with pytest.raises(SystemExit):
+            opt.main(["in.mlir", *common.split(), *more])
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.mlir").write_text(text)
+    plain, flagged = printed(), printed(*flag.split())
+    assert (words in flagged and words not in plain) if words else (plain and not flagged)
