@@ -129,6 +129,8 @@ def repeat(body: Body, x: Value) -> None:
         inner.start(x.axes)
     short = [length for _, length in x.axes if length.offset < 34 >> 2 * body.depth]
     turns = rng.choice([*short, *map(Dim.of, (1, 2, 3, 4, 5, "B"))])
+    if turns.terms and body.depth:  # only a formal gives a callee its dimension
+        body.formal(f"ℝ[{turns}]")
     inner.formal(f"idx[{turns}]")
     inner.values.reverse()
     inner.grow(rng.randint(1, 3))
