@@ -33,7 +33,7 @@ move = Moves({random_programs.unary: 1, random_control.where: 1, random_control.
 
 def _like(body: Body, x: Value) -> Value:
     """Often `x` itself, or what it was made from."""
-    return body.random.choice([x, *(v for v in body.values if v.axes == x.axes)])
+    return body.random.choice([x] * 4 + [v for v in body.values if v.axes == x.axes])
 
 
 def _index(body: Body, x: Value, axis: Axis) -> str:
@@ -71,10 +71,21 @@ def _slice(body: Body, x: Value, axis: Axis) -> str:
     return rng.choice(("#", "#", "-#", "sin(#)", "# * real(0.5) + real(1)")).replace("#", text)
 
 
+def _stored(body: Body, text: str, axes: Axes) -> str:
+    """A running sum joins no other nest, so it is in memory."""
+    return f"cumsum(axis {body.one(axes)[0]}, {text})"
+
+
+def _operand(body: Body, x: Value) -> Value:
+    if x.name in body.formals or body.random.random() < 0.4:
+        return x
+    return body.let(_stored(body, f"sin({x.name})", x.axes), x.axes)
+
+
 @move(8)
 def update(body: Body, x: Value) -> None:
     """Up to three slices, of any axes, in one expression."""
-    text = x.name
+    text = (x := _operand(body, x)).name
     for _ in range(body.random.choice((1, 1, 2, 2, 3))):
         axis = body.one(x.axes)
         new = _slice(body, x, axis) if body.random.random() < 0.9 else "real(2)"
@@ -85,7 +96,7 @@ def update(body: Body, x: Value) -> None:
 @move(3)
 def masked(body: Body, x: Value) -> None:
     """An update that is spelled with a mask."""
-    name, length = axis = body.one(x.axes)
+    name, length = axis = body.one((x := _operand(body, x)).axes)
     relation = body.random.choice(("==", "==", "==", "!=", "<="))
     sides = body.random.sample((f"positions({name}: {length})", _index(body, x, axis)), 2)
     new = body.random.choice(
@@ -128,7 +139,7 @@ def repeat(body: Body, x: Value) -> None:
     for _ in (*carried, *outside):
         inner.start(x.axes)
     short = [length for _, length in x.axes if length.offset < 34 >> 2 * body.depth]
-    turns = rng.choice([*short, *map(Dim.of, (1, 2, 3, 4, 5, "B"))])
+    turns = rng.choice([*short, *map(Dim.of, (1, 2, 3, 4, 5, 8, 9, "B", "B"))])
     if turns.terms and body.depth:  # only a formal gives a callee its dimension
         body.formal(f"ℝ[{turns}]")
     inner.formal(f"idx[{turns}]")
@@ -180,12 +191,14 @@ def generate(seed: int, _: Scale = _SCALE) -> Program:
             axes = replaced(axes, axis, (axis[0], Dim.of("T") + 1))
     file.shapes.add(axes)
     x = body.start(axes)
-    if rng.random() < 0.8:  # an argument is never overwritten
-        body.let(rng.choice((f"cumsum(axis {axes[0][0]}, #)", "sin(#)")).replace("#", x.name), axes)
+    if rng.random() < 0.9:  # an argument is never overwritten, and a result overwrites nothing
+        body.let(_stored(body, x.name, axes), axes)
         del body.values[0]
     body.grow(7)
     text = "\n".join(body.lines)
     results = [v.name for v in body.values if text.count(v.name) < 2 or rng.random() < 0.1]
+    if rng.random() < 0.8:
+        results = [f"{_stored(body, name, axes)} * {name}" for name in results]
     file.declarations.append(body.text(ENTRY, f"({', '.join(results)},)", None))
     source = "\n".join(file.declarations) + "\n"
     return Program(source, file.dims, file.dims, frozenset(file.shapes), file.types)
