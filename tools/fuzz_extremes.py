@@ -130,6 +130,7 @@ class ExtremeTrial(Trial):
         check_same_bits(dict(zip(("the kernels", "the entry"), reals)))
         assert outcome.warning is not None and outcome.warning.code == "W0005", "no warning"
         told = " ".join([outcome.warning.message, *outcome.warning.notes])
-        cause = "first made by" if _are_finite(arguments.values()) else "already holds one"
-        assert cause in told, f"the warning names no cause: {told}"
+        causes = ["first made by", "is too large for"]
+        causes = causes if _are_finite(arguments.values()) else ["already holds one"]
+        assert any(cause in told for cause in causes), f"the warning names no cause: {told}"
         self.seen.add("the warning names a cause")

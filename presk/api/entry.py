@@ -19,7 +19,7 @@ from presk.driver.options import Options
 from presk.driver.parameters import dequantized_values, packed_for_one_run
 from presk.io.values import atoms
 from presk.numerics.conversions import rounded
-from presk.numerics.formats import BF16, F32, carrier
+from presk.numerics.formats import BF16, F32, Float, carrier
 from presk.numerics.realization import parse_realization
 from presk.runtime.calls import Call, Recycler
 from presk.runtime.counts import Counts
@@ -139,6 +139,10 @@ class Entry:
     def _with_weights(self, values: Values) -> Values:
         return values if self._weights is None else values | self._weights.arrays()
 
+    def _flaw(self, name: str, argument: np.ndarray) -> str | None:
+        """Why no operation gets it as finite numbers, if that is so."""
+        return None if all_finite(argument) else "already holds one"
+
     def _not_finite(self, culprit: Culprit | None, values: Values) -> Diagnostic:
         message = f"the result of `{self.signature.entry}` holds inf or nan"
         if step := self.signature.first_non_finite(values):
@@ -146,8 +150,8 @@ class Entry:
             labels = (Label(step.span, "this made the first one"),) if step.span else ()
             return Diagnostic("W0005", f"{message}, first made by {maker}", labels)
         tensors = [spec.name for spec in self.signature.arguments if spec.kind == "real"]
-        given = next((name for name in tensors if not all_finite(values[name])), None)
-        notes = () if given is None else (f"the argument `{given}` already holds one",)
+        flaws = ((name, self._flaw(name, values[name])) for name in tensors)
+        notes = next(((f"the argument `{name}` {flaw}",) for name, flaw in flaws if flaw), ())
         operation, origin = culprit or (None, None)
         if origin is None:
             return Diagnostic("W0005", message + "".join(f": {note}" for note in notes))
@@ -299,6 +303,15 @@ class Native(Entry):
             # The source may be gone by now, and the result is still good to return.
             culprit = None
         return self._not_finite(culprit, arguments)
+
+    def _flaw(self, name: str, argument: np.ndarray) -> str | None:
+        if flaw := super()._flaw(name, argument):
+            return flaw
+        format = self._realization.at_rest(name) or self._realization.default
+        ends = np.array([argument.min(initial=0), argument.max(initial=0)], np.float64)
+        with np.errstate(all="ignore"):
+            fits = not isinstance(format, Float) or all_finite(rounded(ends, format))
+        return None if fits else f"is too large for {format}"
 
     @cached_property
     def _blame(self) -> Blame:

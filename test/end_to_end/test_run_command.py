@@ -373,6 +373,12 @@ def test_the_first_inf_or_nan_is_blamed_on_its_operation(run, backend):
     assert "`a` already holds one" in run(f"--entry ratio --data d.npz --backend {backend}").err
 
 
+def test_an_argument_that_overflows_its_format_is_named(run):
+    np.savez("d.npz", a=[1.0, -1e300, 1.0], b=[1.0, 1.0, 1.0], scale=2.0)
+    done = run("--entry ratio --data d.npz --backend native --realize f32")
+    assert "[W0005]" in done.err and "the argument `a` is too large for f32" in done.err
+
+
 @BACKENDS
 def test_a_run_without_a_meaning_is_refused(run, backend):
     np.savez("mask.npz", m=[False, False])
