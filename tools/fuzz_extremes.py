@@ -119,7 +119,8 @@ class ExtremeTrial(Trial):
         """Through the entry that `presk run` and `presk.compile` use."""
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "random.psk")).write_text(self.case.source, "utf-8")
-            options = replace(self.compilation(self.case.chip).options, weights=())
+            unplanned = replace(self.case, layouts={}).realization  # a plan may need packed weights
+            options = self.compilation(self.case.chip, weights=(), realize=unplanned).options
             entry = Program(str(path), options, "native", 1).entry(None)
             entry.prepare()
             outcome = entry.run(arguments, dims)

@@ -240,7 +240,8 @@ class StepTrial(Trial):
         self._check_equal({name: [pair[n] for pair in pairs] for n, name in enumerate(names)})
 
     def _check_equal(self, runs: dict[str, list[np.ndarray]]) -> None:
-        check_same_bits(runs)
+        """A value that `f32` holds may come in either float."""
+        check_same_bits({name: [np.float64(x) for x in run] for name, run in runs.items()})
 
     # The step
 

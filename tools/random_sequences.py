@@ -179,7 +179,7 @@ def running(body: Body, x: Value) -> None:
         f"cumsum(axis seq, #) / ({place} + real(1))",
         "cumsum(axis seq, sin(cumsum(axis seq, #)))",
         f"# * cos({place})",
-        "# - #[seq: 0]",
+        "# - #[seq: 0]" if time_of(x) == body.file.time else "-#",
     )
     body.let(body.random.choice(forms).replace("#", x.name), x.axes)
 
