@@ -35,6 +35,10 @@ class Checkpoint:
             raise UsageError(f"{path}: the tensor `{name}` is stored as {dtype}; presk has {known}")
         return file.array(shape, STORED_FLOATS[dtype], offset)
 
+    def require_unchanged(self) -> None:
+        for file in self._files:
+            file.require_unchanged()
+
     def release(self) -> None:
         for file in self._files:
             file.release()

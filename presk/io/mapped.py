@@ -17,6 +17,8 @@ from presk.support.memory import require_memory
 
 STORED_FLOATS = {format.upper(): dtype for format, dtype in FLOATS.items()}
 """By their names in a safetensors header."""
+HELD_BYTES = 256 << 20
+"""What is read anyway is kept, up to this size, so that its file may then be overwritten."""
 _FIELDS = ("dtype", "shape", "data_offsets")
 
 

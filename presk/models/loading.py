@@ -40,7 +40,7 @@ def load_weights(
             )
         found[spec.name] = stored[path]
     identity = ([file_identity(path) for path in checkpoint.paths], architecture.weights)
-    return Weights(found, identity, checkpoint.release)
+    return Weights(found, identity, checkpoint)
 
 
 def _arranged(tensor: np.ndarray, weight: Weight) -> np.ndarray:

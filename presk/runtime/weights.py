@@ -9,7 +9,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -49,20 +49,25 @@ def file_identity(path: str | os.PathLike[str]) -> tuple[str, int, int, int]:
     return os.path.realpath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
+class Files(Protocol):
+    """Those that the leaves are views of."""
+
+    def require_unchanged(self) -> None: ...
+
+    def release(self) -> None: ...
+
+
 class Weights:
     """Real tensors by argument name.
 
     `identity` is whatever fixes their values; with one, what is packed is kept in the disk cache.
-    `release` is called when the leaves have been read, to drop the pages of a mapped file.
+    Leaves in `files` are read at their first use, which may be long after they were opened.
     """
 
     def __init__(
-        self,
-        leaves: Mapping[str, Leaf],
-        identity: object = None,
-        release: Callable[[], None] = lambda: None,
+        self, leaves: Mapping[str, Leaf], identity: object = None, files: Files | None = None
     ) -> None:
-        self._leaves, self._identity, self._release = leaves, identity, release
+        self._leaves, self._identity, self._files = leaves, identity, files
         self._packed = WeakValueDictionary[str, np.ndarray]()
         """By layout, for as long as something uses it or it is the latest."""
         self._latest: np.ndarray | None = None
@@ -72,24 +77,33 @@ class Weights:
     def identity(self) -> object:
         return self._identity
 
+    def _to_read(self) -> Mapping[str, Leaf]:
+        if self._files is not None:
+            self._files.require_unchanged()
+        return self._leaves
+
+    def _release(self) -> None:
+        if self._files is not None:
+            self._files.release()
+
     def uncached(self) -> Weights:
         """The same weights, of which nothing is kept on disk."""
-        return Weights(self._leaves, None, self._release)
+        return Weights(self._leaves, None, self._files)
 
     def arrays(self, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
         """Each leaf, or each of `names`, as one array of `float32` or `float64`."""
-        leaves = self._leaves if names is None else {name: self._leaves[name] for name in names}
+        leaves = self._to_read() if names is None else {name: self.leaf(name) for name in names}
         size = sum(math.prod(shape_of(x)) * _exact_dtype(x).itemsize for x in leaves.values())
         require_memory(size, "widening the weights")
         wide = {name: _whole(leaf, _exact_dtype(leaf)) for name, leaf in leaves.items()}
         return {name: np.require(array, requirements="A") for name, array in wide.items()}
 
     def leaf(self, name: str) -> Leaf:
-        return self._leaves[name]
+        return self._to_read()[name]
 
     def floats(self, name: str, layer: int | None, part: tuple[Any, ...]) -> np.ndarray:
         """A part of a leaf, or of one layer of it, in `float32`."""
-        leaf = self._leaves[name]
+        leaf = self.leaf(name)
         values = convert(np.asarray(leaf if layer is None else leaf[layer])[part], FLOATS["f32"])
         self._release()
         return values
@@ -115,7 +129,7 @@ class Weights:
             identity = (
                 None if self._identity is None else (self._identity, realization.codes.sha256)
             )
-            weights = Weights(with_codes(self._leaves, realization), identity, self._release)
+            weights = Weights(with_codes(self._to_read(), realization), identity, self._files)
             self._coded = coded = realize, weights
         return coded[1]
 
@@ -126,7 +140,7 @@ class Weights:
         realization = parse_realization(realize)
         formats = [
             self._narrowest(leaf, realization.at_rest(name) or realization.default)
-            for name, leaf in self._leaves.items()
+            for name, leaf in self._to_read().items()
         ]
         if self._identity is not None:
             text = json.dumps(formats).encode()
@@ -190,7 +204,7 @@ class Weights:
         self, buffers: list[Buffer], dims: Mapping[str, int], counts: Counts | None = None
     ) -> Iterator[np.ndarray]:
         """The scales of integer weights follow their codes."""
-        named, leaves = {buffer.name: buffer for buffer in buffers}, dict(self._leaves)
+        named, leaves = {buffer.name: buffer for buffer in buffers}, dict(self._to_read())
         for buffer in buffers:
             if scales := named.get(buffer.name + SCALES):
                 integers = _quantized(leaves[buffer.name], buffer.values, scales.lengths(dims))

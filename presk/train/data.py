@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from presk.io.arrays import suffix_of
+from presk.io.mapped import HELD_BYTES
 from presk.io.pskd.header import MAGIC, read_header
 from presk.io.pskd.samples import decode_samples
 from presk.io.pskd.types import Params, leaves_of
@@ -33,8 +34,6 @@ Batch = list[np.ndarray]
 """An array for each tensor of the objective's batch."""
 
 _TEXT_PIECE = 1 << 16
-HELD_BYTES = 256 << 20
-"""Arrays up to this size are read at the start, so that the run goes on if they are overwritten."""
 
 
 @dataclass(frozen=True)

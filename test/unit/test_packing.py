@@ -1,4 +1,5 @@
 import itertools
+from unittest.mock import Mock
 
 import ml_dtypes
 import numpy as np
@@ -77,11 +78,11 @@ def test_weights_stay_in_the_narrowest_float_that_is_exact(leaf, realize, format
 def test_what_was_packed_once_is_not_read_again():
     ones, reads = np.ones((2, 3), np.float32), []
     for _ in range(2):
-        reads.append(0)
-        weights = Weights({"w": ones}, "the same", lambda: reads.__setitem__(-1, 1))
+        weights = Weights({"w": ones}, "the same", files := Mock())
         weights.formats("f32")
         assert np.array_equal(weights.packed(artifact((2, 3), Layout()))["w"], ones)
-    assert reads == [1, 0]
+        reads.append(bool(files.mock_calls))
+    assert reads == [True, False]
 
 
 def test_weights_larger_than_the_cache_are_packed_in_memory(monkeypatch):

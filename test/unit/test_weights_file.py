@@ -43,7 +43,8 @@ def spec(tmp_path_factory):
         (".npz", "f16"),
     ],
 )
-def test_a_file_is_not_copied(tmp_path, spec, suffix, format):
+def test_a_file_is_not_copied(tmp_path, monkeypatch, spec, suffix, format):
+    monkeypatch.setattr("presk.models.weights_file.HELD_BYTES", VALUES.size)
     path = str(tmp_path / f"w{suffix}")
     if suffix == ".psk.d":
         leaves = [Leaf("real", VALUES.shape)]
@@ -59,6 +60,31 @@ def test_a_file_is_not_copied(tmp_path, spec, suffix, format):
     assert dims == {"N": 4096} and peak < VALUES.size and not weights.leaf("w").flags.writeable
     assert np.array_equal(weights.arrays()["w"], VALUES)
     assert np.array_equal(weights.packed(artifact(VALUES.shape, Layout((1, 0))))["w"], VALUES.T)
+
+
+def test_a_small_archive_may_be_overwritten_once_it_is_opened(tmp_path, spec):
+    np.savez(path := str(tmp_path / "w.npz"), w=VALUES)
+    weights, _ = open_weights(path, spec, {})
+    np.savez(path, w=-VALUES)
+    assert np.array_equal(weights.packed(artifact(VALUES.shape, Layout()))["w"], VALUES)
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors"])
+def test_mapped_weights_may_be_replaced_but_not_overwritten(tmp_path, monkeypatch, spec, suffix):
+    monkeypatch.setattr("presk.models.weights_file.HELD_BYTES", 0)
+    rows, columns = (artifact(VALUES.shape, each) for each in (Layout(), Layout((1, 0))))
+    write_arrays(path := str(tmp_path / f"w{suffix}"), {"w": -VALUES})
+    replaced, _ = open_weights(path, spec, {})
+    write_arrays(path, {"w": VALUES})
+    assert np.array_equal(replaced.packed(rows)["w"], -VALUES)
+    weights, _ = open_weights(path, spec, {})
+    weights.packed(rows)
+    with open(path, "ab") as file:  # shortening it would end a failing test with a signal
+        file.write(b"more")
+    assert np.array_equal(weights.packed(rows)["w"], VALUES)
+    for use in (lambda: weights.packed(columns), lambda: weights.formats("f32"), weights.arrays):
+        with pytest.raises(PreskError, match=r"E9003.*was overwritten"):
+            use()
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors"])
