@@ -132,7 +132,9 @@ def command(program: str, stage: str, form: str, **flags: Any) -> None:
 
 
 def _note_unused(stage: str, target: Target, flags: dict[str, Any]) -> None:
-    given = {"--chip": flags["chip"]} if stage.startswith("core") or stage == "step" else {}
+    is_core = stage.startswith("core") or stage == "step"
+    asks_chip = Options(inserted=flags["inserted"]).opt  # it leaves the engine's products alone
+    given = {"--chip": flags["chip"]} if is_core and not asks_chip else {}
     if stage in _OF_THE_SOURCE:
         given = {f"--{name}": flags[name] for name in ("entry", "realize", "chip", "weights")}
         given |= {"--dim": flags["dims"], "--unroll-stack": flags["unroll"]}

@@ -51,6 +51,11 @@ def test_the_message_says_what_happened(cli, line, code, words):
     assert done.code == code and words in done.err, done.err
 
 
+def test_a_chip_that_opt_asks_is_not_called_unused(cli):
+    done = cli(*f"dump {NET} --stage core-opt --chip engine".split())
+    assert done.code == 0 and "does not depend" not in done.err, done.err
+
+
 @pytest.mark.parametrize(
     "line",
     [
