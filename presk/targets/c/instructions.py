@@ -166,8 +166,18 @@ def _shuffle(use: Use) -> Parts:
     return picked
 
 
+def _is_only_prefetched(offset: ops.Instruction) -> bool:
+    return all(
+        isinstance(user, ops.PrefetchOp)
+        or (isinstance(user, ops.OffsetOp) and _is_only_prefetched(user))
+        for user in (use.operation for use in offset.results[0].uses)
+    )
+
+
 def _offset(use: Use) -> Parts:
     pointer, offset = use.inputs
+    if _is_only_prefetched(use.op):
+        return _each("ahead", pointer, pointer, offset)
     return replace(pointer, texts=(f"({pointer.text} + {offset.text})",))
 
 

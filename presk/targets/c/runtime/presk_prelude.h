@@ -121,10 +121,12 @@ PSK_INLINE i16 to_half_f32(f32 x) {
   return (i16)(half | (shr_i32(bits, 16) & 0x8000));
 }
 
-/* The address need not be valid. */
+/* An address to prefetch may lie outside its array, where adding to a pointer is undefined. */
+PSK_INLINE ptr ahead(const char *p, i64 bytes) { return (ptr)((uintptr_t)p + (uintptr_t)bytes); }
+
 PSK_INLINE void prefetch(const char *p, i64 displacement) {
 #if defined(__GNUC__)
-  __builtin_prefetch((const void *)((uintptr_t)p + (uintptr_t)displacement), 0, 2);
+  __builtin_prefetch(ahead(p, displacement), 0, 2);
 #else
   (void)p, (void)displacement;
 #endif
