@@ -16,6 +16,7 @@ from presk.cli.output import note, warn
 from presk.cli.train_output import Output, Silence
 from presk.support.diagnostics import UsageError
 from presk.support.files import require_destinations
+from presk.support.memory import divided_among
 
 if TYPE_CHECKING:
     from presk.train.job import Job
@@ -103,7 +104,10 @@ def command(**flags: Any) -> None:
     from presk.train.ranks import launched_ranks
 
     ranks = launched_ranks()
-    with ranks.ending_together(lambda e: report(f"presk train, rank {ranks.rank}", e)):
+    with (
+        ranks.ending_together(lambda e: report(f"presk train, rank {ranks.rank}", e)),
+        divided_among(ranks.on_this_machine),
+    ):
         status = _train(flags, ranks)
     if status and ranks.leads:
         raise click.exceptions.Exit(status)
@@ -232,4 +236,5 @@ def _realization(
         return flags["realize"] or "f32", None
     from presk.cli.step_budgets import solve_for_training
 
-    return ranks.share(solve_for_training(job, float(limit)) if ranks.leads else ("", None))
+    with divided_among(1):  # the other ranks wait, and hold no weights yet
+        return ranks.share(solve_for_training(job, float(limit)) if ranks.leads else ("", None))

@@ -30,6 +30,7 @@ class Ranks:
     """One process. Every rank must make the same calls, in the same order."""
 
     size, rank = 1, 0
+    on_this_machine = 1
 
     @property
     def leads(self) -> bool:
@@ -65,6 +66,7 @@ class _Mpi(Ranks):
         self.size, self.rank = self._world.size, self._world.rank
         machine = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
         self._cores_of_neighbours: list[set[int]] = machine.allgather(_own_cores())
+        self.on_this_machine = machine.size
         machine.Free()
 
     def threads(self) -> int | None:

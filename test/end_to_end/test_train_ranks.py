@@ -43,6 +43,20 @@ def on_two_ranks(*arguments):
     return json.loads(out)
 
 
+@pytest.mark.slow
+def test_ranks_on_one_machine_divide_its_memory():
+    Path("small.py").write_text(
+        "from presk.plugin import Universe\n"
+        "from presk.support import cgroups, memory\n"
+        "from presk.train import step\n"
+        "cgroups.memory_limits = lambda: [1_000_000]\n"
+        "step.require_memory = lambda _, why: memory.require_memory(600_000, why)\n"
+        "UNIVERSE = Universe()\n"
+    )
+    code, _, err = finish(start("net.psk", "--load", "small.py", *FLAGS[:4], before=MPIEXEC))
+    assert code == 1 and "this machine has 500,000 for each of its 2 ranks" in err, err
+
+
 def test_two_ranks_follow_one_and_outlive_the_death_of_a_rank(cli):
     flags = (*FLAGS, "--steps", 30)
     one = trained(cli, *flags, "--backend", "interp", "--ckpt", "one")
