@@ -15,6 +15,7 @@ from presk.cli.budgets import Progress
 from presk.cli.output import note, number, print_table
 from presk.support.diagnostics import UsageError, error
 from presk.support.files import require_destinations
+from presk.support.wording import counted
 
 if TYPE_CHECKING:
     from presk.train.job import Job
@@ -77,8 +78,8 @@ def _subject(
     from presk.tune.step.values import StoredValues
 
     if step.warmup >= job.total or not job.pipeline.batches:
-        message = f"the run has {job.last} steps, so none follows a warm-up of {step.warmup}"
-        raise UsageError(f"{message}; give --steps or --warmup")
+        message = f"the run has {counted(job.last, 'step')}, so none follows a warm-up"
+        raise UsageError(f"{message} of {step.warmup}; give --steps or --warmup")
     count = inputs.samples or (2 if job.row_dim else job.batch_size)
     if not (samples := range(job.samples.count)[inputs.start : inputs.start + count]):
         message = f"{job.samples.path} has {job.samples.count} samples"
@@ -227,6 +228,7 @@ def _envelope(
 @options.remat
 @options.load
 @profiles.option
+@options.refusing(["--minimize"], "does not go with --step, which always chooses the fewest bytes")
 def solve(program: str, **flags: Any) -> None:
     """Choose formats for a step of training: the fewest bytes within a budget on its update."""
     from presk.tune.precision.calibrate import require_arguments

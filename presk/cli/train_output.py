@@ -14,6 +14,7 @@ from presk.cli.output import note, print_json
 from presk.runtime.counts import described, total
 from presk.support.decimals import scientific
 from presk.support.files import write_atomically
+from presk.support.wording import counted
 
 if TYPE_CHECKING:
     from presk.train.checkpoints import Folder
@@ -177,7 +178,7 @@ class Output:
         loop, model = self._loop, self._job.training.model
         losses = loop.history.losses
         if loop.is_finished:
-            text = f"{loop.step} steps of {model}" + "".join(
+            text = f"{counted(loop.step, 'step')} of {model}" + "".join(
                 f", final loss {loss:.6f}" for loss in losses[-1:]
             )
             where = folder and f", weights in {folder.final}"
