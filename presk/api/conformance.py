@@ -16,7 +16,6 @@ from presk.api.keywords import (
 )
 from presk.conformance import Finding, examine_chip
 from presk.driver.options import Options
-from presk.models.target import refuse_model
 
 PathName = str | os.PathLike[str]
 
@@ -41,7 +40,6 @@ def conform(
         inserted=plug_in(load, insert_pass),
     )
     path = None if program is None else path_of("program", program)
-    refuse_model(path)
     formats, names = (
         several("realize", realize, str, "a text"),
         several("only", only, str, "a text"),

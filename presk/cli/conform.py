@@ -14,7 +14,7 @@ from presk.driver.options import Options
 
 
 @click.command("conform")
-@click.argument("program", metavar="[FILE.psk]", required=False)
+@click.argument("program", metavar="[FILE.psk|MODEL]", required=False)
 @shared.chip
 @shared.load
 @shared.insert_pass
@@ -25,11 +25,9 @@ from presk.driver.options import Options
 @shared.seed
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document at the end.")
 def command(program: str | None, **flags: Any) -> None:
-    """Check a chip against the reference, on every primitive or on a file's functions."""
+    """Check a chip against the reference, on every primitive, a file's functions or a model."""
     from presk.conformance import examine_chip
-    from presk.models.target import refuse_model
 
-    refuse_model(program)
     options = Options(
         chip=flags["chip"] or "cpu",
         **{name: flags[name] for name in ("dims", "consts", "inserted")},

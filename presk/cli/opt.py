@@ -1,9 +1,10 @@
-"""`presk-opt`: reads Presk source or IR text, runs passes on it, and prints the result."""
+"""`presk-opt`: reads Presk source, a model or IR text, runs passes on it, and prints the result."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+import os
 import sys
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +26,7 @@ from presk.driver.compilation import Compilation
 from presk.driver.insertion import GuardedPass, full_context, make_passes, marked_op, xdsl_table
 from presk.driver.options import Options
 from presk.driver.pipelines import LowerPass
-from presk.models.target import refuse_model
+from presk.models import Target, resolve
 from presk.support import plugins
 from presk.support.diagnostics import PreskError, UsageError
 from presk.support.files import write_atomically
@@ -37,13 +38,14 @@ class Optimizer(xDSLOptMain):
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self._consts: tuple[tuple[str, int | float], ...] = ()
+        self._target = Target("")
         # What plug-ins offer must be known before xDSL reads the other flags.
         early = argparse.ArgumentParser("presk-opt", add_help=False)
         early.add_argument("--load", action="append", default=[])
         plugins.load_installed()
         plugins.load_files(early.parse_known_args(arguments)[0].load)
         try:
-            super().__init__("Runs passes on Presk source or IR text.", arguments)
+            super().__init__("Runs passes on Presk source, a model or IR text.", arguments)
         except (ArgSpecParseError, ValueError) as failure:
             raise UsageError(str(failure).rstrip()) from None
 
@@ -74,6 +76,9 @@ class Optimizer(xDSLOptMain):
 
     def setup_pipeline(self) -> None:
         """Spells `presk-lower` out, so that flags which act between passes see each one."""
+        if (name := self.args.input_file) not in (None, "-") and not os.path.isfile(name):
+            self._target = resolve(name)
+            self.args.input_file, self._consts = self._target.path, self._target.consts
         named, self.args.passes = make_passes(self.args.passes), ""
         super().setup_pipeline()
         if self.args.insert_pass and not any(isinstance(each, LowerPass) for each in named):
@@ -84,14 +89,14 @@ class Optimizer(xDSLOptMain):
     def _spelled_out(self, one: ModulePass) -> list[ModulePass]:
         if isinstance(one, LowerPass):
             self._consts += one.options.consts
-            return dataclasses.replace(one, insert=(*one.insert, *self.args.insert_pass)).passes()
+            entry, insert = one.entry or self._target.entry, (*one.insert, *self.args.insert_pass)
+            return dataclasses.replace(one, entry=entry, insert=insert).passes()
         is_bare = self.args.disable_verify or self.args.shrink
         return [one.inner if is_bare and isinstance(one, GuardedPass) else one]
 
     def get_input_stream(self) -> tuple[IO[bytes], str]:
         if self.args.input_file == "-":
             self.args.input_file = None
-        refuse_model(self.args.input_file)
         stream, extension = super().get_input_stream()
         extension = extension if extension in self.available_frontends else "mlir"
         if (self.args.frontend or extension) != "psk":

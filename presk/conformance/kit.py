@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,12 +18,15 @@ from presk.driver.executors import load, make_artifact
 from presk.driver.options import Options
 from presk.driver.pipelines import check_insertions
 from presk.interp.kernel import KernelFault
+from presk.models import resolve
 from presk.runtime.artifact import Artifact
 from presk.runtime.cpu import missing_features, resolve_cpu
 from presk.support.diagnostics import PreskError, UsageError
+from presk.support.memory import require_memory
 
 _THREADS = {"kernel": (1, 3), "native": (1, 2, 5)}
 _DEFAULT_LENGTH = 3
+_BALL_BYTES = 112
 _SKIPS = ("E7003", "E7005")
 """The function is undefined at these dimensions, or the chip refuses it."""
 
@@ -47,7 +51,7 @@ def examine_chip(
     only: Sequence[str] = (),
     seed: int = 0,
 ) -> Iterator[Finding]:
-    """Of a program's functions; without one, of the primitives and the mutations.
+    """Of a program's functions or a model's entry; else of the primitives and the mutations.
 
     `options.dims` are bound at run time. Each finding is made when it is asked for.
     """
@@ -58,12 +62,18 @@ def examine_chip(
     if program is None and (options.dims or options.consts):
         raise UsageError("the primitives have their own dimensions and constants; name a program")
     formats, dims = list(dict.fromkeys(formats or BANDS)), dict(options.dims)
+    if program is not None:
+        target = resolve(program, consts=options.consts)
+        program, options = target.path, replace(options, consts=target.consts)
+        only = only or list(filter(None, [target.entry]))
     whole = Compilation(program or PRIMITIVES, replace(options, dims=(), training=True))
     if program is not None:
         for function in _functions(whole, only, dims):
             sizes = [dict.fromkeys(function.signature.run_time_dims, _DEFAULT_LENGTH) | dims]
             name = function.signature.entry
             obstacle = None if only else _why_no_entry(whole, name)
+            if obstacle is None:
+                _require_room(function, sizes[0])
             for format in formats:
                 if obstacle is None:
                     yield _found(Case(name, function, format, seed, sizes, False))
@@ -96,6 +106,14 @@ def _functions(
     if unknown := set(dims) - {dim.name for each in functions for dim in each.signature.dims}:
         raise UsageError(f"no function that is checked has the dimension `{min(unknown)}`")
     return functions
+
+
+def _require_room(function: Compilation, dims: Mapping[str, int]) -> None:
+    """The reference runs last, so a whole model would be refused only after a long wait."""
+    signature = function.signature
+    count = sum(math.prod(spec.shape(dims)) for spec in signature.arguments)
+    purpose = f"the reference of `{signature.entry}`, which --const and --dim can make smaller,"
+    require_memory(_BALL_BYTES * count, purpose)
 
 
 def _why_no_entry(whole: Compilation, name: str) -> str | None:

@@ -103,18 +103,6 @@ def resolve(program: str, weights: str | None = None, consts: Constants = ()) ->
     return Target(family.architecture.path(), bound, FORWARD, model, weights_file, family)
 
 
-def refuse_model(name: str | None) -> None:
-    """For what would draw a model's weights, or has no use for them."""
-    if name is None or os.path.isfile(name):
-        return
-    from presk.io.hub import is_hub_id
-
-    is_id = not name.endswith(_FILE_SUFFIXES) and is_hub_id(name)
-    if is_id or os.path.isfile(os.path.join(name, "config.json")):
-        advice = f"`presk dump {name} --stage source` prints a model's"
-        raise UsageError(f"{name} is no source file; {advice}")
-
-
 def _names_model(name: str) -> bool:
     if os.path.exists(name):
         return os.path.isdir(name) and not name.endswith(_FILE_SUFFIXES)

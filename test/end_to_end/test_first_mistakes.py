@@ -34,7 +34,9 @@ def _among_the_samples(_copy, monkeypatch):
         ("check gpt2/config.json", 2, "or a model's folder"),
         ("serve gpt2 --ids 1 --weights gpt2/model.safetensors", 1, "give the model's folder"),
         ("serve gpt2-tuned --ids 1", 2, "`presk train --resume` finishes the run"),
-        ("conform gpt2", 2, "`presk dump gpt2 --stage source`"),
+        ("conform gpt2 --const VOCAB=1000000 --const HD=100000", 1, "--const and --dim can"),
+        ("conform gpt2 --realize f32", 0, "passed  forward"),
+        ("solve net.psk --step --precision e --minimize time", 2, "--minimize does not go with"),
         (f"export {NET} --target llvm --triple nvptx64-nvidia-cuda -o x", 2, "cannot compile"),
         ("dump gpt2 --stage source --const ABSENT=1", 1, "ABSENT"),
         ("dump net.psk --stage ast --entry f --const N=1", 0, "depend on --entry, --const"),
@@ -43,12 +45,13 @@ def _among_the_samples(_copy, monkeypatch):
         ("serve gpt2 --ids 1 --tokens 0 --backend interp --realize bf16", 0, "ignores"),
         ("data export rows.psk.d -o rows.npz", 0, "rows.npz is no .npz file"),
         ("train net.psk --steps 1 --schedule linear --backend interp --ckpt a", 0, "nothing"),
+        (f"{TUNING} one --steps 1 --backend interp", 0, "train: 1 step of GPT2"),
         ("dump gpt2 --stage core --unroll-stack --const LAYERS=1000000000", 1, "500,000"),
     ],
 )
 def test_the_message_says_what_happened(cli, line, code, words):
     done = cli(*line.split())
-    assert done.code == code and words in done.err, done.err
+    assert done.code == code and words in done.err + done.out, done.err
 
 
 def test_a_chip_that_opt_asks_is_not_called_unused(cli):

@@ -1,5 +1,8 @@
 """`presk dump`, `presk-opt` and `presk-translate`: what they print, and how they refuse."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -79,6 +82,15 @@ def test_dump_takes_dimensions_and_floats_from_the_weights(cli, tmp_path):
 def test_dump_refuses_by_name(cli, source, flags, code, message):
     outcome = cli("dump", source, "--stage", *flags.split())
     assert (outcome.code, outcome.out) == (code, "") and message in outcome.err
+
+
+def test_opt_takes_a_model_with_its_constants_and_its_entry(capsys):
+    model = Path(__file__).parents[1] / "samples/tuning/gpt2"
+    with pytest.raises(SystemExit) as stop:
+        opt.main([str(model), "-p", "presk-lower{to=core consts=VOCAB=7}"])
+    out = capsys.readouterr().out
+    assert not stop.value.code and re.findall(r'core.function "(\w+)"', out) == ["forward"]
+    assert re.search(r"!core.real<(\w+: )?7, (\w+: )?4>", out)
 
 
 def failure(capsys, tool, *arguments):
