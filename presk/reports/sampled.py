@@ -28,9 +28,12 @@ from presk.dialects.core.reductions import ContractOp, SumOp
 from presk.dialects.core.structure import only_function, yielded
 from presk.dialects.core.types import tensor_of
 from presk.dialects.syntax import site_of, within_of
+from presk.driver.build import Builder
 from presk.driver.compilation import after
 from presk.driver.executors import load
+from presk.driver.options import Options, reference_chip
 from presk.driver.parameters import packed_for_one_run
+from presk.driver.pipelines import stage_passes
 from presk.numerics.conversions import rounded
 from presk.numerics.formats import F32, F64, Float
 from presk.numerics.pipeline import CHAIN, STANDARD
@@ -104,7 +107,8 @@ class Sampled:
         return (
             f"The terms explain only {share(self.estimate, self.measured)} of the measured error."
             " They take roundings as independent, and miss those that err alike, as long sums do"
-            " in every row, and values that leave a format's range."
+            " in every row, values that leave a format's range, and what an inserted pass or a"
+            " plug-in's chip changes."
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -180,11 +184,24 @@ class Sampler:
         return values
 
     def _compiled(self, module: ModuleOp, realize: str) -> Artifact:
-        weights = self._reported.weights
+        """For the terms: on a CPU, and with no further pass."""
+        weights, chip = self._reported.weights, reference_chip(self._trace.options.chip)
+        formats = weights.formats(realize) if weights else ()
         compilation = self._trace.with_options(
-            realize=realize, inserted=(), weights=weights.formats(realize) if weights else ()
+            realize=realize, chip=chip, inserted=(), weights=formats
         )
         compilation.core = module
+        return compilation.artifact
+
+    def _whole(self, options: Options, realize: str) -> Artifact:
+        """From the source, with the chip and the passes of `options`."""
+        changes = {"realize": realize, "chip": options.chip, "inserted": options.inserted}
+        compilation = self._reported.with_options(**changes).packed().compilation
+        if self._reported.is_step:
+            passes = stage_passes("core", compilation.options)
+            cut = [each.name for each in passes].index("core-differentiate") + 1
+            keep_gradient(module := after(passes[:cut], compilation.flat.clone()))
+            compilation.core = after(passes[cut:], module)
         return compilation.artifact
 
     def _run(self, artifact: Artifact, more: Mapping[str, Any] | None = None) -> Results:
@@ -200,12 +217,14 @@ class Sampler:
         realization = self._realization
         reference = "f64" if realization.is_uniform or realization.default == F64 else "f32"
         self._say(f"running the reference in {reference}")
-        exact = self._run(self._compiled(self._module, reference))
+        shipped = self._reported.options
+        plain = Builder(self._trace.path).reference(shipped)
+        exact = self._run(self._whole(plain, reference))
         if not math.isfinite(size := _squares(iter(exact))):
             raise UsageError(f"it gives inf or nan in {reference}, so no error can be measured")
         whole = 2 * math.prod(exact[0].shape[:-1]) if self._is_kl else size
 
-        def loss(artifact: Artifact) -> float:
+        def loss(exact: Results, artifact: Artifact) -> float:
             """A KL, or a relative squared error: such losses add up."""
             found = self._run(artifact)
             if self._is_kl:
@@ -213,17 +232,20 @@ class Sampler:
             return _squares(x - y for x, y in zip(exact, found)) / (whole or 1)
 
         measured = None
-        if is_native and not (realization.is_uniform and realization.default == F64):
+        is_the_reference = plain == shipped and realization.is_uniform
+        if is_native and not (is_the_reference and realization.default == F64):
             self._say("running the realization")
             is_cut = self._reported.is_step
-            own = self._compiled(self._module, self._realize) if is_cut else self._trace.artifact
-            measured = loss(own)
+            own = self._whole(shipped, self._realize) if is_cut else self._trace.artifact
+            measured = loss(exact, own)
         losses, leverages = defaultdict[Tap, float](float), dict[Tap, float]()
         for tap, noise, leverage in self._leverages(exact):
             losses[tap] += noise * leverage / (whole or 1)
             leverages[tap] = leverage / (whole or 1)  # of a composite, that of its last part
+        if realization.quant and shipped.insertions:  # what a pass adds is no weight's error
+            exact = self._run(self._compiled(self._module, reference))
         for names, artifact in self._integer_parts():
-            taps, found = [tap for tap in losses if tap.parameter in names], loss(artifact)
+            taps, found = [tap for tap in losses if tap.parameter in names], loss(exact, artifact)
             guessed = math.fsum(losses[tap] for tap in taps)
             losses |= {t: found * (losses[t] / guessed if guessed else 1 / len(taps)) for t in taps}
         if not self._is_kl:
