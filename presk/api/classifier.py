@@ -29,7 +29,7 @@ class Classifier:
         self._spec = pixels_formal(self._entry.signature)
         self._weights = target.weights(self._entry.signature.formals[0])
         self._lock, self._is_prepared = threading.Lock(), False
-        for warning in self._entry.warnings:
+        for warning in (*self._entry.warnings, *self._weights.uncertified(options.realize)):
             warn(warning, UserWarning, 3)
 
     def logits(self, pixels: Any) -> np.ndarray:

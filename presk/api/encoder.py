@@ -48,7 +48,7 @@ class Encoder:
         self._weights = target.weights(first.signature.formals[0])
         if tokenizer is not None:
             _ = self._tokenizer
-        for warning in first.warnings:
+        for warning in (*first.warnings, *self._weights.uncertified(options.realize)):
             warn(warning, UserWarning, 3)
 
     def states(self, ids: Any, mask: Any, types: Any) -> np.ndarray:

@@ -332,13 +332,13 @@ class Program:
         bits: int = DEFAULT_BITS,
         certified_digits: int = 0,
     ) -> None:
-        self._options, self.backend, self._threads = options, backend, threads
+        self.options, self.backend, self._threads = options, backend, threads
         self._bits, self._digits = bits, certified_digits
         self._builder, self._compilation = Builder(path), Compilation(path, options)
 
     def entry(self, prefix_rank: int | None) -> Entry:
         if self.backend != "interp":
-            options = replace(self._options, prefix_rank=prefix_rank, backend=self.backend)
+            options = replace(self.options, prefix_rank=prefix_rank, backend=self.backend)
             return Native(self._builder, options, self._threads)
         compilation = self._compilation.with_options(prefix_rank=prefix_rank)
         return Interpreted(compilation, self._bits, self._digits)

@@ -32,6 +32,7 @@ from presk.api.warning import warn
 from presk.driver.options import Options, chip_for
 from presk.io.values import atoms, is_tree
 from presk.models import Target, resolve
+from presk.models.supplied import first_argument
 from presk.runtime.counts import total
 from presk.support.diagnostics import UsageError, error
 from presk.support.keys import MAX_SEED
@@ -186,6 +187,10 @@ class Function:
             if len(self._bindings) >= _REMEMBERED_SHAPES:
                 self._bindings.clear()
             binding = self._bindings[shapes] = self._bind(dict(zip(self._tensors, shapes)))
+            options = self._program.options
+            if self.certificate is not None and self._program.backend != "interp":
+                for each in first_argument(self._signature, values).uncertified(options.realize):
+                    warn(each, UserWarning, 3)
         entry, dims = binding
         outcome = entry.run(values, dims)
         if outcome.warning is not None:

@@ -29,6 +29,7 @@ def compiled(command: Any) -> Any:
 def reported(program: str, flags: Mapping[str, Any], needs_dims: bool = True) -> Reported:
     from presk.driver.options import Options
     from presk.models import resolve
+    from presk.numerics.realization import parse_realization
     from presk.reports.subject import open_entry
 
     if flags.get("step") and flags["entry"] is not None:
@@ -46,4 +47,6 @@ def reported(program: str, flags: Mapping[str, Any], needs_dims: bool = True) ->
     target = resolve(program, flags["weights"], flags["consts"])
     found = open_entry(target, given, flags.get("step", False), needs_dims)
     warn(found.compilation.warnings)
+    if parse_realization(given.realize).certified_weights and found.weights is not None:
+        warn(found.weights.uncertified(given.realize))
     return found

@@ -199,6 +199,7 @@ class _Run:
         self._dims: dict[str, int] = {}
         self._weights: Weights | None = None
         self._is_native = program.backend == "native"
+        self._realize = None if program.backend == "interp" else program.options.realize
         warn(self._entry.warnings)
         if flags.texts:
             from presk.api.encoder import arguments, padded
@@ -233,7 +234,7 @@ class _Run:
     def evaluate(self) -> Outcome:
         from presk.api.printing import require_printable
         from presk.io.results import check_destination
-        from presk.models.supplied import supply
+        from presk.models.supplied import first_argument, supply
         from presk.support.seeded import draw_inputs
 
         if self._flags.out is not None:
@@ -251,18 +252,20 @@ class _Run:
         if self._flags.out is None:
             require_printable(leaves(self.signature.result), self._dims)
         self._values |= draw_inputs(self.signature, self._flags.seed, self._dims, supplied)
+        if self._realize is not None:
+            weights = self._weights or first_argument(self.signature, self._values)
+            warn(weights.uncertified(self._realize))
         return self._entry.run(self._values, self._dims)
 
     def _replaceable(self, supplied: set[str]) -> Weights | None:
         """The first argument as weights, if the realization has codes to stand in for them."""
-        from presk.runtime.weights import Weights
+        from presk.models.supplied import first_argument
         from presk.support.seeded import draw_inputs
 
         if not self._has_codes or not self.signature.formals:
             return None
         values = self._values | draw_inputs(self.signature, self._flags.seed, self._dims, supplied)
-        first = leaves(self.signature.formals[0].spec)
-        return Weights({leaf.name: values[leaf.name] for leaf in first if leaf.kind == "real"})
+        return first_argument(self.signature, values)
 
     def output(self) -> Output:
         # A model's weights would fill gigabytes.

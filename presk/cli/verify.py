@@ -67,6 +67,7 @@ def command(program: str, **flags: Any) -> None:
     settings = settings_of(flags)
     subject = subject_of(target, settings, flags["tokenizer"], seed=flags["seed"], data=path)
     warn(describe(subject.path, replace(subject.shipped, realize=realize)).warnings)
+    warn(subject.weights.uncertified(realize) if subject.weights else ())
     if budget.bounds_logits:
         subject.require_logits()
     certified = stored.get("context")

@@ -50,6 +50,7 @@ def export(request: Request) -> Files:
         request.note("the realization's `order` is not used: the engine adds in its own")
     certificate, bits = stored_in(realize), EngineShim(chip).bits()
     differs = flags["quantize"] or other_bits(how.certified, options.bit_flags)
+    differs = differs or weights.uncertified(realize)
     if certificate is not None and (differs or certificate.get("chip") != bits):
         request.note("the realization's certificate is for other bits than these, and is left out")
         certificate = None

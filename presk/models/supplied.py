@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from presk.io.values import atoms, is_tree
 from presk.io.weights import read_weights
 from presk.models.target import Target
@@ -31,6 +33,14 @@ class Supplied:
 
     def arrays(self) -> Values:
         return dict(self.weights.arrays() if self.weights else self.values)
+
+
+def first_argument(signature: Signature, values: Values) -> Weights:
+    """As weights, however it was given or drawn."""
+    first = (leaf for formal in signature.formals[:1] for leaf in leaves(formal.spec))
+    return Weights(
+        {leaf.name: np.asarray(values[leaf.name]) for leaf in first if leaf.kind == "real"}
+    )
 
 
 def supply(

@@ -31,6 +31,7 @@ def check_certificate(given: Any) -> None:
     if "top1_changed" in given:
         _require(given, _number, "top1_changed", "p99", "worst")
     at("flags", lambda flags: [*map(_text, typed(flags, list, "a list"))], given.get("flags", []))
+    at("weights", _text, given.get("weights", ""))
 
 
 def other_bits(certified: Sequence[str] | None, flags: Sequence[str]) -> list[Diagnostic]:

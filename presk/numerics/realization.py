@@ -82,6 +82,8 @@ class Realization:
     """Those of a plan, by site."""
     certified: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
     """The flags that its certificate was measured with, if that lists them."""
+    certified_weights: str | None = field(default=None, compare=False, repr=False)
+    """Likewise the weights' `fingerprint`."""
 
     @property
     def sites(self) -> list[str]:
@@ -204,6 +206,7 @@ def _record(given: Any) -> Realization:
     maps["layout"] = at("layout", parse_layouts, record.get("layout", {}))
     if (flags := record.get("certificate", {}).get("flags")) is not None:
         maps["certified"] = tuple(flags)
+    maps["certified_weights"] = record.get("certificate", {}).get("weights")
     return Realization(default, order, fma, cache=cache, rewrites=rewrites, codes=file, **maps)
 
 

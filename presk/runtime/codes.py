@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -174,8 +174,14 @@ def digest_of(path: str) -> str:
     return digest
 
 
+def fingerprint(leaves: Iterable[Any]) -> str:
+    """Of a sample of each, whatever their names and order."""
+    return hashlib.sha256("".join(sorted(map(_sample, leaves))).encode()).hexdigest()[:16]
+
+
 def _sample(leaf: Any) -> str:
     """A digest of a few weights: enough to tell a fine-tuned model from its base."""
     while not isinstance(leaf, np.ndarray) or leaf.ndim > 1:
-        leaf = leaf[len(leaf) // 2]
-    return hashlib.sha256(convert(leaf[:_SAMPLED], FLOATS["f32"]).tobytes()).hexdigest()[:16]
+        leaf = leaf[len(leaf) // 2] if len(leaf) else np.zeros(0)
+    some = convert(np.atleast_1d(leaf)[:_SAMPLED], FLOATS["f32"])
+    return hashlib.sha256(some.tobytes()).hexdigest()[:16]

@@ -24,10 +24,10 @@ from presk.numerics.realization import Quantizer, parse_realization
 from presk.numerics.storage import FLOATS, convert
 from presk.runtime.artifact import Artifact
 from presk.runtime.cache import DiskCache, key_of, prefer_huge_pages
-from presk.runtime.codes import Coded, with_codes
+from presk.runtime.codes import Coded, fingerprint, with_codes
 from presk.runtime.counts import Counts
 from presk.runtime.panels import packed_panels
-from presk.support.diagnostics import error
+from presk.support.diagnostics import Diagnostic, error
 from presk.support.memory import require_memory
 
 Leaf = np.ndarray | Sequence[np.ndarray]
@@ -85,6 +85,20 @@ class Weights:
     def _release(self) -> None:
         if self._files is not None:
             self._files.release()
+
+    @property
+    def fingerprint(self) -> str:
+        """Unlike `identity` it is the same for a copy. It reads a few numbers of each leaf."""
+        return fingerprint(self._to_read().values())
+
+    def uncertified(self, realize: str) -> list[Diagnostic]:
+        """A warning, if the certificate of `realize` names other weights."""
+        certified = parse_realization(realize).certified_weights
+        if certified is None or certified == self.fingerprint:
+            return []
+        message = "the certificate was measured on other weights, and does not hold for these"
+        advice = "solve again, or measure the realization on these with `presk verify`"
+        return [Diagnostic("W0007", message, help=advice)]
 
     def uncached(self) -> Weights:
         """The same weights, of which nothing is kept on disk."""

@@ -72,6 +72,7 @@ class LogitsSource(Source):
         self._injected = signature.injected(self._numbers)
         with reading_weights():
             self._weights = target.weights(signature.formals[0])
+        settings.warn(self._weights.uncertified(self._options.realize))
         self._loaded: dict[tuple[bool, bool], CachedStep | NotCausalError] = {}
         self._lock = threading.Lock()
 

@@ -135,11 +135,13 @@ class ProgramSource(Source):
         if self.target.model is not None:
             fixed = self.describe(replace(self._options, dims=tuple(self._dims.items())))
             self._weights = self.target.model.weights(fixed.signature.formals[0])
-            return self._weights
-        from presk.models.weights_file import open_weights
+        else:
+            from presk.models.weights_file import open_weights
 
-        with reading_weights():
-            self._weights, self._dims = open_weights(self.weights, self._generator.tree, self._dims)
+            with reading_weights():
+                tree = self._generator.tree
+                self._weights, self._dims = open_weights(self.weights, tree, self._dims)
+        self.settings.warn(self._weights.uncertified(self._options.realize))
         return self._weights
 
     def _bind(self, prompt: list[int], is_prompt: bool = True) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from presk.numerics.realization import parse_realization
 from presk.runtime.executable import CheckFailed
+from presk.runtime.weights import Weights
 from presk.support.diagnostics import UsageError
 from presk.tune import calibration
 from presk.tune.budget import OF_LOGITS, Limits
@@ -38,8 +39,8 @@ class Judge:
         for number, sample in enumerate(samples):
             progress(f"{number} of {len(samples)}")
             losses.append(self._loss(runner.run, sample, self._exact(reference, sample)))
-        flags = self._subject.shipped.bit_flags
-        return Measurement(Losses(losses), samples, reference, runner.weight_bytes, flags)
+        flags, weights = self._subject.shipped.bit_flags, self._subject.weights
+        return Measurement(Losses(losses), samples, reference, runner.weight_bytes, flags, weights)
 
     @cached_property
     def reference(self) -> str:
@@ -81,6 +82,7 @@ class Measurement:
     reference: str
     weight_bytes: int
     flags: Sequence[str]
+    weights: Weights | None
 
     def certificate(self, limits: Limits, what: str, sha256: str | None) -> Certificate:
         """Data that is no file has the hash of its samples."""
@@ -91,4 +93,6 @@ class Measurement:
             "reference": self.reference,
             "flags": list(self.flags),
         }
+        if self.weights is not None:
+            facts["weights"] = self.weights.fingerprint
         return certify(self.losses, limits, **facts)

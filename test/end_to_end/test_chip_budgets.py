@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from training_runs import trained, write_data
 
+import presk
+
 CHIP = """
 from presk.plugin import Activations, Contract, CpuShim, Universe
 
@@ -136,11 +138,61 @@ def test_the_reference_keeps_only_a_pass_that_an_op_needs(cli):
     assert (done.code, json.loads(done.out)["measured"]) == (1, 0.25)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        (*ENTRY, *LOSSY),
+        pytest.param((*ENTRY, *COARSE), marks=pytest.mark.slow),
+        pytest.param(("p.psk", "--step", *LOSSY), marks=pytest.mark.slow),
+        pytest.param(("p.psk", "--step", "--opt", *LOSSY), marks=pytest.mark.slow),
+    ],
+)
+def test_explain_samples_the_error_against_the_same_reference(cli, monkeypatch, flags):
+    monkeypatch.setattr("presk.reports.errors.MOST_NUMBERS", 0)
+    done = cli("explain", *flags, "--out", "out", "--format", "json")
+    assert done.code == 0, done.err
+    record = json.loads(Path("out/explain.json").read_text("utf-8"))
+    measured = record["precision"]["sampled"]["measured"]
+    factor = 1.25**2 if "--step" in flags else 1.25
+    assert measured > 1e-4 if "coarse" in flags else measured == pytest.approx(factor - 1, 1e-4)
+
+
+def test_a_certificate_is_not_silently_used_with_other_weights(cli):
+    def warns(*arguments):
+        done = cli(*arguments, "--realize", "@r.json")
+        assert done.code == 0, done.err
+        return "[W0007]" in done.err and "measured on other weights" in done.err
+
+    with np.load("w.npz") as own:
+        np.savez("tuned.npz", table=own["table"], w=own["w"] * 1.001)
+    run, same = ("run", *ENTRY, "--backend", "native"), ("--weights", "w.npz")
+    assert cli("solve", *ENTRY, *same, "--budget", 1e-5, "--out", "r.json").code == 0
+    record = json.loads(Path("r.json").read_text())
+    assert "codes" not in record
+    for command in (
+        run,
+        ("verify", *ENTRY, "--data", "x.psk.d"),
+        ("export", *ENTRY, "--target", "c", "--out", "c"),
+        ("memory", *ENTRY),
+        ("serve", "p.psk", "--ids", "1 2", "--tokens", 0),
+    ):
+        assert warns(*command, "--weights", "tuned.npz"), command
+    assert warns(*run) and not warns(*run, *same)
+    function = presk.compile("p.psk", "f", dims={"B": 1}, realize=record)
+    with pytest.warns(UserWarning, match="other weights"):
+        function(*function.inputs())
+    del record["certificate"]["weights"]
+    Path("r.json").write_text(json.dumps(record))
+    assert not warns(*run)
+    assert cli("solve", *ENTRY, "--budget", 1e-5, "--out", "r.json").code == 0
+    assert not warns(*run) and warns(*run, "--seed", 1)
+
+
 def test_a_certificate_is_not_silently_used_with_other_flags(cli):
     def warnings(*arguments):
         done = cli(*arguments, "--realize", "@r.json")
         assert done.code == 0, done.err
-        return [line for line in done.err.splitlines() if "W0007" in line]
+        return [line for line in done.err.splitlines() if "W0007" in line and "bits" in line]
 
     run, verify = ("run", *ENTRY, "--backend", "native"), ("verify", *ENTRY, "--data", "x.psk.d")
     assert cli("solve", *ENTRY, "--budget", 1e-5, "--opt", "--out", "r.json").code == 0

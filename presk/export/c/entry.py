@@ -24,7 +24,7 @@ from presk.export.folder import Content
 from presk.io.pskd.header import read_header
 from presk.io.results import write_result
 from presk.io.values import atoms, is_tree, paths
-from presk.models.supplied import supply
+from presk.models.supplied import first_argument, supply
 from presk.numerics.buffers import SCALES, Buffer
 from presk.numerics.formats import GUARDED
 from presk.numerics.realization import GroupedQuantizer, parse_realization
@@ -66,6 +66,8 @@ class EntryExport:
         self._dims: dict[str, int] = {}
         self._weights: Weights | None = None
         self._read_arguments()
+        weights = self._weights or first_argument(self._signature, self._values)
+        request.warn(weights.uncertified(self._options.realize))
         self._options = replace(self._options, realize=self._solved())
         self._choose_packed()
         formats = self._weights.formats(self._options.realize) if self._weights else ()
