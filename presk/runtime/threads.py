@@ -37,8 +37,12 @@ def default_threads() -> int:
         ):
             raise UsageError(f"PRESK_THREADS is `{text}`; it must be from 1 to {MAX_THREADS}")
         return int(text)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(allowed or 1, *cgroups.core_limits(), MAX_THREADS)
+    return min(len(own_cores()), *cgroups.core_limits(), MAX_THREADS)
+
+
+def own_cores() -> set[int]:
+    has_mask = hasattr(os, "sched_getaffinity")
+    return os.sched_getaffinity(0) if has_mask else set(range(os.cpu_count() or 1))
 
 
 class Pool:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from presk.runtime.threads import MAX_THREADS
+from presk.runtime.threads import MAX_THREADS, own_cores
 from presk.support import cgroups
 from presk.support.diagnostics import UsageError
 
@@ -65,14 +65,14 @@ class _Mpi(Ranks):
         self._failures: Any = mpi.COMM_WORLD.Dup()
         self.size, self.rank = self._world.size, self._world.rank
         machine = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
-        self._cores_of_neighbours: list[set[int]] = machine.allgather(_own_cores())
+        self._cores_of_neighbours: list[set[int]] = machine.allgather(own_cores())
         self.on_this_machine = machine.size
         machine.Free()
 
     def threads(self) -> int | None:
         if os.environ.get("PRESK_THREADS"):
             return None
-        return share_of_cores(_own_cores(), self._cores_of_neighbours)
+        return share_of_cores(own_cores(), self._cores_of_neighbours)
 
     def add(self, array: np.ndarray) -> None:
         for at in range(0, len(array), _PIECE):
@@ -126,11 +126,6 @@ class _Mpi(Ranks):
         while not (done := request.Test()) and time.monotonic() < deadline:
             time.sleep(0.01)
         return done
-
-
-def _own_cores() -> set[int]:
-    has_mask = hasattr(os, "sched_getaffinity")
-    return os.sched_getaffinity(0) if has_mask else set(range(os.cpu_count() or 1))
 
 
 def share_of_cores(own: set[int], neighbours: Sequence[set[int]]) -> int:
