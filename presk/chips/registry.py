@@ -8,12 +8,13 @@ from functools import partial
 
 from presk.chips.contract import Contract
 from presk.chips.cpu import CpuShim, UnfusedShim
-from presk.chips.engine import EngineShim, is_engine
+from presk.chips.engine import EngineShim
 from presk.chips.reference import ReferenceShim
 from presk.chips.shim import Answer, Shim, checked
 from presk.dialects.realize import ALONE, CLASSES
 from presk.numerics.cpus import CPUS
 from presk.support import plugins
+from presk.support.chip_names import is_engine
 from presk.support.diagnostics import UsageError
 
 _CHIPS: dict[str, Callable[[], Shim]] = {

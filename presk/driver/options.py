@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from presk.numerics.cpus import CPUS
+from presk.support.chip_names import is_engine
 from presk.support.diagnostics import UsageError
 from presk.support.training import StepOptions
 
@@ -108,10 +109,6 @@ def is_plain_cpu(chip: str) -> bool:
 def reference_chip(chip: str) -> str:
     """What measures the error of `chip`, which could not show its own."""
     return chip if is_plain_cpu(chip) else "cpu"
-
-
-def is_engine(chip: str) -> bool:
-    return chip.partition(":")[0] == "engine"
 
 
 def require_kernels(chip: str) -> None:

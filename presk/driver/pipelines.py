@@ -17,6 +17,7 @@ from presk.driver.insertion import Insertion, weave
 from presk.driver.options import OPT, Options, require_kernels
 from presk.io.realizations import read_realization
 from presk.numerics.realization import parse_realization
+from presk.support.chip_names import is_engine
 from presk.support.diagnostics import UsageError, error
 from presk.support.settings import parse_settings
 
@@ -119,7 +120,7 @@ def _optimization(options: Options) -> list[ModulePass]:
     given = next(text for text in options.inserted if text.startswith(OPT)).removeprefix(OPT)
     fields = {"balance": float(given)} if given else {}
     has_formats = realization.quant or realization.params or realization.cache
-    has_formats = has_formats or realization.rewrites or options.chip.startswith("engine")
+    has_formats = has_formats or realization.rewrites or is_engine(options.chip)
     return [_pass("core-optimize", contractions=not has_formats, **fields)]
 
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from presk.driver.build import describe
-from presk.driver.options import Options, is_engine
+from presk.driver.options import Options
 from presk.models import Target
 from presk.serve.server import as_served, has_serve_block, serves_logits
 from presk.serve.source import Settings
+from presk.support.chip_names import is_engine
 from presk.support.diagnostics import UsageError
 from presk.support.signature import SERVED_ENTRY
 from presk.support.source import MAX_SOURCE_BYTES
@@ -35,7 +36,7 @@ def subject_of(
 
     `options` are those of a run. Unless it is `serving`, a named entry is a plain function.
     """
-    if is_engine(settings.chip or "cpu") and not serving and options is None:
+    if is_engine(settings.chip) and not serving and options is None:
         from presk.tune.engine import engine_subject
 
         return engine_subject(target, settings, tokenizer, seed)

@@ -29,10 +29,6 @@ _LACKING = {
 }
 
 
-def is_engine(chip: str | None) -> bool:
-    return chip is not None and chip.partition(":")[0] == "engine"
-
-
 def chip_name(build: str, knobs: int) -> str:
     return f"engine:{build}:{_WORDS[bool(knobs & TWO_WORDS)]}"
 
